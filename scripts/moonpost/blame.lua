@@ -1,0 +1,76 @@
+-- Says what went wrong in users' code and where, without Moonpost's own frames.
+
+local errors = require "moonpost.errors"
+local json = require("moonpost.native").json
+local text = require "moonpost.text"
+
+local MAX_TEXT, MAX_FRAMES, MAX_DEPTH = 2000, 8, 100
+
+---@class moonpost.Fault
+---@field value any What was raised.
+---@field text string Bounded, valid UTF-8, and headed by the user's file and line.
+---@field trace string[] The user's frames, innermost first.
+
+local Fault = {}
+
+local blame = {}
+
+---How the source name of each of our modules begins.
+blame.OUR_SOURCES = debug.getinfo(1, "S").source:match "^(.*)blame%.lua$"
+
+---Puts any value into bounded words. It may run the value's `__tostring`.
+---@param value any
+---@return string
+function blame.describe(value)
+  local kind, words = type(value), nil
+  local meta = debug.getmetatable(value)
+  if kind == "string" then
+    words = value
+  elseif kind == "table" and not (meta and rawget(meta, "__tostring")) then
+    words = type(rawget(value, "message")) == "string" and value.message or json.encode(value)
+  elseif value ~= nil then
+    local ok, result = pcall(tostring, value)
+    words = ok and result or nil
+  end
+  return text.clip(words or ("error with a value of type " .. kind), MAX_TEXT)
+end
+
+---@param thread thread
+---@param value any
+---@return moonpost.Fault
+function blame.at(thread, value)
+  local trace = {}
+  for level = 0, MAX_DEPTH do
+    local frame = debug.getinfo(thread, level, "Sl")
+    if not frame or #trace == MAX_FRAMES then
+      break
+    elseif frame.currentline > 0 and not text.starts(frame.source, blame.OUR_SOURCES) then
+      trace[#trace + 1] = (frame.source:match "^@(.*)" or frame.short_src) .. ":" .. frame.currentline
+    end
+  end
+  local words = blame.describe(value)
+  if trace[1] and (errors.is(value) or not words:find "^[^\n]-:%d+: ") then
+    words = text.clip(trace[1], MAX_TEXT) .. ": " .. words
+  end
+  return setmetatable({ value = value, text = words, trace = trace }, Fault)
+end
+
+---The message handler for `xpcall`.
+---@param value any
+---@return moonpost.Fault
+function blame.caught(value)
+  return blame.at(coroutine.running(), value)
+end
+
+---A fault without a place: a returned failure, or a lack of memory, for which Lua calls no message handler.
+---@param value any
+---@return moonpost.Fault
+function blame.fault(value)
+  if getmetatable(value) == Fault then
+    return value
+  end
+  local words = value == "not enough memory" and "not enough memory: the Lua memory limit (limits.memory) was reached"
+  return setmetatable({ value = value, text = words or blame.describe(value), trace = {} }, Fault)
+end
+
+return blame

@@ -1,0 +1,287 @@
+-- Tasks in waiting style, and the loop that runs them over a host.
+--
+-- A turn fires due timers, pulls news from the host, runs the tasks that can go on, and then runs the deferred
+-- callbacks, which send what those tasks asked for as one batch. Callbacks never wait; only tasks do.
+
+local Timers = require "moonpost.timers"
+local errors = require "moonpost.errors"
+
+local resume, yield = coroutine.resume, coroutine.yield
+
+-- A turn hands back to the host after this long, so that busy tasks cannot starve heartbeats and timers.
+local TURN_SECONDS = 0.01
+local SPARE_TASKS = 2048
+
+---Any table can stand for one wait. Waking it after that wait has ended does nothing.
+---@alias moonpost.Waiter table
+
+---@class moonpost.Task
+---@field loop moonpost.Loop
+---@field root thread
+---@field thread thread|false The innermost coroutine from which a yield reaches the loop.
+---@field fn? function
+---@field first any
+---@field second any
+---@field waiter? moonpost.Waiter
+---@field timer? moonpost.Timer
+---@field scope? moonpost.Scope
+
+---@class moonpost.Loop
+---@field host moonpost.Host
+---@field now fun(): number
+---@field timers moonpost.Timers
+---@field polls moonpost.Timers Timers that only look for changes; a virtual clock may skip them in a quiet world.
+---@field tasks integer How many are alive.
+---@field private queue moonpost.Task[]
+---@field private head integer
+---@field private tail integer
+---@field private spare moonpost.Task[]
+---@field private deferred any[]
+---@field private watchers table<integer, fun()>
+---@field private last_id integer
+local Loop = {}
+Loop.__index = Loop
+
+local task = {}
+
+---What a task yields when it waits. Whoever resumes a coroutine inside a task passes it on.
+task.WAIT = {}
+local WAIT = task.WAIT
+
+---@type moonpost.Task?
+local current
+
+---@param self moonpost.Task
+local function work(self)
+  while true do
+    local fn, first, second = self.fn, self.first, self.second
+    self.fn, self.first, self.second = nil, nil, nil
+    ---@cast fn function
+    fn(first, second)
+    fn, first, second = nil, nil, nil -- luacheck: ignore 311 (a spare task must keep nothing alive)
+    yield()
+  end
+end
+
+---@param host moonpost.Host
+---@return moonpost.Loop
+function task.loop(host)
+  return setmetatable({
+    host = host,
+    now = host.now,
+    timers = Timers.new(),
+    polls = Timers.new(),
+    tasks = 0,
+    queue = {},
+    head = 1,
+    tail = 0,
+    spare = {},
+    deferred = {},
+    watchers = {},
+    last_id = 0,
+  }, Loop)
+end
+
+---@package
+---@param ready moonpost.Task
+function Loop:enqueue(ready)
+  local tail = self.tail + 1
+  self.queue[tail], self.tail = ready, tail
+end
+
+---Starts a task. It must not raise: that is a fault of ours, and ends the loop. Users' code runs under `guard`.
+---@param fn fun(first: any, second: any)
+---@param first? any
+---@param second? any
+function Loop:spawn(fn, first, second)
+  local spare = self.spare
+  local new = spare[#spare]
+  if new then
+    spare[#spare] = nil
+    new.fn, new.first, new.second = fn, first, second
+  else
+    local root = coroutine.create(work)
+    new = { loop = self, root = root, thread = root, fn = fn, first = first, second = second }
+  end
+  self.tasks = self.tasks + 1
+  self:enqueue(new)
+end
+
+---@param seconds number
+---@param callback fun(argument: any)
+---@param argument? any
+---@return moonpost.Timer
+function Loop:after(seconds, callback, argument)
+  return self.timers:add(self.now() + seconds, callback, argument)
+end
+
+---Like `after`, for a callback that finds nothing to do unless something else has changed.
+---@param seconds number
+---@param callback fun(argument: any)
+---@param argument? any
+---@return moonpost.Timer
+function Loop:poll(seconds, callback, argument)
+  return self.polls:add(self.now() + seconds, callback, argument)
+end
+
+---Runs a callback at the end of this turn.
+---@param callback fun(argument: any)
+---@param argument table
+function Loop:defer(callback, argument)
+  local deferred = self.deferred
+  local count = #deferred
+  deferred[count + 1], deferred[count + 2] = callback, argument
+end
+
+---@param callback fun() Called each time the host reports the id.
+---@return integer id For the host's object.
+function Loop:watch(callback)
+  self.last_id = self.last_id + 1
+  self.watchers[self.last_id] = callback
+  return self.last_id
+end
+
+---@param id integer
+function Loop:unwatch(id)
+  self.watchers[id] = nil
+end
+
+---@private
+function Loop:run_tasks()
+  local queue, spare, now, outer = self.queue, self.spare, self.now, current
+  local stop_at = now() + TURN_SECONDS
+  while self.head <= self.tail do
+    local head = self.head
+    local running = queue[head]
+    queue[head], self.head = nil, head + 1
+    current = running
+    local ok, mark = resume(running.root, running)
+    current = outer
+    if not ok then
+      error(debug.traceback(running.root, tostring(mark)), 0)
+    elseif mark ~= WAIT then
+      self.tasks = self.tasks - 1
+      if #spare < SPARE_TASKS then
+        spare[#spare + 1] = running
+      end
+    end
+    if now() > stop_at then
+      break
+    end
+  end
+  if self.head > self.tail then
+    self.head, self.tail = 1, 0
+  end
+end
+
+---@return boolean busy Whether another turn has work at once.
+function Loop:turn()
+  local now = self.now()
+  for id in self.host.ready do
+    local callback = self.watchers[id]
+    if callback then
+      callback()
+    end
+  end
+  self.timers:fire(now)
+  self.polls:fire(now)
+  self:run_tasks()
+  local deferred = self.deferred
+  if deferred[1] then
+    self.deferred = {}
+    for index = 1, #deferred, 2 do
+      deferred[index](deferred[index + 1])
+    end
+  end
+  return self.head <= self.tail or self.deferred[1] ~= nil
+end
+
+---Runs the loop until `fn`, as a task, has returned.
+---@param fn fun(): any
+---@return any result
+function Loop:run(fn)
+  local finished, result = false, nil
+  self:spawn(function()
+    result = fn()
+    finished = true
+  end)
+  while true do
+    local busy = self:turn()
+    if finished then
+      self.host.wait(0)
+      return result
+    end
+    local due = math.min(self.timers:next_due(), self.polls:next_due())
+    self.host.wait(busy and 0 or math.max(0, math.min(due - self.now(), 60)))
+  end
+end
+
+---@return moonpost.Task?
+function task.current()
+  return current
+end
+
+---Raises unless the caller can wait. Call it before starting the I/O that a wait is for.
+---@return moonpost.Task
+function task.waitable()
+  local self = current
+  if not self then
+    errors.raise("cannot_wait", "this call waits, so it must run in a handler, a timer or a script")
+  elseif self.thread ~= coroutine.running() or not coroutine.isyieldable() then
+    errors.raise(
+      "cannot_wait",
+      "this call waits, but Lua cannot pause here (in a sort or gsub callback, a metamethod such as __tostring, "
+        .. "or a library's own coroutine): make the call first, and pass its result in"
+    )
+  end
+  return self --[[@as moonpost.Task]]
+end
+
+---Ends a wait with up to two values. The task goes on later in this turn.
+---@param waiter moonpost.Waiter
+---@param first? any
+---@param second? any
+---@return boolean woken False if the wait had already ended.
+function task.wake(waiter, first, second)
+  local waiting = waiter.task
+  if not waiting then
+    return false
+  end
+  waiter.task, waiting.waiter, waiting.first, waiting.second = false, nil, first, second
+  if waiting.timer then
+    waiting.timer:cancel()
+    waiting.timer = nil
+  end
+  waiting.loop:enqueue(waiting)
+  return true
+end
+
+---@param waiter moonpost.Waiter
+local function expire(waiter)
+  task.wake(waiter, nil, "timeout")
+end
+
+---The one function that waits. Leave `seconds` out only where the waiter's holder has a deadline of its own.
+---@param waiter moonpost.Waiter
+---@param seconds? number
+---@param polling? boolean The timeout is a `Loop:poll`.
+---@return any first What `wake` was given, or `nil, "timeout"`.
+---@return any second
+function task.wait(waiter, seconds, polling)
+  local self = task.waitable()
+  if seconds then
+    self.timer = (polling and Loop.poll or Loop.after)(self.loop, seconds, expire, waiter)
+  end
+  waiter.task, self.waiter = self, waiter
+  yield(WAIT)
+  local first, second = self.first, self.second
+  self.first, self.second = nil, nil
+  return first, second
+end
+
+---@param seconds number
+function task.sleep(seconds)
+  task.wait({}, seconds)
+end
+
+return task

@@ -1,0 +1,81 @@
+---@meta moonpost.native
+-- The contract of the C functions that do no I/O. They are part of the program, and also a Lua module of their
+-- own, so that the test kit runs under a stock interpreter. Bad input gives `nil, reason`; misuse raises.
+
+---Integers keep 64 bits, floats their shortest spelling, and `[]` and `{}` their shapes. A null field reads as nil
+---and is written again; a null in an array or at the top is `null`. A plain empty table is written as `{}`.
+---@class moonpost.NativeJson
+---@field null lightuserdata
+---@field encode fun(value: any, depth?: integer): string?, string? Keys are sorted. Nesting is limited to 64 by default.
+---@field decode fun(text: string, depth?: integer): any, string?
+---@field array fun(list?: table): table Marks a table as an array, which matters when it is empty.
+
+---A header value whose AMQP type is spelled out. `kind` is rabbitmq-c's letter, one of `tbBsuIilLfdDSATFVx`.
+---The value of a decimal is `{ digits, scale }`; those of "A" and "F" are a list and a table of further values.
+---@class moonpost.Typed
+---@field kind string
+---@field value any
+
+---@class moonpost.Properties
+---@field content_type? string
+---@field content_encoding? string
+---@field headers? table<string, any>
+---@field delivery_mode? integer
+---@field priority? integer
+---@field correlation_id? string
+---@field reply_to? string
+---@field expiration? string
+---@field message_id? string
+---@field timestamp? integer
+---@field type? string
+---@field user_id? string
+---@field app_id? string
+---@field cluster_id? string
+
+---Plain values are written as "t", "l", "d", "S", "A" (a sequence, or a `json.array`), "F" (keys sorted) and "V"
+---(`json.null`). They are read back plain, a decimal as a float; with `exact`, each value that would be written
+---as another type comes back as a Typed. Nesting is limited to `depth`, 64 by default.
+---@class moonpost.NativeAmqp
+---@field typed fun(kind: string, value: any): moonpost.Typed
+---@field encode_properties fun(properties: moonpost.Properties, depth?: integer): string?, string? Flags first, without class, weight and size.
+---@field decode_properties fun(bytes: string, exact?: boolean, depth?: integer): moonpost.Properties?, string?
+---@field peek fun(bytes: string): string?, boolean The `message_id`; and whether only a full decoding can tell more, since there are headers, there is a `content_encoding`, or the bytes are bad.
+---@field encode_table fun(fields: table): string?, string? Of any size.
+---@field decode_table fun(bytes: string): table?, string?
+
+---@class moonpost.Url
+---@field scheme string
+---@field host string An IPv6 address comes without its brackets.
+---@field port? integer
+---@field user? string Decoded.
+---@field password? string Decoded.
+---@field path string As written; "/" when there is none.
+---@field query? string As written.
+---@field fragment? string
+
+---Stops code that holds the CPU. Between `enter` and `leave` it watches the coroutine last named. Once the limit
+---is passed, that coroutine yields no values, or raises where it cannot yield, as soon as it is outside the
+---sources named to `spare`; so does any that `switch` names afterwards. Code that still does not let go, such as
+---one long C call, ends the process at ten times the limit.
+---@class moonpost.Watchdog
+---@field enter fun(thread: thread, seconds: number) `math.huge` sets no CPU limit.
+---@field switch fun(thread: thread) Does nothing outside `enter` and `leave`.
+---@field leave fun(): boolean Whether the limit was passed.
+---@field spare fun(source_prefix: string)
+
+---@class moonpost.Native
+---@field json moonpost.NativeJson
+---@field amqp moonpost.NativeAmqp
+---@field watchdog moonpost.Watchdog
+---@field digest fun(bytes: string): string The first 14 bytes of the SHA-256.
+---@field sha1 fun(bytes: string): string In hex.
+---@field hex fun(bytes: string): string
+---@field base64 fun(bytes: string): string
+---@field gunzip fun(bytes: string, limit: integer): string?, string?
+---@field parse_url fun(url: string): moonpost.Url?, string? Any scheme. The reason never quotes the URL.
+---@field url_decode fun(text: string): string
+---@field url_encode fun(text: string): string
+
+---@type moonpost.Native
+local native
+return native

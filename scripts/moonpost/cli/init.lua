@@ -1,0 +1,107 @@
+-- The command line: finds the command, parses its words, runs it as a task and gives the exit status.
+
+local argparse = require "argparse"
+local errors = require "moonpost.errors"
+local task = require "moonpost.task"
+local text = require "moonpost.text"
+
+---What a module in this folder returns. A command fails by raising a moonpost.Error; code "usage" gives status 2.
+---@class moonpost.Command
+---@field define? fun(parser: any) Adds to its argparse parser. Without it, `run` gets the words unparsed.
+---@field run fun(loop: moonpost.Loop, args: table): integer?
+
+---Each is the module `moonpost.cli.<name>`, loaded only when it is used.
+local COMMANDS = {
+  { "test", "Run the app's specs with busted" },
+}
+
+local cli = {}
+
+---@return string
+local function overview()
+  local lines = {
+    "Usage: moonpost COMMAND [OPTION...]",
+    "",
+    "Reliable messaging on RabbitMQ and Redis, with handlers in Lua.",
+    "",
+  }
+  for _, command in ipairs(COMMANDS) do
+    lines[#lines + 1] = ("  %-12s%s"):format(command[1], command[2])
+  end
+  lines[#lines + 1] = "\n`moonpost COMMAND --help` describes a command, and `moonpost --version` prints the version.\n"
+  return table.concat(lines, "\n")
+end
+
+---The module of a command, and its parser if it has one.
+---@param name string
+---@return moonpost.Command
+---@return any parser
+function cli.find(name)
+  local summaries = {}
+  for _, command in ipairs(COMMANDS) do
+    summaries[command[1]] = command[2]
+  end
+  if not summaries[name] then
+    errors.raise("usage", "unknown command %s (%s)", text.quote(name), text.suggest(name, summaries))
+  end
+  local command = require("moonpost.cli." .. name)
+  if not command.define then
+    return command, nil
+  end
+  local parser = argparse("moonpost " .. name, summaries[name] .. "."):help_max_width(100)
+  command.define(parser)
+  return command, parser
+end
+
+---@param loop moonpost.Loop
+---@param words string[]
+---@return integer? status
+local function dispatch(loop, words)
+  local name, rest = words[1], table.move(words, 2, #words, 1, {})
+  if name == "help" and rest[1] then
+    name, rest = rest[1], { "--help" }
+  end
+  if not name then
+    io.stderr:write(overview())
+    return 2
+  elseif name == "--help" or name == "-h" or name == "help" then
+    io.stdout:write(overview())
+    return 0
+  elseif name == "--version" then
+    io.stdout:write("moonpost ", loop.host.system.version, "\n")
+    return 0
+  end
+  local command, parser = cli.find(name)
+  if not parser then
+    return command.run(loop, rest)
+  end
+  local parsed, args = parser:pparse(rest)
+  if not parsed then
+    errors.raise("usage", "%s (see `moonpost %s --help`)", args, name)
+  end
+  return command.run(loop, args)
+end
+
+cli.COMMANDS = COMMANDS
+
+---@param host moonpost.Host
+---@param words string[] The program's arguments.
+---@return integer status 0 done, 1 failed, 2 wrong usage.
+function cli.main(host, words)
+  local loop = task.loop(host)
+  return loop:run(function()
+    local ok, result = xpcall(dispatch, function(err)
+      return errors.is(err) and err or errors.new("internal", debug.traceback(tostring(err), 2))
+    end, loop, words)
+    if ok then
+      return result or 0
+    end
+    ---@cast result any
+    for line in result.message:gmatch "[^\n]+" do
+      host.log("moonpost: " .. text.line(line) .. "\n")
+    end
+    return result.code == "usage" and 2 or 1
+  end)
+end
+
+return cli

@@ -1,0 +1,72 @@
+cmake_minimum_required(VERSION 3.18)
+project(moonpost VERSION 0.1.0 LANGUAGES C)
+
+option(MOONPOST_SANITIZE "Build with AddressSanitizer and UndefinedBehaviorSanitizer" OFF)
+option(MOONPOST_WERROR "Treat compiler warnings as errors" OFF)
+
+if(NOT CMAKE_BUILD_TYPE)
+  set(CMAKE_BUILD_TYPE RelWithDebInfo CACHE STRING "The kind of build" FORCE)
+endif()
+set(CMAKE_C_STANDARD 11)
+set(CMAKE_C_STANDARD_REQUIRED ON)
+set(CMAKE_C_EXTENSIONS OFF)
+set(CMAKE_C_VISIBILITY_PRESET hidden)
+set(CMAKE_POSITION_INDEPENDENT_CODE ON)
+set(CMAKE_EXPORT_COMPILE_COMMANDS ON)
+
+add_compile_definitions(_GNU_SOURCE MOONPOST_VERSION="${PROJECT_VERSION}")
+add_compile_options(-Wall -Wextra -Wshadow -Wstrict-prototypes $<$<BOOL:${MOONPOST_WERROR}>:-Werror>)
+if(MOONPOST_SANITIZE)
+  add_compile_options(-fsanitize=address,undefined -fno-sanitize-recover=all -fno-omit-frame-pointer)
+  add_link_options(-fsanitize=address,undefined)
+endif()
+
+find_package(PkgConfig REQUIRED)
+find_package(Threads REQUIRED)
+pkg_search_module(LUA REQUIRED IMPORTED_TARGET lua5.4 lua-5.4 lua54 lua>=5.4)
+pkg_check_modules(NATIVE REQUIRED IMPORTED_TARGET librabbitmq json-c libcurl libcrypto zlib)
+pkg_check_modules(HOST REQUIRED IMPORTED_TARGET hiredis libssl)
+find_library(EV_LIBRARY ev REQUIRED)
+find_path(EV_INCLUDE_DIR ev.h PATH_SUFFIXES libev REQUIRED)
+
+include_directories(${PROJECT_SOURCE_DIR})
+include_directories(SYSTEM ${LUA_INCLUDE_DIRS} ${EV_INCLUDE_DIR})
+
+# The functions that do no I/O. They take Lua from whichever program loads them.
+add_library(moonpost_pure OBJECT
+  bindings/native.c
+  bindings/object.c
+)
+target_link_libraries(moonpost_pure PUBLIC PkgConfig::NATIVE Threads::Threads m rt)
+
+# Everything else but `main`.
+add_library(moonpost_host OBJECT
+  runtime/loop.c
+  runtime/memory.c
+  runtime/paths.c
+  runtime/resolver.c
+  runtime/state.c
+  runtime/thread.c
+  bindings/host.c
+  bindings/resolver.c
+  bindings/system.c
+)
+target_link_libraries(moonpost_host PUBLIC moonpost_pure PkgConfig::HOST PkgConfig::LUA ${EV_LIBRARY})
+
+add_executable(moonpost runtime/main.c)
+target_link_libraries(moonpost PRIVATE moonpost_host moonpost_pure)
+
+add_library(native MODULE)
+target_link_libraries(native PRIVATE moonpost_pure)
+set_target_properties(native PROPERTIES PREFIX "" LIBRARY_OUTPUT_DIRECTORY lib/moonpost)
+# The watchdog's signal handler must outlive the Lua state that loaded the module.
+target_link_options(native PRIVATE LINKER:-z,nodelete)
+
+# The program finds its scripts beside itself, so it holds no path and can be moved once installed.
+if(NOT EXISTS ${PROJECT_BINARY_DIR}/scripts/moonpost)
+  file(CREATE_LINK ${PROJECT_SOURCE_DIR}/scripts ${PROJECT_BINARY_DIR}/scripts SYMBOLIC)
+endif()
+
+install(TARGETS moonpost DESTINATION bin)
+install(TARGETS native DESTINATION lib/lua/5.4/moonpost)
+install(DIRECTORY scripts/ DESTINATION share/lua/5.4)

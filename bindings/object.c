@@ -1,0 +1,57 @@
+// Closable objects, checked strings and failures.
+#include "bindings/object.h"
+
+#include <stdarg.h>
+#include <stdlib.h>
+#include <string.h>
+
+void mp_class(lua_State *L, const char *name, const luaL_Reg *methods) {
+  luaL_newmetatable(L, name);
+  lua_newtable(L);
+  luaL_setfuncs(L, methods, 0);
+  lua_getfield(L, -1, "close");
+  lua_setfield(L, -3, "__gc");
+  lua_getfield(L, -1, "close");
+  lua_setfield(L, -3, "__close");
+  lua_setfield(L, -2, "__index");
+  lua_pop(L, 1);
+}
+
+void *mp_object(lua_State *L, const char *name, size_t size, int user_values) {
+  void *object = memset(lua_newuserdatauv(L, size, user_values), 0, size);
+  luaL_setmetatable(L, name);
+  return object;
+}
+
+const char *mp_check_text(lua_State *L, int index) {
+  size_t size;
+  const char *text = luaL_checklstring(L, index, &size);
+  luaL_argcheck(L, strlen(text) == size, index, "must not hold a NUL byte");
+  return text;
+}
+
+const char *mp_text_field(lua_State *L, int index, const char *name) {
+  size_t size = 0;
+  int type = lua_getfield(L, index, name);
+  const char *text = type == LUA_TSTRING ? lua_tolstring(L, -1, &size) : NULL;
+  if (type != LUA_TNIL && (!text || strlen(text) != size)) {
+    luaL_error(L, "%s must be a string without a NUL byte", name);
+  }
+  lua_pop(L, 1);
+  return text;
+}
+
+int mp_fail(lua_State *L, const char *format, ...) {
+  va_list arguments;
+  va_start(arguments, format);
+  lua_pushnil(L);
+  lua_pushvfstring(L, format, arguments);
+  va_end(arguments);
+  return 2;
+}
+
+void mp_no_memory(lua_State *L) {
+  lua_pushliteral(L, "not enough memory");
+  lua_error(L);
+  abort();
+}

@@ -1,0 +1,26 @@
+// What all bindings share: closable objects, strings for C, and the two ways to fail.
+//
+// Any Lua call may raise for lack of memory. So make the object first and the resource after it, keep every
+// resource in the object, and let `close` cope with an object that is half made.
+#pragma once
+
+#include <lauxlib.h>
+#include <lua.h>
+
+// Registers a metatable. Its method "close", which must be idempotent, also serves as `__gc` and `__close`.
+void mp_class(lua_State *L, const char *name, const luaL_Reg *methods);
+
+// Pushes a zeroed object of a class, with room for `user_values` Lua values.
+void *mp_object(lua_State *L, const char *name, size_t size, int user_values);
+
+// The string at `index`, which must hold no NUL: C would read it as a shorter one.
+const char *mp_check_text(lua_State *L, int index);
+
+// Such a string in a field of the table at `index`, or NULL if it is nil. It lives as long as the table holds it.
+const char *mp_text_field(lua_State *L, int index, const char *name);
+
+// Pushes `nil, reason` and gives 2. The format is that of `lua_pushfstring`.
+int mp_fail(lua_State *L, const char *format, ...);
+
+// Raises what Lua raises when memory runs out.
+_Noreturn void mp_no_memory(lua_State *L);

@@ -1,0 +1,53 @@
+// The program: one protected call of the command line, which is written in Lua.
+#include "runtime/state.h"
+
+#include <lauxlib.h>
+#include <stdio.h>
+#include <stdlib.h>
+
+static int add_traceback(lua_State *L) {
+  luaL_traceback(L, L, luaL_tolstring(L, 1, NULL), 1);
+  return 1;
+}
+
+static void require(lua_State *L, const char *name) {
+  lua_getglobal(L, "require");
+  lua_pushstring(L, name);
+  lua_call(L, 1, 1);
+}
+
+static int run(lua_State *L) {
+  int count = (int)lua_tointeger(L, 1);
+  char **words = lua_touserdata(L, 2);
+  mp_state_prepare(L);
+  require(L, "moonpost.cli");
+  lua_getfield(L, -1, "main");
+  require(L, "moonpost.host");
+  lua_createtable(L, count, 0);
+  for (int i = 1; i < count; i++) {
+    lua_pushstring(L, words[i]);
+    lua_rawseti(L, -2, i);
+  }
+  lua_call(L, 2, 1);
+  return 1;
+}
+
+int main(int argc, char **argv) {
+  lua_State *L = mp_state_new();
+  if (!L) {
+    perror("moonpost: cannot start");
+    return EXIT_FAILURE;
+  }
+  lua_pushcfunction(L, add_traceback);
+  lua_pushcfunction(L, run);
+  lua_pushinteger(L, argc);
+  lua_pushlightuserdata(L, argv);
+  int status = EXIT_FAILURE;
+  if (lua_pcall(L, 2, 1, 1) == LUA_OK) {
+    status = (int)lua_tointeger(L, -1);
+  } else {
+    fprintf(stderr, "moonpost: %s\n", lua_tostring(L, -1));
+  }
+  lua_close(L);
+  return status;
+}

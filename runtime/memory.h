@@ -1,0 +1,9 @@
+// Lua's allocator, which counts and can refuse.
+#pragma once
+
+#include <stddef.h>
+
+void *mp_allocate(void *unused, void *block, size_t old_size, size_t new_size);
+
+// Past this many bytes, Lua cannot grow while users' code runs. Our own code always can, so that it can clean up.
+void mp_limit_memory(size_t bytes);

@@ -1,0 +1,54 @@
+// The Lua state and what it finds in `package`.
+#include "runtime/state.h"
+
+#include "bindings/host.h"
+#include "bindings/native.h"
+#include "runtime/loop.h"
+#include "runtime/memory.h"
+#include "runtime/paths.h"
+#include "runtime/thread.h"
+
+#include <fcntl.h>
+#include <lauxlib.h>
+#include <lualib.h>
+#include <signal.h>
+#include <unistd.h>
+
+// If a standard descriptor were closed, a socket would take its number and get the log written into it.
+static bool fill_standard_descriptors(void) {
+  for (int descriptor = STDIN_FILENO; descriptor <= STDERR_FILENO; descriptor++) {
+    if (fcntl(descriptor, F_GETFD) < 0 && open("/dev/null", O_RDWR) != descriptor) {
+      return false;
+    }
+  }
+  return true;
+}
+
+lua_State *mp_state_new(void) {
+  if (signal(SIGPIPE, SIG_IGN) == SIG_ERR || !fill_standard_descriptors() || !mp_loop_open()) {
+    return NULL;
+  }
+  mp_threads_open();
+  return lua_newstate(mp_allocate, NULL);
+}
+
+void mp_state_prepare(lua_State *L) {
+  struct mp_paths paths;
+  if (!mp_find_paths(&paths)) {
+    luaL_error(L, "cannot find share/lua/5.4/moonpost under the program's prefix (install it again)");
+  }
+  luaL_openlibs(L);
+
+  lua_getglobal(L, LUA_LOADLIBNAME);
+  lua_pushfstring(L, "%s/?.lua;%s/?/init.lua;", paths.scripts, paths.scripts);
+  lua_getfield(L, -2, "path");
+  lua_concat(L, 2);
+  lua_setfield(L, -2, "path");
+
+  lua_getfield(L, -1, "preload");
+  lua_pushcfunction(L, luaopen_moonpost_host);
+  lua_setfield(L, -2, "moonpost.host");
+  lua_pushcfunction(L, luaopen_moonpost_native);
+  lua_setfield(L, -2, "moonpost.native");
+  lua_pop(L, 2);
+}

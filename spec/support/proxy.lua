@@ -1,11 +1,10 @@
 -- A link to a server on loopback that a spec can break. Each call returns once it has taken effect.
 
 local Process = require "spec.support.process"
-local host = require "moonpost.host"
 local native = require "moonpost.native"
 local redis = require "spec.support.redis"
 
-local SCRIPT = assert(host.files.absolute "spec/support/proxy.py")
+local SCRIPT = "spec/support/proxy.py"
 
 local Proxy = {}
 Proxy.__index = Proxy

@@ -12,6 +12,10 @@ function scope.open()
   stack[#stack + 1] = new()
 end
 
+function scope.depth()
+  return #stack
+end
+
 -- Runs every cleanup of the innermost block, newest first, and then raises what they raised.
 function scope.close()
   local cleanups, problems = stack[#stack].cleanups, {}

@@ -82,27 +82,43 @@ function RabbitMQ:settings()
   return lines
 end
 
+---A node spends a third of its boot reading the plugins that it could enable. Unless someone has enabled one, it is
+---shown a folder with the broker alone.
+---@private
+---@param program string
+---@return string|false folder
+function RabbitMQ:plugins(program)
+  local files, ours = self.loop.host.files, self.folder .. "/plugins"
+  local installed = assert(files.absolute(program)):gsub("[^/]*/[^/]*$", "plugins")
+  files.remove(ours)
+  for _, name in ipairs(files.list(installed) or {}) do
+    if name:find "^rabbit%-" and not files.kind(self.folder .. "/enabled_plugins") and files.make_folder(ours) then
+      local linked = Child.run(self.loop, { argv = { "ln", "-s", installed .. "/" .. name, ours } })
+      return linked ~= nil and linked.status == 0 and ours
+    end
+  end
+  return false
+end
+
 ---@protected
 ---@return moonpost.ProcessOptions?
 ---@return moonpost.Error?
 function RabbitMQ:prepare()
-  local program, epmd, file, err
-  program, err = self:find({ "rabbitmq-server" }, SCRIPT_FOLDERS, "rabbitmq-server")
-  if program then
-    epmd, err = self:find({ "epmd" }, {}, "rabbitmq-server")
+  local program, missing = self:find({ "rabbitmq-server" }, SCRIPT_FOLDERS, "rabbitmq-server")
+  local epmd, no_epmd = self:find({ "epmd" }, {}, "rabbitmq-server")
+  local file, err = self:configure("rabbitmq.conf", self:settings())
+  if not (program and epmd and file) then
+    return nil, missing or no_epmd or err
   end
-  if epmd then
-    file, err = self:configure("rabbitmq.conf", self:settings())
-  end
-  if file then
-    self.helper, err = Child.start(self.loop, {
-      argv = { epmd, "-port", tostring(self.epmd_port), "-address", "127.0.0.1" },
-      stdout = self.log_file,
-      stderr = self.log_file,
-      group = true,
-    })
-  end
-  return self.helper and { argv = { program }, env = self:environment() }, err
+  local env = self:environment()
+  env.RABBITMQ_PLUGINS_DIR = self:plugins(program)
+  self.helper, err = Child.start(self.loop, {
+    argv = { epmd, "-port", tostring(self.epmd_port), "-address", "127.0.0.1" },
+    stdout = self.log_file,
+    stderr = self.log_file,
+    group = true,
+  })
+  return self.helper and { argv = { program }, env = env }, err
 end
 
 ---Runs rabbitmqctl against this node.

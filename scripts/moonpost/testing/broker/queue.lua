@@ -1,0 +1,290 @@
+-- A queue of the in-memory broker: order, consumers, redelivery, expiry and dead-lettering.
+
+local amqp = require("moonpost.native").amqp
+local list = require "moonpost.testing.list"
+
+-- How long an at-least-once dead letter that found no home waits for its next try.
+local DEAD_LETTER_RETRY_SECONDS = 180
+
+---A message's stay in one queue.
+---@class moonpost.testing.Entry
+---@field message moonpost.testing.Message
+---@field serial integer
+---@field expires? number
+---@field returns integer How often it was delivered and came back.
+
+---@class moonpost.testing.Consumer
+---@field tag string
+---@field channel moonpost.testing.Channel
+---@field queue moonpost.testing.Queue
+---@field no_ack boolean
+---@field exclusive boolean
+---@field prefetch integer
+---@field unacked integer
+
+---@class moonpost.testing.Queue
+---@field name string
+---@field durable boolean
+---@field auto_delete boolean
+---@field owner? moonpost.testing.Connection Set for an exclusive queue.
+---@field arguments table<string, any>
+---@field quorum boolean
+---@field consumers moonpost.testing.Consumer[]
+---@field unacked integer
+---@field private broker moonpost.testing.Broker
+---@field private entries table<integer, moonpost.testing.Entry>
+---@field private head integer
+---@field private tail integer
+---@field private serial integer
+---@field private turn integer
+---@field private timer? moonpost.Timer
+---@field private deleted? boolean
+local Queue = {}
+Queue.__index = Queue
+
+---@param broker moonpost.testing.Broker
+---@param name string
+---@param fields table Those of "queue.declare".
+---@return moonpost.testing.Queue
+function Queue.new(broker, name, fields)
+  local arguments = fields.arguments or {}
+  return setmetatable({
+    name = name,
+    durable = fields.durable or false,
+    auto_delete = fields.auto_delete or false,
+    arguments = arguments,
+    quorum = arguments["x-queue-type"] == "quorum",
+    consumers = {},
+    unacked = 0,
+    broker = broker,
+    entries = {},
+    head = 1,
+    tail = 0,
+    serial = 0,
+    turn = 0,
+  }, Queue)
+end
+
+---@return integer ready
+function Queue:depth()
+  return self.tail - self.head + 1
+end
+
+---@return moonpost.testing.Message[] ready From the front.
+function Queue:messages()
+  local messages = {}
+  for index = self.head, self.tail do
+    messages[#messages + 1] = self.entries[index].message
+  end
+  return messages
+end
+
+---@param message moonpost.testing.Message
+---@param edit fun(headers: table, properties: moonpost.Properties)
+---@return moonpost.testing.Message
+local function with_headers(message, edit)
+  local properties = amqp.decode_properties(message.properties, true)
+  local bytes
+  if properties then
+    properties.headers = properties.headers or {}
+    edit(properties.headers, properties)
+    bytes = amqp.encode_properties(properties)
+  end
+  return {
+    exchange = message.exchange,
+    routing_key = message.routing_key,
+    properties = bytes or message.properties,
+    body = message.body,
+  }
+end
+
+---@param entry moonpost.testing.Entry
+---@return moonpost.testing.Message message As a consumer gets it.
+function Queue:present(entry)
+  if entry.returns == 0 or not self.quorum then
+    return entry.message
+  end
+  return with_headers(entry.message, function(headers)
+    headers["x-delivery-count"] = entry.returns
+  end)
+end
+
+---@private
+---@param message moonpost.testing.Message
+function Queue:forward(message)
+  local homed = false
+  for _, queue in ipairs(self.broker:route(message.exchange, message.routing_key)) do
+    homed = queue:push(message) or homed
+  end
+  local arguments = self.arguments
+  local kept = arguments["x-dead-letter-strategy"] == "at-least-once" and arguments["x-overflow"] == "reject-publish"
+  if kept and not homed and not self.deleted then
+    self.broker.world:after(DEAD_LETTER_RETRY_SECONDS, function()
+      self:forward(message)
+    end)
+  end
+end
+
+---Hands a message to the dead-letter exchange, or drops it if there is none.
+---@param entry moonpost.testing.Entry
+---@param reason "expired"|"rejected"|"maxlen"|"delivery_limit"
+function Queue:dead_letter(entry, reason)
+  local exchange, world, original = self.arguments["x-dead-letter-exchange"], self.broker.world, entry.message
+  if not exchange or self.deleted then
+    return
+  end
+  local message = with_headers(original, function(headers, properties)
+    local deaths = {
+      {
+        count = 1,
+        reason = reason,
+        queue = self.name,
+        time = amqp.typed("T", math.floor(world.epoch + world.now)),
+        exchange = original.exchange,
+        ["routing-keys"] = { original.routing_key },
+        ["original-expiration"] = properties.expiration,
+      },
+    }
+    if type(headers["x-death"]) ~= "table" then
+      headers["x-death"], headers["x-first-death-reason"] = {}, reason
+      headers["x-first-death-queue"], headers["x-first-death-exchange"] = self.name, original.exchange
+    end
+    for _, death in ipairs(headers["x-death"]) do
+      if type(death) == "table" and death.queue == self.name and death.reason == reason then
+        deaths[1], death.count = death, (math.tointeger(death.count) or 1) + 1
+      else
+        deaths[#deaths + 1] = death
+      end
+    end
+    headers["x-death"], properties.expiration = deaths, nil
+  end)
+  message.exchange = exchange
+  message.routing_key = self.arguments["x-dead-letter-routing-key"] or original.routing_key
+  -- Later in this instant, since the target may be this very queue.
+  world:after(0, function()
+    self:forward(message)
+  end)
+end
+
+---@return moonpost.testing.Entry?
+function Queue:shift()
+  local head = self.head
+  local entry = self.entries[head]
+  if entry then
+    self.entries[head], self.head = nil, head + 1
+    self.broker.world:touch()
+  end
+  return entry
+end
+
+---@private
+---@return moonpost.testing.Consumer? consumer The next in turn that has room.
+function Queue:next_consumer()
+  local consumers = self.consumers
+  for _ = 1, #consumers do
+    self.turn = self.turn % #consumers + 1
+    local consumer = consumers[self.turn]
+    if consumer.no_ack or consumer.prefetch == 0 or consumer.unacked < consumer.prefetch then
+      return consumer
+    end
+  end
+  return nil
+end
+
+---Delivers what consumers have room for. As in RabbitMQ, a message expires only at the front.
+function Queue:dispatch()
+  local world, front = self.broker.world, self.entries[self.head]
+  while front do
+    local expires = front.expires or math.huge
+    local consumer = expires >= world.now and self:next_consumer()
+    if consumer then
+      consumer.channel:deliver(self, self:shift() --[[@as moonpost.testing.Entry]], consumer)
+    elseif expires <= world.now then
+      self:dead_letter(self:shift() --[[@as moonpost.testing.Entry]], "expired")
+    else
+      break
+    end
+    front = self.entries[self.head]
+  end
+  local due = front and front.expires
+  if self.timer and self.timer.at ~= due then
+    self.timer:cancel()
+    self.timer = nil
+  end
+  if due and not self.timer then
+    self.timer = world.timers:add(due, Queue.dispatch, self)
+  end
+end
+
+---@param message moonpost.testing.Message
+---@return boolean accepted
+function Queue:push(message)
+  local arguments, world = self.arguments, self.broker.world
+  local limit = arguments["x-max-length"] or math.huge
+  -- A quorum queue refuses only once it is already past its limit.
+  if arguments["x-overflow"] == "reject-publish" and self:depth() >= (self.quorum and limit + 1 or limit) then
+    return false
+  end
+  local ttl = arguments["x-message-ttl"]
+  -- The lowest bit of the first flag byte announces an expiration.
+  if (message.properties:byte(1) or 0) & 1 == 1 then
+    local own = tonumber((amqp.decode_properties(message.properties) or {}).expiration or "")
+    ttl = own and math.min(own, ttl or own) or ttl
+  end
+  self.serial, self.tail = self.serial + 1, self.tail + 1
+  self.entries[self.tail] = { message = message, serial = self.serial, returns = 0 }
+  self.entries[self.tail].expires = ttl and world.now + ttl / 1000
+  world:touch()
+  self:dispatch()
+  while arguments["x-overflow"] ~= "reject-publish" and self:depth() > limit do
+    self:dead_letter(self:shift() --[[@as moonpost.testing.Entry]], "maxlen")
+  end
+  return true
+end
+
+---Puts a delivered message back in its old place. The caller dispatches.
+---@param entry moonpost.testing.Entry
+function Queue:requeue(entry)
+  entry.returns = entry.returns + 1
+  if entry.returns > (self.arguments["x-delivery-limit"] or math.huge) then
+    return self:dead_letter(entry, "delivery_limit")
+  end
+  local entries, index = self.entries, self.head - 1
+  self.head = index
+  while entries[index + 1] and entries[index + 1].serial < entry.serial do
+    entries[index], index = entries[index + 1], index + 1
+  end
+  entries[index] = entry
+  self.broker.world:touch()
+end
+
+---@param consumer moonpost.testing.Consumer
+function Queue:cancel(consumer)
+  list.remove(self.consumers, consumer)
+  if self.auto_delete and not self.consumers[1] and not self.deleted then
+    self.broker:delete_queue(self.name)
+  end
+end
+
+---Drops the messages that are ready.
+---@return integer count
+function Queue:purge()
+  local count = self:depth()
+  self.entries, self.head, self.tail = {}, 1, 0
+  self:dispatch()
+  self.broker.world:touch()
+  return count
+end
+
+---For `Broker:delete_queue`.
+---@return integer count
+function Queue:delete()
+  local consumers = self.consumers
+  self.deleted, self.consumers = true, {}
+  for _, consumer in ipairs(consumers) do
+    consumer.channel:revoke(consumer)
+  end
+  return self:purge()
+end
+
+return Queue

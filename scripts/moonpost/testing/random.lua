@@ -1,0 +1,64 @@
+-- A seeded generator (SplitMix64) with a state of its own, so that a seed means the same run everywhere.
+
+---@class moonpost.testing.Random
+---@field private state integer
+local Random = {}
+Random.__index = Random
+
+---@param seed integer
+---@return moonpost.testing.Random
+function Random.new(seed)
+  return setmetatable({ state = seed }, Random)
+end
+
+---@return integer bits
+function Random:next()
+  local bits = self.state + 0x9E3779B97F4A7C15
+  self.state = bits
+  bits = (bits ~ (bits >> 30)) * 0xBF58476D1CE4E5B9
+  bits = (bits ~ (bits >> 27)) * 0x94D049BB133111EB
+  return bits ~ (bits >> 31)
+end
+
+---A generator whose use leaves this one's sequence alone.
+---@return moonpost.testing.Random
+function Random:fork()
+  return Random.new(self:next())
+end
+
+---@return number fraction From 0 up to, but not including, 1.
+function Random:fraction()
+  return (self:next() >> 11) * 0x1p-53
+end
+
+---@param low integer
+---@param high integer
+---@return integer
+function Random:between(low, high)
+  return low + (self:next() >> 1) % (high - low + 1)
+end
+
+---@param probability number
+---@return boolean
+function Random:chance(probability)
+  return self:fraction() < probability
+end
+
+---@generic T
+---@param list T[]
+---@return T
+function Random:pick(list)
+  return list[self:between(1, #list)]
+end
+
+---@param count integer
+---@return string
+function Random:bytes(count)
+  local words = {}
+  for index = 1, (count + 7) // 8 do
+    words[index] = string.pack("<i8", self:next())
+  end
+  return table.concat(words):sub(1, count)
+end
+
+return Random

@@ -34,8 +34,18 @@ include_directories(SYSTEM ${LUA_INCLUDE_DIRS} ${EV_INCLUDE_DIR})
 
 # The functions that do no I/O. They take Lua from whichever program loads them.
 add_library(moonpost_pure OBJECT
+  runtime/watchdog.c
+  bindings/amqp_guard.c
+  bindings/amqp_properties.c
+  bindings/amqp_table.c
+  bindings/bytes.c
+  bindings/json_check.c
+  bindings/json_decode.c
+  bindings/json_encode.c
   bindings/native.c
   bindings/object.c
+  bindings/url.c
+  bindings/value.c
 )
 target_link_libraries(moonpost_pure PUBLIC PkgConfig::NATIVE Threads::Threads m rt)
 

@@ -1,7 +1,25 @@
 // Puts `moonpost.native` together.
 #include "bindings/native.h"
 
+#include "bindings/value.h"
+#include "runtime/watchdog.h"
+
 int luaopen_moonpost_native(lua_State *L) {
   lua_newtable(L);
+  mp_add_bytes(L);
+  mp_add_url(L);
+
+  lua_newtable(L);
+  mp_add_values(L);
+  mp_add_json_decode(L);
+  mp_add_json_encode(L);
+  lua_setfield(L, -2, "json");
+
+  lua_newtable(L);
+  mp_add_amqp_codec(L);
+  lua_setfield(L, -2, "amqp");
+
+  mp_push_watchdog(L);
+  lua_setfield(L, -2, "watchdog");
   return 1;
 }

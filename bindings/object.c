@@ -50,6 +50,25 @@ int mp_fail(lua_State *L, const char *format, ...) {
   return 2;
 }
 
+int mp_try(lua_State *L, lua_CFunction body, void *context, int argument) {
+  lua_pushcfunction(L, body);
+  lua_pushlightuserdata(L, context);
+  lua_pushvalue(L, argument);
+  return lua_pcall(L, 2, 1, 0);
+}
+
+int mp_outcome(lua_State *L, int status) {
+  if (status == LUA_OK) {
+    return 1;
+  }
+  if (status == LUA_ERRMEM) {
+    mp_no_memory(L);
+  }
+  lua_pushnil(L);
+  lua_insert(L, -2);
+  return 2;
+}
+
 void mp_no_memory(lua_State *L) {
   lua_pushliteral(L, "not enough memory");
   lua_error(L);

@@ -22,5 +22,13 @@ const char *mp_text_field(lua_State *L, int index, const char *name);
 // Pushes `nil, reason` and gives 2. The format is that of `lua_pushfstring`.
 int mp_fail(lua_State *L, const char *format, ...);
 
+// For work that holds C memory for the length of one call. Runs `body` under protection, with `context` at index 1
+// and the value at `argument` at index 2; it gives one result, or refuses bad input with `luaL_error`.
+// Release the memory, then pass the status to `mp_outcome`.
+int mp_try(lua_State *L, lua_CFunction body, void *context, int argument);
+
+// Gives 1 for the result or 2 for `nil, reason`, and raises a lack of memory again.
+int mp_outcome(lua_State *L, int status);
+
 // Raises what Lua raises when memory runs out.
 _Noreturn void mp_no_memory(lua_State *L);

@@ -1,6 +1,8 @@
 // The counting allocator behind the Lua state.
 #include "runtime/memory.h"
 
+#include "runtime/watchdog.h"
+
 #include <stdint.h>
 #include <stdlib.h>
 
@@ -14,6 +16,9 @@ void *mp_allocate(void *unused, void *block, size_t old_size, size_t new_size) {
   if (new_size == 0) {
     free(block);
     used -= held;
+    return NULL;
+  }
+  if (new_size > held && (used > limit || new_size - held > limit - used) && mp_watchdog_entered()) {
     return NULL;
   }
   void *moved = block ? realloc(block, new_size) : malloc(new_size);

@@ -11,7 +11,7 @@
 ---@field time fun(): number Unix seconds, which may step.
 ---@field random fun(count: integer): string Unpredictable bytes.
 ---@field wait fun(seconds: number) Flushes every connection, then sleeps until an id is ready or the time is up.
----@field ready fun(): integer? The next ready id. An id stands in the queue at most once.
+---@field ready fun(): integer? The next ready id. An object stands in the queue at most once.
 ---@field log fun(line: string) Writes to stderr, and never waits for a slow reader.
 ---@field getenv fun(name: string): string?
 ---@field hostname string

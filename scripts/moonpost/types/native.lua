@@ -4,6 +4,7 @@
 
 ---Integers keep 64 bits, floats their shortest spelling, and `[]` and `{}` their shapes. A null field reads as nil
 ---and is written again; a null in an array or at the top is `null`. A plain empty table is written as `{}`.
+---What could not be kept is refused: an integer past 64 bits, NaN, a NUL in a key, text that is not UTF-8.
 ---@class moonpost.NativeJson
 ---@field null lightuserdata
 ---@field encode fun(value: any, depth?: integer): string?, string? Keys are sorted. Nesting is limited to 64 by default.
@@ -56,7 +57,7 @@
 ---Stops code that holds the CPU. Between `enter` and `leave` it watches the coroutine last named. Once the limit
 ---is passed, that coroutine yields no values, or raises where it cannot yield, as soon as it is outside the
 ---sources named to `spare`; so does any that `switch` names afterwards. Code that still does not let go, such as
----one long C call, ends the process at ten times the limit.
+---one long C call, ends the process at ten times the limit, and no sooner than after a second. Calls may nest.
 ---@class moonpost.Watchdog
 ---@field enter fun(thread: thread, seconds: number) `math.huge` sets no CPU limit.
 ---@field switch fun(thread: thread) Does nothing outside `enter` and `leave`.

@@ -51,14 +51,25 @@ target_link_libraries(moonpost_pure PUBLIC PkgConfig::NATIVE Threads::Threads m 
 
 # Everything else but `main`.
 add_library(moonpost_host OBJECT
+  runtime/buffer.c
+  runtime/log.c
   runtime/loop.c
   runtime/memory.c
   runtime/paths.c
   runtime/resolver.c
+  runtime/socket.c
   runtime/state.c
   runtime/thread.c
+  runtime/tls.c
+  bindings/amqp.c
+  bindings/amqp_frames.c
+  bindings/amqp_methods.c
+  bindings/files.c
   bindings/host.c
+  bindings/process.c
+  bindings/redis.c
   bindings/resolver.c
+  bindings/socket.c
   bindings/system.c
 )
 target_link_libraries(moonpost_host PUBLIC moonpost_pure PkgConfig::HOST PkgConfig::LUA ${EV_LIBRARY})

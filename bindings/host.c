@@ -1,6 +1,7 @@
 // The core of `moonpost.host`: time, randomness, waiting and the log.
 #include "bindings/host.h"
 
+#include "runtime/log.h"
 #include "runtime/loop.h"
 
 #include <errno.h>
@@ -73,7 +74,7 @@ static int host_ready(lua_State *L) {
 static int host_log(lua_State *L) {
   size_t size;
   const char *line = luaL_checklstring(L, 1, &size);
-  fwrite(line, 1, size, stderr);
+  mp_log(line, size);
   return 0;
 }
 

@@ -4,16 +4,13 @@
 #include "bindings/object.h"
 #include "bindings/value.h"
 
-#include <float.h>
 #include <json.h>
 #include <limits.h>
 #include <math.h>
-#include <stdio.h>
 #include <stdlib.h>
 #include <string.h>
 
 #define FIRST_ROOM 64
-#define FLOAT_SIZE 32
 
 // The key belongs to a Lua table. Nothing is collected meanwhile, since building the tree makes no Lua object.
 struct node {
@@ -57,53 +54,6 @@ static struct json_object *fill_node(struct encoder *self, struct json_object *v
   return self->nodes[self->count - 1].value = value;
 }
 
-// Amounts such as 199.99 are spelled without the cost of printf and strtod.
-static const char *spell_amount(double number, char *text) {
-  double millionths = round(fabs(number) * 1e6);
-  if (!(millionths >= 100 && millionths < 1e15 && millionths / 1e6 == fabs(number))) {
-    return NULL;
-  }
-  char *at = text + FLOAT_SIZE - 1;
-  *at = '\0';
-  long long digits = (long long)millionths;
-  int places = 6;
-  for (; places > 1 && digits % 10 == 0; places--) {
-    digits /= 10;
-  }
-  for (; digits > 0 || places >= 0; digits /= 10) {
-    *--at = (char)('0' + digits % 10);
-    if (--places == 0) {
-      *--at = '.';
-    }
-  }
-  if (number < 0) {
-    *--at = '-';
-  }
-  return at;
-}
-
-// The fewest digits that read back as the same float. json-c by itself would write 17.
-static const char *spell_float(double number, char *text) {
-  const char *amount = spell_amount(number, text);
-  if (amount) {
-    return amount;
-  }
-  int length = 0;
-  for (int digits = fabs(number) < DBL_MIN ? 1 : DBL_DIG; digits <= DBL_DECIMAL_DIG; digits++) {
-    length = snprintf(text, FLOAT_SIZE, "%.*g", digits, number);
-    if (strtod(text, NULL) == number) {
-      break;
-    }
-  }
-  char *mark = text + strspn(text, "-0123456789");
-  if (*mark == '\0') {
-    memcpy(text + length, ".0", sizeof ".0");
-  } else if (*mark == ',') {
-    *mark = '.'; // After os.setlocale.
-  }
-  return text;
-}
-
 static struct json_object *new_number(lua_State *L, const struct mp_path *path) {
   if (lua_isinteger(L, -1)) {
     return json_object_new_int64(lua_tointeger(L, -1));
@@ -112,8 +62,8 @@ static struct json_object *new_number(lua_State *L, const struct mp_path *path) 
   if (!isfinite(number)) {
     mp_refuse(L, path, "JSON has no NaN or infinity");
   }
-  char text[FLOAT_SIZE];
-  return json_object_new_double_s(number, spell_float(number, text));
+  char text[MP_FLOAT_SIZE];
+  return json_object_new_double_s(number, mp_spell_float(number, text));
 }
 
 static struct json_object *new_string(lua_State *L, const struct mp_path *path) {

@@ -1,9 +1,13 @@
-// Null, lists and paths, for the codecs. Tables are read raw, so encoding runs none of the user's code.
+// Null, lists, floats and paths, for the codecs. Tables are read raw, so encoding runs none of the user's code.
 #include "bindings/value.h"
 
+#include <float.h>
 #include <lauxlib.h>
+#include <math.h>
 #include <stdarg.h>
+#include <stdio.h>
 #include <stdlib.h>
+#include <string.h>
 
 #define SHOWN_STEPS 8
 #define SHOWN_KEY 40
@@ -118,6 +122,52 @@ void mp_refuse(lua_State *L, const struct mp_path *path, const char *format, ...
   luaL_pushresult(&text);
   lua_error(L);
   abort();
+}
+
+// Amounts such as 199.99 are spelled without the cost of printf and strtod.
+static const char *spell_amount(double number, char *text) {
+  double millionths = round(fabs(number) * 1e6);
+  if (!(millionths >= 100 && millionths < 1e15 && millionths / 1e6 == fabs(number))) {
+    return NULL;
+  }
+  char *at = text + MP_FLOAT_SIZE - 1;
+  *at = '\0';
+  long long digits = (long long)millionths;
+  int places = 6;
+  for (; places > 1 && digits % 10 == 0; places--) {
+    digits /= 10;
+  }
+  for (; digits > 0 || places >= 0; digits /= 10) {
+    *--at = (char)('0' + digits % 10);
+    if (--places == 0) {
+      *--at = '.';
+    }
+  }
+  if (number < 0) {
+    *--at = '-';
+  }
+  return at;
+}
+
+const char *mp_spell_float(double number, char text[MP_FLOAT_SIZE]) {
+  const char *amount = spell_amount(number, text);
+  if (amount) {
+    return amount;
+  }
+  int length = 0;
+  for (int digits = fabs(number) < DBL_MIN ? 1 : DBL_DIG; digits <= DBL_DECIMAL_DIG; digits++) {
+    length = snprintf(text, MP_FLOAT_SIZE, "%.*g", digits, number);
+    if (strtod(text, NULL) == number) {
+      break;
+    }
+  }
+  char *mark = text + strspn(text, "-0123456789");
+  if (*mark == '\0') {
+    memcpy(text + length, ".0", sizeof ".0");
+  } else if (*mark == ',') {
+    *mark = '.'; // After os.setlocale.
+  }
+  return text;
 }
 
 static int json_array(lua_State *L) {

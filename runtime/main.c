@@ -1,9 +1,11 @@
 // The program: one protected call of the command line, which is written in Lua.
+#include "runtime/log.h"
 #include "runtime/state.h"
 
 #include <lauxlib.h>
 #include <stdio.h>
 #include <stdlib.h>
+#include <string.h>
 
 static int add_traceback(lua_State *L) {
   luaL_traceback(L, L, luaL_tolstring(L, 1, NULL), 1);
@@ -46,7 +48,10 @@ int main(int argc, char **argv) {
   if (lua_pcall(L, 2, 1, 1) == LUA_OK) {
     status = (int)lua_tointeger(L, -1);
   } else {
-    fprintf(stderr, "moonpost: %s\n", lua_tostring(L, -1));
+    const char *parts[] = {"moonpost: ", lua_tostring(L, -1), "\n"};
+    for (size_t i = 0; i < sizeof parts / sizeof *parts; i++) {
+      mp_log(parts[i], strlen(parts[i]));
+    }
   }
   lua_close(L);
   return status;

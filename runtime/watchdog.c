@@ -6,6 +6,7 @@
 #include <errno.h>
 #include <lauxlib.h>
 #include <math.h>
+#include <poll.h>
 #include <signal.h>
 #include <stdatomic.h>
 #include <string.h>
@@ -87,7 +88,9 @@ static void tick(int number, siginfo_t *info, void *context) {
   if (watch && ticks >= watch->fatal) {
     static const char words[] = "moonpost: a handler held the CPU for ten times its limit and could not be stopped, so "
                                 "the process ends (look for one long call, such as a pattern match on a large text)\n";
-    (void)!write(STDERR_FILENO, words, sizeof words - 1);
+    if (poll(&(struct pollfd){.fd = STDERR_FILENO, .events = POLLOUT}, 1, 0) > 0) {
+      (void)!write(STDERR_FILENO, words, sizeof words - 1);
+    }
     _exit(1);
   }
   hook_if_overdue();

@@ -66,7 +66,7 @@ end
 ---@private
 ---@return string[]
 function RabbitMQ:settings()
-  local lines = { "listeners.tcp.1 = 127.0.0.1:" .. self.port, "log.console.use_colors = false" }
+  local lines = { "listeners.tcp.1 = 127.0.0.1:" .. self.port, "log.console.use_colors = off" }
   local password, tls = self.options.password, self.options.tls
   if password then
     lines[#lines + 1] = "default_pass = " .. (password:find "#" and "'" .. password .. "'" or password)
@@ -114,6 +114,7 @@ function RabbitMQ:prepare()
   env.RABBITMQ_PLUGINS_DIR = self:plugins(program)
   self.helper, err = Child.start(self.loop, {
     argv = { epmd, "-port", tostring(self.epmd_port), "-address", "127.0.0.1" },
+    cwd = self.folder,
     stdout = self.log_file,
     stderr = self.log_file,
     group = true,

@@ -7,7 +7,7 @@ local task = require "moonpost.task"
 local START_SECONDS = 120
 local STOP_SECONDS = 20
 local POLL_SECONDS = 0.02
-local TAIL_BYTES = 3000
+local EXCERPT_BYTES = 1500
 
 ---@class moonpost.ServerTls
 ---@field ca string
@@ -160,7 +160,10 @@ function Server:start()
     if not self:running() or self.loop.now() > deadline then
       local cause = self:running() and ("was not ready after %ds"):format(START_SECONDS) or "ended as it started"
       self:kill()
-      local message = ("%s %s; %s ends with:\n%s"):format(self.name, cause, self.log_file, self:log():sub(-TAIL_BYTES))
+      -- RabbitMQ follows the cause with pages of crash reports.
+      local log = self:log()
+      local excerpt = (log:match "%[error%].*" or log:sub(-EXCERPT_BYTES)):sub(1, EXCERPT_BYTES)
+      local message = ("%s %s; from %s:\n%s"):format(self.name, cause, self.log_file, excerpt)
       return nil, errors.new("unavailable", message)
     end
     task.sleep(POLL_SECONDS)

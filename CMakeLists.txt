@@ -24,7 +24,7 @@ endif()
 find_package(PkgConfig REQUIRED)
 find_package(Threads REQUIRED)
 pkg_search_module(LUA REQUIRED IMPORTED_TARGET lua5.4 lua-5.4 lua54 lua>=5.4)
-pkg_check_modules(NATIVE REQUIRED IMPORTED_TARGET librabbitmq json-c libcurl libcrypto zlib)
+pkg_check_modules(NATIVE REQUIRED IMPORTED_TARGET librabbitmq json-c libcurl libcrypto zlib glib-2.0>=2.68)
 pkg_check_modules(HOST REQUIRED IMPORTED_TARGET hiredis libssl)
 find_library(EV_LIBRARY ev REQUIRED)
 find_path(EV_INCLUDE_DIR ev.h PATH_SUFFIXES libev REQUIRED)
@@ -42,8 +42,10 @@ add_library(moonpost_pure OBJECT
   bindings/json_check.c
   bindings/json_decode.c
   bindings/json_encode.c
+  bindings/http_text.c
   bindings/native.c
   bindings/object.c
+  bindings/zone.c
   bindings/url.c
   bindings/value.c
 )
@@ -65,7 +67,11 @@ add_library(moonpost_host OBJECT
   bindings/amqp_frames.c
   bindings/amqp_methods.c
   bindings/files.c
+  bindings/curl.c
   bindings/host.c
+  bindings/http.c
+  bindings/http_multi.c
+  bindings/mail.c
   bindings/process.c
   bindings/redis.c
   bindings/resolver.c

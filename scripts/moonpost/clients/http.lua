@@ -1,0 +1,161 @@
+-- Makes an HTTP call: its exchanges under one deadline, and what their outcome means for the attempt.
+
+local duration = require "moonpost.duration"
+local effect = require "moonpost.clients.effect"
+local errors = require "moonpost.errors"
+local native = require "moonpost.native"
+local request = require "moonpost.clients.http_request"
+local text = require "moonpost.text"
+
+local SHORTEST_RETRY_AFTER, LONGEST_RETRY_AFTER = 1, 3600
+local REDIRECTS = { [301] = true, [302] = true, [303] = true, [307] = true, [308] = true }
+local SAFE = { GET = true, HEAD = true, OPTIONS = true }
+
+local Response = { __name = "moonpost.HttpResponse" }
+
+---@param self moonpost.HttpResponse
+---@param key any
+---@return any
+function Response.__index(self, key)
+  if key ~= "data" or self.body == "" then
+    return nil
+  end
+  local data, reason = native.json.decode(self.body)
+  if data == nil then
+    errors.raise("invalid", "the reply's body is not JSON: %s (read `body` instead)", reason)
+  end
+  self.data = data
+  return data
+end
+
+---@param status integer
+---@param list string[]
+---@param body string
+---@return moonpost.HttpResponse
+local function new_response(status, list, body)
+  local headers = {}
+  for index = 1, #list, 2 do
+    local name, value = list[index]:lower(), list[index + 1]
+    value = value:find "%S" and text.utf8(value) or ""
+    headers[name] = headers[name] and headers[name] .. (name == "set-cookie" and "\n" or ", ") .. value or value
+  end
+  return setmetatable({ status = status, headers = headers, body = body }, Response)
+end
+
+---@param scope moonpost.Scope
+---@param call moonpost.HttpRequest
+---@return moonpost.HttpWire
+local function to_wire(scope, call)
+  if scope.traceparent then
+    request.default_header(call, "traceparent", scope.traceparent)
+  end
+  -- libcurl would add these two by itself.
+  local lines = { not call.headers.expect and "Expect:" or nil }
+  lines[#lines + 1] = not call.headers["content-type"] and "Content-Type:" or nil
+  for _, name in ipairs(text.keys(call.headers)) do
+    table.move(call.headers[name], 1, #call.headers[name], #lines + 1, lines)
+  end
+  return {
+    method = call.method,
+    url = call.url,
+    headers = lines,
+    body = call.body,
+    limit = call.limit,
+    repeatable = SAFE[call.method] and not scope.step_key or false,
+    ca = call.ca or scope.worker:setting "HTTP_CA",
+    cert = call.cert,
+    key = call.key,
+  }
+end
+
+---@param call moonpost.HttpRequest
+---@param code string
+---@param words string
+---@param fields table
+---@return moonpost.Error
+local function failure(call, code, words, fields)
+  return errors.new(code, ("HTTP %s to %s: %s"):format(call.method, call.origin, words), fields)
+end
+
+---@param scope moonpost.Scope
+---@param call moonpost.HttpRequest
+---@param deadline number
+---@param redirected boolean An earlier exchange of this call has reached a server.
+---@return moonpost.HttpResponse?
+---@return moonpost.Error?
+local function exchange(scope, call, deadline, redirected)
+  local worker = scope.worker
+  local pending <close> = effect.new(scope, function(operation)
+    return redirected or operation:sent()
+  end)
+  local operation = worker.host.http.start(pending.id, to_wire(scope, call))
+  local code, words
+  if pending:wait(operation, deadline - worker.loop.now()) then
+    local status, first, second = operation:result()
+    if status then
+      return new_response(status, first, second --[[@as string]])
+    elseif second == "limit" then
+      code, words = "limit", ("the reply is larger than %d bytes (raise `max_size`)"):format(call.limit)
+    elseif second == "certificate" then
+      code, words = "tls", text.line(first) .. " (for a private CA, name its file in `ca`)"
+    else
+      code, words = "unavailable", text.line(first)
+    end
+  else
+    local missing = operation:sent() and "no full reply" or "no connection"
+    code, words = "timeout", ("%s within %s"):format(missing, duration.format(call.timeout))
+  end
+  local uncertain = redirected or operation:sent() or nil
+  scope.uncertain = scope.uncertain or uncertain
+  return nil, failure(call, code, words, { uncertain = uncertain })
+end
+
+---@param response moonpost.HttpResponse
+---@param now number Unix seconds.
+---@return number? seconds
+local function retry_after(response, now)
+  local value = (response.status == 429 or response.status == 503) and response.headers["retry-after"]
+  if not value then
+    return nil
+  end
+  local seconds = tonumber(value:match "^%d+%.?%d*$" or "")
+  local moment = not seconds and native.http_date(value)
+  if moment then
+    -- The server's own clock is the one that its date refers to.
+    seconds = moment - (native.http_date(response.headers.date or "") or now)
+  end
+  return seconds and math.max(SHORTEST_RETRY_AFTER, math.ceil(math.min(seconds, LONGEST_RETRY_AFTER)))
+end
+
+local client = {}
+
+---@param scope moonpost.Scope
+---@param call moonpost.HttpRequest
+---@return moonpost.HttpResponse?
+---@return moonpost.Error?
+function client.call(scope, call)
+  local deadline, hops = scope.worker.loop.now() + call.timeout, 0
+  while true do
+    local response, err = exchange(scope, call, deadline, hops > 0)
+    if not response or response.status // 100 == 2 or call.accept[response.status] then
+      return response, err
+    end
+    local status, words = response.status, "status " .. response.status
+    local location = REDIRECTS[status] and response.headers.location
+    local refusal = location
+      and (
+        hops == call.redirects and ("`redirects` allows %d"):format(hops) or request.redirect(call, status, location)
+      )
+    if refusal or not location then
+      return nil,
+        failure(call, "http_status", refusal and words .. ", a redirect that is not followed: " .. refusal or words, {
+          status = status,
+          response = response,
+          retry_after = retry_after(response, scope.worker.host.time()),
+        })
+    end
+    hops = hops + 1
+  end
+end
+
+return client

@@ -76,9 +76,27 @@ add_library(moonpost_host OBJECT
   bindings/redis.c
   bindings/resolver.c
   bindings/socket.c
+  bindings/sql.c
+  bindings/sql_result.c
   bindings/system.c
 )
 target_link_libraries(moonpost_host PUBLIC moonpost_pure PkgConfig::HOST PkgConfig::LUA ${EV_LIBRARY})
+
+# Each SQL driver is built if its library is there.
+option(MOONPOST_POSTGRES "Build the PostgreSQL driver if libpq is installed" ON)
+option(MOONPOST_MYSQL "Build the MySQL and MariaDB driver if libmariadb is installed" ON)
+function(add_sql_driver switch library)
+  if(${switch})
+    pkg_check_modules(${switch}_LIBRARY IMPORTED_TARGET ${library})
+  endif()
+  if(${switch} AND ${switch}_LIBRARY_FOUND)
+    target_sources(moonpost_host PRIVATE ${ARGN})
+    set_property(SOURCE bindings/sql.c APPEND PROPERTY COMPILE_DEFINITIONS ${switch})
+    target_link_libraries(moonpost_host PUBLIC PkgConfig::${switch}_LIBRARY)
+  endif()
+endfunction()
+add_sql_driver(MOONPOST_POSTGRES libpq bindings/sql_postgres.c)
+add_sql_driver(MOONPOST_MYSQL libmariadb bindings/sql_mysql.c bindings/sql_mysql_calls.c)
 
 add_executable(moonpost runtime/main.c)
 target_link_libraries(moonpost PRIVATE moonpost_host moonpost_pure)

@@ -1,0 +1,34 @@
+---@meta
+-- The contract of `host.sql`: one driver for each kind of database that the program was built with.
+
+---@alias moonpost.SqlDialect "postgres"|"mysql"
+
+---@class moonpost.Host
+---@field sql table<moonpost.SqlDialect, moonpost.SqlDriver?>
+
+---@class moonpost.SqlDriver
+---@field connect fun(id: integer, settings: table<string, string>): moonpost.SqlSocket Settings have libpq's names.
+
+---A row maps column names to integers, floats, booleans and strings. A NULL column is absent.
+---@alias moonpost.SqlRow table<string, any>
+
+---@class moonpost.SqlResult
+---@field rows moonpost.SqlRow[]
+---@field count integer Rows matched or returned.
+---@field insert_id? integer The first value that MySQL generated.
+---@field in_transaction boolean
+
+---Runs one statement at a time. `values` has its length in `n`, and holds nil, booleans, numbers, strings and
+---`{ bytes = }`. `limit` bounds the result in bytes. `written` is the statement before its placeholders were
+---translated, which only the test kit reads. Closing the socket while a statement runs asks the server to stop it.
+---
+---`next` returns one event, or nothing when dry:
+---  "open"                      the login is done
+---  "result", result            the statement is done
+---  "error", text, sqlstate     the server refused the statement
+---  "notice"                    at least one NOTIFY has come
+---  "limit"                     the result is too large; the last event
+---  "closed", reason            the last event
+---@class moonpost.SqlSocket: moonpost.Closable
+---@field send fun(self: moonpost.SqlSocket, text: string, values: table, limit: integer, written: string)
+---@field next fun(self: moonpost.SqlSocket): string?, any, any

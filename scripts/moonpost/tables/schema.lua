@@ -1,0 +1,87 @@
+-- The definition of a message table, for each database.
+
+local errors = require "moonpost.errors"
+local text = require "moonpost.text"
+
+local DEFINITIONS = {
+  postgres = {
+    [[
+CREATE TABLE IF NOT EXISTS {table} (
+  seq        bigint GENERATED ALWAYS AS IDENTITY PRIMARY KEY,
+  route      text NOT NULL,
+  body       text NOT NULL,
+  id         text NOT NULL DEFAULT gen_random_uuid()::text,
+  headers    text,                               -- a JSON object
+  due_at     timestamptz NOT NULL DEFAULT now(), -- once it is sent, when that was
+  status     smallint NOT NULL DEFAULT 0,        -- 0 waiting, 1 sent, 2 failed
+  attempts   integer NOT NULL DEFAULT 0,
+  error      text,
+  created_at timestamptz NOT NULL DEFAULT now()
+)]],
+    "CREATE INDEX IF NOT EXISTS {index} ON {table} (status, due_at)",
+    [[
+CREATE OR REPLACE FUNCTION {schema}moonpost_wake() RETURNS trigger LANGUAGE plpgsql AS $$
+BEGIN
+  PERFORM pg_notify(TG_TABLE_NAME, '');
+  RETURN NULL;
+END
+$$]],
+    [[
+CREATE OR REPLACE TRIGGER moonpost_wake AFTER INSERT ON {table}
+  FOR EACH STATEMENT EXECUTE FUNCTION {schema}moonpost_wake()]],
+  },
+  mysql = {
+    [[
+CREATE TABLE IF NOT EXISTS {table} (
+  seq        bigint NOT NULL AUTO_INCREMENT PRIMARY KEY,
+  route      varchar(255) NOT NULL,
+  body       longtext NOT NULL,
+  id         varchar(255) NOT NULL DEFAULT (uuid()),
+  headers    mediumtext,                                         -- a JSON object
+  due_at     timestamp(6) NOT NULL DEFAULT current_timestamp(6), -- once it is sent, when that was
+  status     tinyint NOT NULL DEFAULT 0,                         -- 0 waiting, 1 sent, 2 failed
+  attempts   integer NOT NULL DEFAULT 0,
+  error      text,
+  created_at timestamp(6) NOT NULL DEFAULT current_timestamp(6),
+  INDEX due (status, due_at)
+) ENGINE = InnoDB CHARACTER SET utf8mb4 COLLATE utf8mb4_bin]],
+  },
+}
+
+local schema = {}
+
+schema.DEFAULT_TABLE = "moonpost_messages"
+
+---The ways in which a table's name appears in SQL. On PostgreSQL it means what it would mean without quotes.
+---@param dialect moonpost.SqlDialect
+---@param name string "table" or "schema.table".
+---@return { table: string, schema: string, index: string, channel: string }
+function schema.names(dialect, name)
+  local folded = dialect == "postgres" and name:lower() or name
+  local space, own = folded:match "^([%a_][%w_]*)%.([%a_][%w_]*)$"
+  own = own or folded:match "^[%a_][%w_]*$"
+  if not own or #own > 63 or #(space or "") > 63 then
+    errors.raise("invalid", "%s is not a table's name (use up to 63 letters, digits and _)", text.quote(name))
+  end
+  local quoted = dialect == "postgres" and '"%s"' or "`%s`"
+  local prefix = space and quoted:format(space) .. "." or ""
+  return {
+    table = prefix .. quoted:format(own),
+    schema = prefix,
+    index = quoted:format(own:sub(-58) .. "_due"),
+    channel = quoted:format(own),
+  }
+end
+
+---@param dialect moonpost.SqlDialect
+---@param name string
+---@return string[] statements They leave a table that exists as it is.
+function schema.statements(dialect, name)
+  local names, statements = schema.names(dialect, name), {}
+  for index, definition in ipairs(DEFINITIONS[dialect]) do
+    statements[index] = definition:gsub("{(%l+)}", names)
+  end
+  return statements
+end
+
+return schema

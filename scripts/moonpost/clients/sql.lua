@@ -13,7 +13,7 @@ local sql = {}
 ---@param url string?
 ---@return moonpost.SqlTarget
 function sql.target(host, url)
-  local found = target.parse(url)
+  local found = target.parse(url or host.sql.url)
   if not host.sql[found.dialect] then
     local message =
       "MOONPOST_SQL_URL names %s, but this program was built without that driver (install %s and build again)"

@@ -48,8 +48,8 @@ local REPLY = {
 local Sql = {}
 Sql.__index = Sql
 
----The value of MOONPOST_SQL_URL for a machine. Message tables need it to name PostgreSQL.
-Sql.URL = "postgres://sql/test"
+-- Message tables need it to name PostgreSQL.
+Sql.URL = "postgres://sql.test/test"
 
 ---@param world moonpost.testing.World
 ---@return moonpost.testing.Sql
@@ -241,7 +241,7 @@ function Sql:receive(session, statement, values, written)
 end
 
 ---@param machine moonpost.testing.Machine
----@return table<moonpost.SqlDialect, moonpost.SqlDriver>
+---@return moonpost.SqlBinding
 function Sql:binding(machine)
   local function send(session, statement, values, _, written)
     if not session.closed then
@@ -262,7 +262,7 @@ function Sql:binding(machine)
     end
     return session
   end
-  return { postgres = driver, mysql = driver }
+  return { postgres = driver, mysql = driver, url = Sql.URL }
 end
 
 return Sql

@@ -4,7 +4,12 @@
 ---@alias moonpost.SqlDialect "postgres"|"mysql"
 
 ---@class moonpost.Host
----@field sql table<moonpost.SqlDialect, moonpost.SqlDriver?>
+---@field sql moonpost.SqlBinding
+
+---@class moonpost.SqlBinding
+---@field postgres? moonpost.SqlDriver
+---@field mysql? moonpost.SqlDriver
+---@field url? string The test kit's stand-in for MOONPOST_SQL_URL.
 
 ---@class moonpost.SqlDriver
 ---@field connect fun(id: integer, settings: table<string, string>): moonpost.SqlSocket Settings have libpq's names.

@@ -1,6 +1,7 @@
 -- The host's two kinds of socket over a link. They check and copy what they are given, as encoding it would.
 
 local amqp = require("moonpost.native").amqp
+local json = require("moonpost.native").json
 
 local MAX_NAME = 255
 -- A frame's header and end byte, then a content header's class, weight and size.
@@ -47,10 +48,8 @@ function sockets.words(command)
     local word = command[index]
     if type(word) == "string" then
       words[index] = word
-    elseif math.type(word) == "integer" then
-      words[index] = tostring(word)
-    elseif math.type(word) == "float" then
-      words[index] = ("%.17g"):format(word)
+    elseif type(word) == "number" then
+      words[index] = tostring(math.tointeger(word) or json.encode(word) or word)
     else
       error(("word %d of a Redis command is a %s, not a string or a number"):format(index, type(word)), 3)
     end

@@ -156,7 +156,7 @@ end
 ---@param nothing? any Its reply then; nil by default.
 ---@return any reply
 function Client:block(seconds, nothing)
-  if self.script or self.transaction or not self.link then
+  if self.transaction or not self.link then
     return nothing or false
   elseif seconds > 0 and not self.waiting then
     self.timer = self.redis.world:after(seconds, function()

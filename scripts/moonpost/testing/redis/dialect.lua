@@ -68,42 +68,6 @@ local function newer_syntax(code)
   return nil
 end
 
----@param source string
----@param globals table
----@return function? script
----@return string? reason
-function dialect.compile(source, globals)
-  local parts, from, at = { "local " .. GLUE .. " = ...; return function(...) " }, 1, 1
-  local plain, reason = load(source, "@user_script", "t", globals)
-  while plain and from <= #source do
-    at = source:find("[-[\"']", at) or #source + 1
-    local last = at > #source and #source or skip_literal(source, at)
-    if last then
-      local code = source:sub(from, at - 1)
-      local token = newer_syntax(code)
-      if token then
-        return nil,
-          format("user_script:%d: unexpected symbol near '%s'", select(2, source:sub(1, at):gsub("\n", "")) + 1, token)
-      end
-      parts[#parts + 1] = code:gsub("%f[.]%.%.%f[^.]", " .. " .. GLUE .. " .. ") .. source:sub(at, last)
-      from = last + 1
-    end
-    at = (last or at) + 1
-  end
-  return plain and assert(load(table.concat(parts) .. "\nend", "@user_script", "t", globals))(glue), reason
-end
-
----@param from table
----@param names string
----@return table
-local function pick(from, names)
-  local picked = {}
-  for name in names:gmatch "%S+" do
-    picked[name] = from[name]
-  end
-  return picked
-end
-
 ---@param value any
 ---@return any value Cut to a whole number, as C does.
 local function truncate(value)
@@ -128,6 +92,63 @@ local function format_numbers(template, ...)
     end
   end
   return format(template, table.unpack(values, 1, select("#", ...)))
+end
+
+---Gives `text:format()` the same meaning as `string.format` while a script runs.
+---@param script function
+---@return function
+local function with_format_method(script)
+  local strings, methods = getmetatable "", setmetatable({ format = format_numbers }, { __index = string })
+  local restore = setmetatable({}, {
+    __close = function()
+      strings.__index = string
+    end,
+  })
+  return function()
+    local _ <close> = restore
+    strings.__index = methods
+    return (script())
+  end
+end
+
+---@param source string
+---@param globals table
+---@return function? script
+---@return string? reason
+function dialect.compile(source, globals)
+  local parts, from, at = { "local " .. GLUE .. " = ...; return function(...) " }, 1, 1
+  local plain, reason = load(source, "@user_script", "t", globals)
+  if not plain then
+    return nil, reason
+  end
+  while from <= #source do
+    at = source:find("[-[\"']", at) or #source + 1
+    local last = at > #source and #source or skip_literal(source, at)
+    if last then
+      local code = source:sub(from, at - 1)
+      local token = newer_syntax(code)
+      if token then
+        return nil,
+          format("user_script:%d: unexpected symbol near '%s'", select(2, source:sub(1, at):gsub("\n", "")) + 1, token)
+      end
+      parts[#parts + 1] = code:gsub("%f[.]%.%.%f[^.]", " .. " .. GLUE .. " .. ") .. source:sub(at, last)
+      from = last + 1
+    end
+    at = (last or at) + 1
+  end
+  local script = assert(load(table.concat(parts) .. "\nend", "@user_script", "t", globals))(glue)
+  return source:find ":%s*format" and with_format_method(script) or script
+end
+
+---@param from table
+---@param names string
+---@return table
+local function pick(from, names)
+  local picked = {}
+  for name in names:gmatch "%S+" do
+    picked[name] = from[name]
+  end
+  return picked
 end
 
 -- Lua 5.1 has room for this many values on the stack of a C function.

@@ -61,7 +61,7 @@ for side, left in pairs { L = true, R = false } do
     return count and items or items[1]
   end)
 
-  define("B" .. side .. "POP", -3, "writes", function(db, words, client)
+  define("B" .. side .. "POP", -3, "blocks", function(db, words, client)
     local seconds = client.timeout(words[#words])
     for index = 2, #words - 1 do
       local key = words[index]
@@ -83,7 +83,7 @@ local function is_left(word)
 end
 
 for name, arity in pairs { RPOPLPUSH = 3, BRPOPLPUSH = 4, LMOVE = 5, BLMOVE = 6 } do
-  define(name, arity, "grows", function(db, words, client)
+  define(name, arity, name:find "^B" and "blocks" or "grows", function(db, words, client)
     local from_left, to_left = arity >= 5 and is_left(words[4]), arity < 5 or is_left(words[5])
     local seconds = name:find "^B" and client.timeout(words[arity])
     local source = db:find(words[2], "list")

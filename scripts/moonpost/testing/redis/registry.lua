@@ -18,15 +18,15 @@ registry.commands = {}
 
 ---@param name string
 ---@param arity integer
----@param effect "reads"|"writes"|"grows"|"session" The last is not for scripts.
+---@param effect "reads"|"writes"|"grows"|"blocks"|"session" The last two are not for scripts.
 ---@param run moonpost.testing.Run
 function registry.define(name, arity, effect, run)
   local command = {
     name = name:lower(),
     arity = arity,
-    writes = effect == "writes" or effect == "grows",
+    writes = effect ~= "reads" and effect ~= "session",
     grows = effect == "grows",
-    scriptable = effect ~= "session",
+    scriptable = effect ~= "session" and effect ~= "blocks",
     run = run,
   }
   registry.commands[name], registry.commands[command.name] = command, command

@@ -150,7 +150,7 @@ for name, highest in pairs { ZPOPMIN = false, ZPOPMAX = true } do
     return words[4] and fail(reply.SYNTAX) or pop(db, words[2], reply.count(words[3] or "1"))
   end)
 
-  define("B" .. name, -3, "writes", function(db, words, client)
+  define("B" .. name, -3, "blocks", function(db, words, client)
     local seconds = client.timeout(words[#words])
     for index = 2, #words - 1 do
       if db:find(words[index], "zset") then

@@ -105,8 +105,9 @@ local function create(channel, queue)
       refuse(406, "invalid arg '%s' for %s of queue type rabbit_classic_queue", key, subject)
     end
   end
-  local unfit = queue.auto_delete and "auto-delete" or queue.owner and "exclusive-owner"
-  unfit = unfit or not queue.durable and "non-durable"
+  local unfit = queue.auto_delete and "auto-delete"
+    or queue.owner and "exclusive-owner"
+    or not queue.durable and "non-durable"
   if queue.quorum and unfit then
     refuse(406, "invalid property '%s' for %s", unfit, subject)
   end

@@ -164,6 +164,7 @@ function Broker:publish(exchange, routing_key, body, properties)
   if not bytes then
     errors.raise("invalid", "the message's properties cannot be sent: %s", reason)
   end
+  ---@cast bytes string
   return self:take { exchange = exchange, routing_key = routing_key, properties = bytes, body = body }
 end
 

@@ -58,7 +58,7 @@ end
 function Keyspace:open(key, kind)
   local value = self:find(key, kind)
   if not value then
-    value = { kind = kind, size = 0, map = {}, items = {} } --[[@as moonpost.testing.Value]]
+    value = { kind = kind, size = 0, map = {}, items = {} } --[[@as any]]
     self.values[key] = value
   end
   return value

@@ -11,6 +11,7 @@ reply.NOT_INTEGER = "ERR value is not an integer or out of range"
 ---Ends the running command with an error reply.
 ---@param format string
 ---@param ... any
+---@return any never So that it can end an `or`.
 function reply.fail(format, ...)
   error({ err = format:format(...) }, 0)
 end

@@ -24,7 +24,7 @@ end
 ---@param text string
 ---@param expires? integer
 local function set(db, key, text, expires)
-  db.values[key] = { kind = "string", text = text, expires = expires } --[[@as moonpost.testing.Value]]
+  db.values[key] = { kind = "string", text = text, expires = expires } --[[@as any]]
 end
 
 ---Like `set`, and keeps the expiry.

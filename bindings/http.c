@@ -97,6 +97,9 @@ static int http_start(lua_State *L) {
   curl_easy_setopt(easy, CURLOPT_CUSTOMREQUEST, method);
   curl_easy_setopt(easy, CURLOPT_HTTPHEADER, self->headers);
   curl_easy_setopt(easy, CURLOPT_ACCEPT_ENCODING, "");
+  // IPv4 and IPv6 race from the start. The usual 200 ms is a timer that fires on connected transfers too, and libcurl
+  // serves all whose timers are due in one call: in a burst, hundreds of TLS handshakes at once.
+  curl_easy_setopt(easy, CURLOPT_HAPPY_EYEBALLS_TIMEOUT_MS, 0L);
   curl_easy_setopt(easy, CURLOPT_ERRORBUFFER, self->reason);
   curl_easy_setopt(easy, CURLOPT_WRITEFUNCTION, take_body);
   curl_easy_setopt(easy, CURLOPT_WRITEDATA, self);
@@ -105,9 +108,10 @@ static int http_start(lua_State *L) {
   curl_easy_setopt(easy, CURLOPT_PREREQFUNCTION, before_request);
   curl_easy_setopt(easy, CURLOPT_PREREQDATA, self);
   self->stream = open_memstream(&self->body, &self->size);
-  if (!self->stream || !mp_transfer_start(&self->transfer)) {
+  if (!self->stream) {
     mp_no_memory(L);
   }
+  mp_transfer_start(&self->transfer);
   return 1;
 }
 

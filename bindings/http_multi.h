@@ -3,15 +3,23 @@
 
 #include <curl/curl.h>
 #include <stdbool.h>
+#include <sys/queue.h>
 
-// Embed it in the transfer's owner. `ended` is called once, after the handle has left the loop.
+// A piece of work that waits for its share of the loop. It belongs to http_multi.c.
+struct mp_chore {
+  TAILQ_ENTRY(mp_chore) link;
+  void (*run)(struct mp_chore *chore); // NULL unless it is queued.
+};
+
+// Embed it zeroed in the transfer's owner. `ended` is called once, later, after the handle has left the loop.
 struct mp_transfer {
   CURL *easy;
   void (*ended)(struct mp_transfer *transfer, CURLcode code);
+  struct mp_chore chore;
   bool running;
 };
 
-bool mp_transfer_start(struct mp_transfer *transfer);
+void mp_transfer_start(struct mp_transfer *transfer);
 
-// Does nothing to a transfer that is not running; `ended` is not called.
+// Does nothing to a transfer that has ended or was never started; `ended` is not called.
 void mp_transfer_stop(struct mp_transfer *transfer);

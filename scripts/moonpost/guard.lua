@@ -27,6 +27,7 @@ watchdog.spare(blame.OUR_SOURCES)
 ---@field links? table<moonpost.Link, true> The servers that the code has used.
 ---@field stopped? moonpost.Error
 ---@field task? moonpost.Task
+---@field outer? moonpost.Scope That of the guarded call around this one.
 
 local guard = {}
 
@@ -73,6 +74,11 @@ local function abandon(scope, owner, thread)
   local fault = blame.at(owner.thread or thread, scope.stopped)
   local innermost = owner.thread
   owner.thread = false
+  -- Calls nested in this one never return, and their deadlines must not wake the task.
+  local inner = owner.scope
+  while inner and inner ~= scope do
+    inner.task, inner = nil, inner.outer
+  end
   for _, stopped in ipairs { thread, innermost ~= thread and innermost or nil } do
     debug.sethook(stopped)
     enter(stopped, scope.cpu or math.huge)
@@ -94,7 +100,7 @@ function guard.call(scope, fn, argument)
   local outer_scope, outer_thread = owner.scope, owner.thread
   local thread = table.remove(spare) or coroutine.create(work)
   local cpu, timer = scope.cpu or math.huge, nil
-  scope.task, owner.scope, owner.thread = owner, scope, thread
+  scope.task, scope.outer, owner.scope, owner.thread = owner, outer_scope, scope, thread
 
   local alive, mark, ok, first, second
   repeat
@@ -118,6 +124,8 @@ function guard.call(scope, fn, argument)
       yield(WAIT)
     elseif not alive then
       scope.stopped = errors.new("memory", tostring(mark))
+    elseif mark == STOP and not scope.stopped then
+      yield(STOP) -- It is meant for a call around this one.
     elseif mark ~= RETURNED and mark ~= STOP then
       scope.stopped = errors.new("invalid", "coroutine.yield was called outside a coroutine (try moonpost.sleep)")
     end
@@ -181,12 +189,31 @@ local function forwarding_resume(thread, ...)
 end
 
 ---@param thread thread
+---@return boolean ok
+---@return any err
+local function watched_close(thread)
+  local status = coroutine.status(thread)
+  if status == "running" or status == "normal" then
+    error(("cannot close a %s coroutine"):format(status), 2)
+  end
+  switch(thread)
+  local ok, err = coroutine.close(thread)
+  switch((coroutine.running()))
+  if ok then
+    return true
+  end
+  return false, err
+end
+
+---@param thread thread
 ---@param ok boolean
 ---@param ... any
 ---@return any ...
 local function unwrap(thread, ok, ...)
   if not ok then
-    coroutine.close(thread)
+    if coroutine.status(thread) == "dead" then
+      watched_close(thread)
+    end
     error(..., 0)
   end
   return ...
@@ -198,6 +225,7 @@ for name, fn in pairs(coroutine) do
   guard.coroutine[name] = fn
 end
 guard.coroutine.resume = forwarding_resume
+guard.coroutine.close = watched_close
 
 ---@param fn function
 ---@return function

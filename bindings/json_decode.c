@@ -7,6 +7,7 @@
 #include <json.h>
 #include <limits.h>
 #include <math.h>
+#include <stdlib.h>
 #include <string.h>
 
 #define BOM "\xEF\xBB\xBF"
@@ -89,7 +90,45 @@ static int push_tree(lua_State *L) {
   return 1;
 }
 
+// The UTF-16 unit that the escape at `at` spells, or 0.
+static long escaped_unit(const char *at) {
+  char digits[5] = "";
+  if (at[0] == '\\' && at[1] == 'u' && strnlen(at + 2, 4) == 4) {
+    memcpy(digits, at + 2, 4);
+  }
+  return strtol(digits, NULL, 16);
+}
+
+// json-c 0.16 loses an escaped character whose low 16 bits look like a surrogate, such as U+2D800, so those are
+// handed to it as UTF-8. If there is one, the new text is pushed.
+static const char *unescape_pairs(lua_State *L, const char *text, size_t *size) {
+  const char *end = text + *size;
+  const char *copied = text;
+  luaL_Buffer mended;
+  for (const char *at = text; at < end && (at = memchr(at, '\\', (size_t)(end - at))); at += 2) {
+    long high = escaped_unit(at);
+    long low = (high & 0xFC3E) == 0xD836 ? escaped_unit(at + 6) : 0;
+    if ((low & 0xFC00) == 0xDC00) {
+      if (copied == text) {
+        luaL_buffinit(L, &mended);
+      }
+      luaL_addlstring(&mended, copied, (size_t)(at - copied));
+      lua_pushfstring(L, "%U", 0x10000 + ((high & 0x3FF) << 10) + (low & 0x3FF));
+      luaL_addvalue(&mended);
+      copied = at + 12;
+      at = copied - 2;
+    }
+  }
+  if (copied == text) {
+    return text;
+  }
+  luaL_addlstring(&mended, copied, (size_t)(end - copied));
+  luaL_pushresult(&mended);
+  return lua_tolstring(L, -1, size);
+}
+
 static const char *parse(lua_State *L, const char *text, size_t size, struct json_object **tree, size_t *offset) {
+  text = unescape_pairs(L, text, &size);
   if (!tokener && !(tokener = json_tokener_new_ex(MP_MAX_DEPTH + 1))) {
     mp_no_memory(L);
   }

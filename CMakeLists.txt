@@ -3,6 +3,7 @@ project(moonpost VERSION 0.1.0 LANGUAGES C)
 
 option(MOONPOST_SANITIZE "Build with AddressSanitizer and UndefinedBehaviorSanitizer" OFF)
 option(MOONPOST_WERROR "Treat compiler warnings as errors" OFF)
+option(MOONPOST_FUZZ "Build moonpost-fuzz, which takes clang; it implies the sanitizers" OFF)
 
 if(NOT CMAKE_BUILD_TYPE)
   set(CMAKE_BUILD_TYPE RelWithDebInfo CACHE STRING "The kind of build" FORCE)
@@ -16,7 +17,10 @@ set(CMAKE_EXPORT_COMPILE_COMMANDS ON)
 
 add_compile_definitions(_GNU_SOURCE MOONPOST_VERSION="${PROJECT_VERSION}")
 add_compile_options(-Wall -Wextra -Wshadow -Wstrict-prototypes $<$<BOOL:${MOONPOST_WERROR}>:-Werror>)
-if(MOONPOST_SANITIZE)
+if(MOONPOST_FUZZ)
+  add_compile_options(-fsanitize=fuzzer-no-link)
+endif()
+if(MOONPOST_SANITIZE OR MOONPOST_FUZZ)
   add_compile_options(-fsanitize=address,undefined -fno-sanitize-recover=all -fno-omit-frame-pointer)
   add_link_options(-fsanitize=address,undefined)
 endif()
@@ -106,6 +110,17 @@ target_link_libraries(native PRIVATE moonpost_pure)
 set_target_properties(native PROPERTIES PREFIX "" LIBRARY_OUTPUT_DIRECTORY lib/moonpost)
 # The watchdog's signal handler must outlive the Lua state that loaded the module.
 target_link_options(native PRIVATE LINKER:-z,nodelete)
+
+# For the specs: the host with allocations that can be made to fail.
+add_executable(moonpost-starved spec/host/starved.c spec/fuzz/frames.c)
+target_link_libraries(moonpost-starved PRIVATE moonpost_host moonpost_pure)
+target_link_options(moonpost-starved PRIVATE LINKER:--wrap=malloc,--wrap=calloc,--wrap=realloc)
+
+if(MOONPOST_FUZZ)
+  add_executable(moonpost-fuzz spec/fuzz/fuzz.c spec/fuzz/frames.c)
+  target_link_libraries(moonpost-fuzz PRIVATE moonpost_host moonpost_pure)
+  target_link_options(moonpost-fuzz PRIVATE -fsanitize=fuzzer)
+endif()
 
 # The program finds its scripts beside itself, so it holds no path and can be moved once installed.
 if(NOT EXISTS ${PROJECT_BINARY_DIR}/scripts/moonpost)

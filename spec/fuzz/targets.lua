@@ -1,0 +1,101 @@
+-- What is fuzzed. A target's `check` takes any bytes and raises if a promise about them is broken; `seeds` are good inputs.
+
+local native = require "moonpost.native"
+local same = require "spec.host.same"
+local wire = require "spec.host.wire"
+
+local amqp, json = native.amqp, native.json
+
+local targets = {}
+
+-- A parser gives a result or a readable reason, and never raises.
+local function parsed(value, reason)
+  assert(value ~= nil or (type(reason) == "string" and utf8.len(reason) and #reason < 1000), "no readable reason")
+  return value
+end
+
+targets.frames = {
+  seeds = {
+    wire.start(wire.nested(3)) .. wire.frame(8, 0, "") .. wire.ack(1, 7),
+    wire.deliver(1, 1) .. wire.header(1, 4) .. wire.body(1, "ab") .. wire.ack(2, 1) .. wire.body(1, "cd"),
+    wire.method(1, 60, 50, string.pack(">I2s1s1s1", 312, "NO_ROUTE", "", "key")) .. wire.header(1, 0),
+    wire.method(1, 20, 40, string.pack(">I2s1I2I2", 404, "NOT_FOUND", 50, 10)),
+  },
+  check = function(bytes)
+    local frames = _G.frames
+    assert(same({ frames(bytes, #bytes) }, { frames(bytes, 1) }), "the events depend on how the bytes arrive")
+  end,
+}
+
+targets.properties = {
+  seeds = {
+    wire.headers(wire.nested(64)),
+    amqp.encode_properties {
+      message_id = "id",
+      timestamp = 1,
+      priority = 2,
+      headers = { a = { 1, 2.5, "text", true, json.null }, b = amqp.typed("D", { 1, 2 }), c = amqp.typed("f", 1) },
+    },
+  },
+  check = function(bytes)
+    local id, more = amqp.peek(bytes)
+    local exact = parsed(amqp.decode_properties(bytes, true))
+    assert((exact == nil) == (parsed(amqp.decode_properties(bytes)) == nil), "only one way of decoding works")
+    assert(more or exact and not exact.content_encoding and not next(exact.headers or {}), "peek hides something")
+    if exact then
+      assert(id == exact.message_id, "peek finds another id")
+      assert(same(exact, amqp.decode_properties(assert(amqp.encode_properties(exact)), true)), "a value changed")
+    end
+  end,
+}
+
+targets.table = {
+  seeds = { wire.nested(5), amqp.encode_table { body = "text", errors = { { at = 1.5 } }, round = 1 } },
+  check = function(bytes)
+    local fields = parsed(amqp.decode_table(bytes))
+    assert(not fields or same(fields, amqp.decode_table(assert(amqp.encode_table(fields)))), "a value changed")
+  end,
+}
+
+targets.json = {
+  seeds = {
+    '{"a":[],"b":{},"c":null,"d":199.99,"e":[-9223372036854775808,1e-7,true,null]}',
+    '\u{FEFF}["\\u00e9\\ud836\\udc00\\n\\u0000é"]',
+  },
+  check = function(bytes)
+    local value = parsed(json.decode(bytes))
+    if value ~= nil then
+      local text = assert(json.encode(value))
+      assert(same(value, json.decode(text)), "a value changed")
+      assert(json.encode((json.decode(text))) == text, "the text changed")
+    end
+  end,
+}
+
+targets.url = {
+  seeds = { "amqps://user:p%40ss@[::1]:5671/%2F?heartbeat=5#top", "smtp://mail.example.org" },
+  check = function(bytes)
+    local url = parsed(native.parse_url(bytes))
+    assert(not url or url.scheme and url.host and url.path, "a part is missing")
+    assert(native.url_decode(native.url_encode(bytes)) == bytes, "the text changed")
+  end,
+}
+
+targets.duration = {
+  seeds = { "30s", "1.5h", "250ms", "3650d" },
+  check = function(bytes)
+    local duration = require "moonpost.duration"
+    local seconds = parsed(duration.parse(bytes))
+    assert(not seconds or duration.parse(duration.format(seconds)) == seconds, "the duration changed")
+  end,
+}
+
+targets.cron = {
+  seeds = { "0 * * * *", "*/5 9-17 1,15 jan-jun mon-fri", "0 0 29 2 *", "@daily" },
+  check = function(bytes)
+    local schedule = parsed(require("moonpost.cron").parse(bytes))
+    assert(not schedule or schedule:next(1700000000) > 1700000000, "the next tick is not ahead")
+  end,
+}
+
+return targets

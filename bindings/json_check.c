@@ -129,12 +129,11 @@ const char *mp_json_check(const char *text, size_t size, int max_depth, size_t *
       at++;
     } else if (*at != '{' && *at != '[') {
       reason = check_word(&at);
-    } else if (++depth > max_depth) {
-      reason = "nested more than %d deep";
-    } else if (*at == '{' && ++objects > MAX_OBJECTS) {
-      reason = "more than 500,000 objects (split the message)";
     } else {
-      at++;
+      objects += *at == '{';
+      reason = objects > MAX_OBJECTS ? "more than 500,000 objects (split the message)" : NULL;
+      reason = ++depth > max_depth ? "nested more than %d deep" : reason;
+      at += !reason;
     }
   }
   *offset = (size_t)(at - (cursor)text);

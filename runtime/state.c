@@ -11,6 +11,7 @@
 #include <fcntl.h>
 #include <lauxlib.h>
 #include <lualib.h>
+#include <openssl/crypto.h>
 #include <signal.h>
 #include <unistd.h>
 
@@ -29,6 +30,8 @@ lua_State *mp_state_new(void) {
     return NULL;
   }
   mp_threads_open();
+  // Worker threads may still be in OpenSSL when the process exits, so it must not tear itself down then.
+  OPENSSL_init_crypto(OPENSSL_INIT_NO_ATEXIT, NULL);
   return lua_newstate(mp_allocate, NULL);
 }
 

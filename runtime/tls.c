@@ -56,8 +56,6 @@ static bool expect_name(SSL *session, const char *name) {
 }
 
 SSL *mp_tls_new(const struct mp_tls *options, char *reason, size_t size) {
-  // Worker threads may still be in OpenSSL when the process exits, so it must not tear itself down then.
-  OPENSSL_init_ssl(OPENSSL_INIT_NO_ATEXIT, NULL);
   ERR_clear_error();
   SSL_CTX *context = SSL_CTX_new(TLS_client_method());
   const char *unusable = context ? load_files(context, options) : "OpenSSL";

@@ -1,6 +1,7 @@
-// Refuses the tokens that json-c would let through or change, even when strict. The grammar is left to json-c.
+// Refuses the tokens that json-c would let through or change. The grammar is left to json-c.
 //
-// It takes NaN, 'quotes', "1." and overlong UTF-8, saturates long integers, and cuts a key at a NUL.
+// Its strict mode is no help: that still takes NaN, "1." and overlong UTF-8, saturates long integers and cuts a key
+// at a NUL, and in 0.18 it refuses all text outside ASCII.
 #include "bindings/json.h"
 
 #include <string.h>
@@ -16,6 +17,13 @@ static bool is_digit(unsigned char c) {
 
 static bool is_space(unsigned char c) {
   return c == ' ' || c == '\n' || c == '\r' || c == '\t';
+}
+
+static cursor skip_space(cursor at) {
+  while (is_space(*at)) {
+    at++;
+  }
+  return at;
 }
 
 // The length of the character of two or more bytes at `at`, or 0. The NUL after every text ends a cut-off one.
@@ -58,9 +66,7 @@ static const char *check_string(cursor *position) {
     }
     at += length;
   }
-  do {
-    at++;
-  } while (is_space(*at));
+  at = skip_space(at + 1);
   if (has_nul && *at == ':') {
     return "a key holds a NUL";
   }
@@ -120,7 +126,10 @@ const char *mp_json_check(const char *text, size_t size, int max_depth, size_t *
   for (cursor end = at + size; at < end && !reason;) {
     if (*at == '"') {
       reason = check_string(&at);
-    } else if (*at == ',' || *at == ':' || is_space(*at)) {
+    } else if (*at == ',') {
+      at = skip_space(at + 1);
+      reason = *at == '}' || *at == ']' ? "a comma has no value after it" : NULL;
+    } else if (*at == ':' || is_space(*at)) {
       at++;
     } else if (*at == '-' || is_digit(*at)) {
       reason = check_number(&at);

@@ -132,7 +132,6 @@ static const char *parse(lua_State *L, const char *text, size_t size, struct jso
   if (!tokener && !(tokener = json_tokener_new_ex(MP_MAX_DEPTH + 1))) {
     mp_no_memory(L);
   }
-  json_tokener_set_flags(tokener, JSON_TOKENER_STRICT);
   // The closing NUL tells json-c that a number at the end is whole.
   *tree = json_tokener_parse_ex(tokener, text, (int)size + 1);
   enum json_tokener_error error = json_tokener_get_error(tokener);
@@ -142,6 +141,10 @@ static const char *parse(lua_State *L, const char *text, size_t size, struct jso
     tokener = NULL;
   } else {
     json_tokener_reset(tokener);
+  }
+  if (error == json_tokener_success && *offset < size) {
+    json_object_put(*tree);
+    return "more text follows the value";
   }
   return error == json_tokener_success ? NULL : json_tokener_error_desc(error);
 }

@@ -52,7 +52,7 @@ describe("json", function()
   it("refuses what is not JSON, and says where", function()
     local texts = [=[
       { [1 [1,] {"a":1,} {'a':1} {a:1} NaN -Infinity TRUE nul 01 -01 1. .5 1e - +1 1-2 "open "\x" "\u12" {}x [1]] 1,2
-      /**/1 "\
+      /**/1 [,] {,} [1,,2] {"a":} {"a"} {1:2} [1:2] [1} 1] "a""b" truefalse "\
     ]=]
     for text in texts:gmatch "%S+" do
       assert.matches("at byte %d+$", refusal(json.decode(text)), nil, nil, text)

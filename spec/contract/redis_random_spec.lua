@@ -30,7 +30,8 @@ local WORDS = {
 -- which usually holds the kind that the line is for. Ranges by member are defined only where all scores are equal.
 local TEMPLATES = {
   string = [[SET 1 value ?NX ?XX ?GET ?KEEPTTL ?PXAT,ms|SET 1 value|GET 1|GETSET 1 value|GETDEL 1|MGET 1 1
-    GETEX 1 ?PERSIST ?EXAT,at|MSET 1 value ?1,value ?1|MSETNX 1 value 1 value|INCR 1|DECR 1|INCRBY 1 value
+    GETEX 1 ?PERSIST ?EXAT,=4000000000
+    MSET 1 value ?1,value ?1|MSETNX 1 value 1 value|INCR 1|DECR 1|INCRBY 1 value
     DECRBY 1 value|SETNX 1 value|APPEND 1 member|STRLEN 1|GETRANGE 1 int int]],
   volatile = [[SETEX 2 span value|PSETEX 2 span value|SET 2 value EX span|EXPIRE 2 span|PEXPIRE 2 span|PERSIST 2
     GET 2]],
@@ -41,7 +42,7 @@ local TEMPLATES = {
     HMGET 1 member member|HDEL 1 member ?member|HEXISTS 1 member|HKEYS 1|HVALS 1|HGETALL 1|HSTRLEN 1 member
     HINCRBY 1 member value|HSCAN 1 =0 ?MATCH,glob ?COUNT,small]],
   list = [[LPUSH 1 member ?member|RPUSH 1 member member member|LPUSHX 1 member|RPUSHX 1 member|LPOP 1 ?small
-    RPOP 1 ?small|LLEN 1|LRANGE 1 int int|LRANGE 1 =0 =-1|LINDEX 1 int|LSET 1 int member|LREM 1 int member
+    RPOP 1 ?small|LLEN 1|LRANGE 1 int int|LRANGE 1 =0 =-1|LINDEX 1 int|LSET 1 small member|LREM 1 int member
     LTRIM 1 int int
     LINSERT 1 where member member|RPOPLPUSH 1 1|LMOVE 1 1 side side]],
   set = [[SADD 1 member member ?member|SREM 1 member ?member|SCARD 1|SISMEMBER 1 member|SMISMEMBER 1 member member
@@ -88,6 +89,14 @@ local function generate(random, prefix)
   return command
 end
 
+-- Redis 7.0 prints a score with 17 digits, and later servers with as few as give the same number.
+local function by_value(reply)
+  for index, item in ipairs(type(reply) == "table" and reply or {}) do
+    reply[index] = by_value(item)
+  end
+  return type(reply) == "string" and reply:find "[.e]" and tonumber(reply) or reply
+end
+
 local function replies(realm, commands, prefix)
   return realms[realm](function(connect)
     local call, socket, receive = client(connect)
@@ -99,6 +108,8 @@ local function replies(realm, commands, prefix)
       found[index] = receive()
       if UNORDERED[command[1]] and type(found[index]) == "table" then
         table.sort(found[index])
+      elseif command[1]:find "^Z" then
+        found[index] = by_value(found[index])
       end
     end
     call("DEL", prefix, table.unpack(call("KEYS", prefix .. "*")))

@@ -100,7 +100,7 @@ describe("Redis", function()
   both("knows a script by its SHA-1 once it is loaded", function(connect)
     local call, source = client(connect), ("return {'%s', KEYS, ARGV}"):format(key)
     local sha = native.sha1(source)
-    assert.same({ err = "NOSCRIPT No matching script. Please use EVAL." }, call("EVALSHA", sha, 0))
+    assert.matches("^NOSCRIPT No matching script", call("EVALSHA", sha, 0).err)
     assert.equal(sha, call("SCRIPT", "LOAD", source))
     assert.same({ key, { "k" }, { "1", "b" } }, call("EVALSHA", sha, 1, "k", 1, "b"))
   end)
@@ -134,16 +134,16 @@ describe("Redis", function()
   end
 
   for _, case in ipairs {
-    { "\nredis.call('LSET', KEYS[1], 0, 'v')", "^ERR no such key script: %x+, on @user_script:2%.$" },
-    { "error('boom')", "^ERR user_script:1: boom script: %x+, on @user_script:1%.$" },
-    { "return os.time()", "user_script:1: Script attempted to access nonexistent global variable 'os'" },
+    { "\nredis.call('LSET', KEYS[1], 0, 'v')", "^ERR no such key script: [%x, ]*on @user_script:2%.$" },
+    { "error('boom')", "^ERR user_script:1: boom script: [%x, ]*on @user_script:1%.$" },
+    { "return io.read()", "user_script:1: Script attempted to access nonexistent global variable 'io'" },
     { "leak = 1", "user_script:1: Attempt to modify a readonly table" },
     { "return table.unpack({})", "attempt to call" },
     { "return 'a' .. nil", "user_script:1: attempt to concatenate a nil value" },
     { "return 7 // 2", "^ERR Error compiling script %(new function%): user_script:1: unexpected symbol" },
     { "return redis.call('GET', {})", "arguments must be strings or integers" },
-    { "return redis.call('GET')", "Wrong number of args calling Redis command from script" },
-    { "return redis.call('MULTI')", "This Redis command is not allowed from script" },
+    { "return redis.call('GET')", "Wrong number of args calling .*command from script" },
+    { "return redis.call('MULTI')", "This %a+ command is not allowed from script" },
     { "local t = {} for i = 1, 8000 do t[i] = i end return unpack(t)", "too many results to unpack" },
   } do
     both("fails " .. case[1]:gsub("\n", ""), function(connect)

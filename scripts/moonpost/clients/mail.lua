@@ -155,7 +155,7 @@ end
 ---@return moonpost.Error?
 function Client:send(scope, mail)
   local worker, host = self.worker, self.worker.host
-  local from = worker:setting "MAIL_FROM" or "moonpost@" .. host.hostname
+  local from = worker:setting "MAIL_FROM" or ("moonpost@" .. host.hostname)
   local wire = message.compose(mail, from, self:unique(scope), host.time())
   local timeout = effect.timeout("mail", mail.timeout)
   local server, address = parse_server(worker:setting "SMTP_URL" or host.mail.url, host.hostname)

@@ -60,7 +60,7 @@ local function text_part(kind, content)
   return {
     type = "text/" .. kind .. "; charset=UTF-8",
     encoding = utf8.len(content) == #content and "quoted-printable" or "base64",
-    content = content:gsub("\r\n?", "\n"):gsub("\n", "\r\n"),
+    content = (content:gsub("\r?\n", "\r\n")),
   }
 end
 

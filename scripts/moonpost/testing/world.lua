@@ -11,8 +11,9 @@ local errors = require "moonpost.errors"
 local EPOCH = 1893456000
 -- Longer than the period of any `Loop:poll`, so each of them sees every change.
 local ATTENTION_SECONDS = 12
--- Sums of spans are off by rounding, which must not decide whether a timer is inside one.
-local SLACK_SECONDS = 1e-7
+-- Sums of spans are off by rounding, and the roles wake a millisecond after a time that Redis keeps. Neither must
+-- decide whether a timer is inside a span.
+local SLACK_SECONDS = 0.0015
 
 ---@class moonpost.testing.WorldOptions
 ---@field seed? integer 1 by default.
@@ -107,7 +108,8 @@ end
 
 ---Runs until nothing is left to do at this instant.
 ---@private
-function World:settle()
+---@param stop? fun(): any Ends the run early.
+function World:settle(stop)
   local now, timers, crossings, machines = self.now, self.timers, self.crossings, self.machines
   for _ = 1, self.max_turns do
     if timers:next_due() <= now then
@@ -125,7 +127,7 @@ function World:settle()
       busy = busy or machines[later]:has_news()
     end
     busy = busy or #machines ~= count or timers:next_due() <= now or crossings:next_due() <= now
-    if not busy then
+    if not busy or (stop and stop()) then
       return
     end
   end
@@ -152,8 +154,9 @@ end
 ---Runs what is due now, then moves the clock on, stopping at each timer.
 ---@param seconds number
 ---@param done? fun(): any Stops the clock early, once it holds and that instant is quiet.
+---@param abrupt? boolean Stop as soon as `done` holds, with work left at that instant.
 ---@return boolean done
-function World:advance(seconds, done)
+function World:advance(seconds, done, abrupt)
   if self.running then
     errors.raise("invalid", "the virtual clock cannot be driven from a handler, a stub or t:run: do it in the spec")
   end
@@ -165,12 +168,12 @@ function World:advance(seconds, done)
   })
   local target = self.now + seconds
   while true do
-    self:settle()
+    self:settle(abrupt and done or nil)
     if done and done() then
       return true
     end
     local stop = self:next_stop()
-    if stop <= target + SLACK_SECONDS then
+    if stop <= target + (seconds > 0 and SLACK_SECONDS or 0) then
       self.now = math.max(self.now, stop)
     elseif self.now < target then
       self.now = target

@@ -85,9 +85,9 @@ function Redis:wake_blocked()
   end
 end
 
----Runs a command at once, even while the server is down. Nil is false, an error reply raises, and nothing blocks.
+---Runs a command at once, even while the server is down. An error reply raises, and nothing blocks.
 ---@param ... string|number
----@return any
+---@return any reply A string, an integer, nil, or a list of these with false for nil.
 function Redis:call(...)
   local condition = self.condition
   self.condition = nil
@@ -98,7 +98,7 @@ function Redis:call(...)
   if type(result) == "table" and result.err then
     errors.raise("refused", "%s", result.err)
   end
-  return reply.plain(result)
+  return reply.plain(result) or nil
 end
 
 return Redis

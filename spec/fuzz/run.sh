@@ -10,7 +10,9 @@ cmake -S . -B build-fuzz -DCMAKE_C_COMPILER=clang -DMOONPOST_FUZZ=ON >/dev/null
 cmake --build build-fuzz --target moonpost-fuzz moonpost-starved >/dev/null
 
 known=$(build-fuzz/moonpost-starved spec/fuzz/seed.lua build-fuzz/corpus)
-for target in ${*:-$known}; do
+mapfile -t targets <<<"$known"
+(($# == 0)) || targets=("$@")
+for target in "${targets[@]}"; do
   log=build-fuzz/$target.log
   if ! FUZZ_TARGET=$target build-fuzz/moonpost-fuzz -max_total_time="$seconds" -max_len=4096 -timeout=10 \
     -artifact_prefix="build-fuzz/$target-" "build-fuzz/corpus/$target" 2>"$log"; then

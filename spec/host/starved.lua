@@ -124,7 +124,13 @@ for _, span in ipairs { 0, 1, math.maxinteger // 2 } do
     local where = ("with allocation %d failing: "):format(first)
     assert(ok or result:find "not enough memory", where .. tostring(result))
     assert(not ok or same(result, expected), where .. "the result is wrong")
-    assert(descriptors() == open and not host.ready(), where .. "something was left behind")
+    -- A look-up that was cancelled may have a file open for a moment longer, on its thread.
+    local deadline = host.now() + 30
+    while descriptors() > open do
+      assert(host.now() < deadline, where .. "a descriptor was left open")
+      host.wait(0.001)
+    end
+    assert(not host.ready(), where .. "an id was left ready")
   until made < first
 end
 print(failures .. " failures")

@@ -55,11 +55,29 @@ function blame.at(thread, value)
   return setmetatable({ value = value, text = words, trace = trace }, Fault)
 end
 
+---Where errors were first raised that we have caught and raised again.
+---@type table<any, moonpost.Fault>
+local origins = setmetatable({}, { __mode = "k" })
+
+---The message handler for an `xpcall` of ours that will raise the same value again.
+---@param value any
+---@return any value
+function blame.keep(value)
+  if type(value) == "table" then
+    origins[value] = origins[value] or blame.at(coroutine.running(), value)
+  end
+  return value
+end
+
 ---The message handler for `xpcall`.
 ---@param value any
 ---@return moonpost.Fault
 function blame.caught(value)
-  return blame.at(coroutine.running(), value)
+  local origin = origins[value]
+  if origin then
+    origins[value] = nil
+  end
+  return origin or blame.at(coroutine.running(), value)
 end
 
 ---A fault without a place: a returned failure, or a lack of memory, for which Lua calls no message handler.
@@ -71,6 +89,19 @@ function blame.fault(value)
   end
   local words = value == "not enough memory" and "not enough memory: the Lua memory limit (limits.memory) was reached"
   return setmetatable({ value = value, text = words or blame.describe(value), trace = {} }, Fault)
+end
+
+---How a handler or hook ended, given what `guard.call` returned. It fails by raising, or with `nil, err` or `false`.
+---@param ok boolean
+---@param first any
+---@param second any
+---@return moonpost.Fault? fault
+function blame.outcome(ok, first, second)
+  if not ok then
+    return first
+  elseif first == false or (first == nil and second ~= nil) then
+    return blame.fault(second == nil and "it returned false" or second)
+  end
 end
 
 return blame

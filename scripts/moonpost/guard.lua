@@ -20,11 +20,11 @@ watchdog.spare(blame.OUR_SOURCES)
 ---@field generation moonpost.Generation
 ---@field timeout? number Seconds for the whole call.
 ---@field cpu? number Seconds of CPU without a wait; no limit if absent.
----@field delivery? moonpost.Delivery The message that is being handled.
+---@field attempt? moonpost.Attempt The attempt that it belongs to.
+---@field pinned? boolean It outlives its generation, as a script does.
 ---@field traceparent? string
 ---@field step_key? string The idempotency key of the step that is running.
 ---@field uncertain? boolean A call failed in a way that leaves its effect unknown.
----@field links? table<moonpost.Link, true> The servers that the code has used.
 ---@field stopped? moonpost.Error
 ---@field task? moonpost.Task
 ---@field outer? moonpost.Scope That of the guarded call around this one.

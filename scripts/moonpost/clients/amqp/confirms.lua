@@ -1,0 +1,113 @@
+-- Publishes on one channel in confirm mode, and tells for each message how it ended.
+
+local digest = require("moonpost.native").digest
+
+---"confirmed"; "refused" by a nack or a return; "away" with the connection; "unknown" after a channel error,
+---which any of the unconfirmed messages may have caused.
+---@alias moonpost.Outcome "confirmed"|"refused"|"away"|"unknown"
+
+---@class moonpost.Publish
+---@field exchange string
+---@field routing_key string
+---@field properties string Encoded.
+---@field body string
+---@field settled? fun(message: any, outcome: moonpost.Outcome, reason: string?)
+
+---@class moonpost.Confirms
+---@field channel moonpost.Channel
+---@field private report fun(message: moonpost.Publish, outcome: moonpost.Outcome, reason: string?)
+---@field private pending table<integer, moonpost.Publish>
+---@field private lowest integer
+---@field private highest integer
+---@field private returns? table<string, { highest: integer, reason: string }>
+local Confirms = {}
+Confirms.__index = Confirms
+
+---@param exchange string
+---@param routing_key string
+---@param body string
+---@return string
+local function likeness(exchange, routing_key, body)
+  return string.pack("s1s1", exchange, routing_key) .. digest(body)
+end
+
+---@private
+---@param tag integer
+---@param multiple boolean
+---@param accepted boolean
+function Confirms:confirm(tag, multiple, accepted)
+  local pending, returns, report = self.pending, self.returns, self.report
+  for number = multiple and self.lowest or tag, math.min(tag, self.highest) do
+    local message = pending[number]
+    if message then
+      pending[number] = nil
+      local returned = returns and returns[likeness(message.exchange, message.routing_key, message.body)]
+      if returned and number <= returned.highest then
+        report(message, "refused", returned.reason)
+      elseif accepted then
+        report(message, "confirmed")
+      else
+        report(message, "refused", "the broker nacked it (is a queue full, or without a leader?)")
+      end
+    end
+  end
+  local lowest = multiple and math.max(self.lowest, tag + 1) or self.lowest
+  while lowest <= self.highest and not pending[lowest] do
+    lowest = lowest + 1
+  end
+  self.lowest = lowest
+  if returns then
+    for key, returned in pairs(returns) do
+      returns[key] = returned.highest >= lowest and returned or nil
+    end
+    self.returns = next(returns) and returns or nil
+  end
+end
+
+---@param channel moonpost.Channel
+---@param report fun(message: moonpost.Publish, outcome: moonpost.Outcome, reason: string?)
+---@return moonpost.Confirms
+function Confirms.new(channel, report)
+  local self = setmetatable({ channel = channel, report = report, pending = {}, lowest = 1, highest = 0 }, Confirms)
+  function channel.on_confirm(tag, multiple, accepted)
+    self:confirm(tag, multiple, accepted)
+  end
+  -- A return names no tag, so it counts against each unconfirmed message like it: at worst one is sent twice.
+  function channel.on_return(reply, exchange, routing_key, _, body)
+    local reason = ('no queue is bound to exchange "%s" for "%s" (%s)'):format(exchange, routing_key, reply)
+    self.returns = self.returns or {}
+    self.returns[likeness(exchange, routing_key, body)] = { highest = self.highest, reason = reason }
+  end
+  function channel.on_close(err)
+    local pending = self.pending
+    self.pending = {}
+    for number = self.lowest, self.highest do
+      if pending[number] then
+        report(pending[number], err.code == "refused" and "unknown" or "away", err.message)
+      end
+    end
+  end
+  channel:post "confirm.select"
+  return self
+end
+
+---@param message moonpost.Publish
+function Confirms:publish(message)
+  local channel, number = self.channel, self.highest + 1
+  self.pending[number] = message
+  local sent, reason = channel.connection.socket:publish(
+    channel.number,
+    message.exchange,
+    message.routing_key,
+    message.properties,
+    message.body
+  )
+  if sent then
+    self.highest = number
+  else
+    self.pending[number] = nil
+    self.report(message, "refused", reason)
+  end
+end
+
+return Confirms

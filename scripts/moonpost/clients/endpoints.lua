@@ -1,0 +1,143 @@
+-- Reads MOONPOST_AMQP_URL and MOONPOST_REDIS_URL. No error here quotes a URL, since it may hold a password.
+
+local errors = require "moonpost.errors"
+local native = require "moonpost.native"
+local text = require "moonpost.text"
+
+---@class moonpost.Endpoint: moonpost.Address
+---@field user? string
+---@field password? string
+---@field vhost? string
+---@field heartbeat? integer
+---@field database? integer
+---@field sentinel? string The name under which these sentinels know the primary.
+---@field sentinel_user? string
+---@field sentinel_password? string
+---@field replicas? integer How many replicas must have a write before it counts.
+
+local ENCODE_HINT = "in a user name or password, write / # ? @ : % and accented letters percent-encoded, as in %2F"
+local TLS_OPTIONS = { cacertfile = "ca", certfile = "cert", keyfile = "key", server_name_indication = "name" }
+
+local AMQP = {
+  variable = "MOONPOST_AMQP_URL",
+  example = "amqp://user:password@host:5672/vhost",
+  ports = { amqp = 5672, amqps = 5671 },
+  options = { heartbeat = "integer" },
+}
+local REDIS = {
+  variable = "MOONPOST_REDIS_URL",
+  example = "redis://:password@host:6379/0",
+  ports = { redis = 6379, rediss = 6379 },
+  options = { sentinel = "string", sentinel_user = "string", sentinel_password = "string", replicas = "integer" },
+}
+
+local endpoints = {}
+
+---@param kind table
+---@param format string
+---@param ... any
+local function refuse(kind, format, ...)
+  errors.raise("invalid", "%s: %s", kind.variable, format:format(...))
+end
+
+---@param kind table
+---@param endpoint moonpost.Endpoint
+---@param query string
+local function read_options(kind, endpoint, query)
+  for name, written in query:gmatch "([^&=]+)=?([^&]*)" do
+    local value = native.url_decode(written) --[[@as any]]
+    if TLS_OPTIONS[name] then
+      if not endpoint.tls then
+        refuse(kind, "the option %s needs TLS (add an s to the scheme)", name)
+      end
+      endpoint.tls[TLS_OPTIONS[name]] = value
+    elseif not kind.options[name] then
+      local known = { table.unpack(text.keys(kind.options)) }
+      table.move(text.keys(TLS_OPTIONS), 1, 4, #known + 1, known)
+      refuse(kind, "unknown option %s (try one of: %s)", text.quote(name), table.concat(known, ", "))
+    elseif kind.options[name] == "string" then
+      endpoint[name] = value
+    elseif value:find "^%d%d?%d?%d?$" then
+      endpoint[name] = tonumber(value)
+    else
+      refuse(kind, "the option %s must be a whole number below 10000", name)
+    end
+  end
+end
+
+---@param kind table
+---@param written string
+---@return moonpost.Endpoint
+---@return string path
+local function read_url(kind, written)
+  local scheme, rest = written:match "^(%a+)://(.*)$"
+  if not (scheme and kind.ports[scheme:lower()]) then
+    refuse(kind, "this is not a URL like %s", kind.example)
+  end
+  local authority, tail = rest:match "^([^/?#]*)(.*)$"
+  local login = authority:match "^(.*)@" or ""
+  if tail:find "[@#]" or login:find "[@\x80-\xFF]" or login:gsub("%%%x%x", ""):find "%%" then
+    refuse(kind, "the URL is ambiguous (%s)", ENCODE_HINT)
+  end
+  local url, reason = native.parse_url(written)
+  if not url then
+    refuse(kind, "%s (the form is %s; %s)", reason, kind.example, ENCODE_HINT)
+  end
+  ---@cast url moonpost.Url
+  scheme = scheme:lower()
+  local endpoint = {
+    host = url.host,
+    port = url.port or kind.ports[scheme],
+    tls = scheme:find "s$" and scheme ~= "redis" and {} or nil,
+    user = url.user ~= "" and url.user or nil,
+    password = url.password,
+  }
+  read_options(kind, endpoint, url.query or "")
+  return endpoint, url.path
+end
+
+---@param kind table
+---@param setting string? URLs, apart by commas or spaces.
+---@param finish fun(endpoint: moonpost.Endpoint, path: string)
+---@return moonpost.Endpoint[]
+local function read_all(kind, setting, finish)
+  local list = {}
+  for written in (setting or ""):gsub("[,%s]+(%a+://)", "\n%1"):gmatch "[^\r\n]+" do
+    local endpoint, path = read_url(kind, written:match "^%s*(.-)%s*$")
+    finish(endpoint, path)
+    list[#list + 1] = endpoint
+  end
+  if not list[1] then
+    refuse(kind, "not set (set it to a URL like %s, or start private servers with `moonpost dev`)", kind.example)
+  end
+  return list
+end
+
+---@param setting string?
+---@return moonpost.Endpoint[]
+function endpoints.amqp(setting)
+  return read_all(AMQP, setting, function(endpoint, path)
+    endpoint.vhost = path:find "^//?$" and "/" or native.url_decode(path:sub(2))
+    endpoint.user, endpoint.password = endpoint.user or "guest", endpoint.password or (endpoint.user and "" or "guest")
+  end)
+end
+
+---@param setting string?
+---@return moonpost.Endpoint[]
+function endpoints.redis(setting)
+  return read_all(REDIS, setting, function(endpoint, path)
+    local digits = path:match "^/(%d?%d?%d?%d?%d?)/?$"
+    if not digits then
+      refuse(REDIS, "the path must be a database number, as in %s", REDIS.example)
+    end
+    endpoint.database = math.tointeger(tonumber(digits)) or 0
+  end)
+end
+
+---@param endpoint moonpost.Address
+---@return string
+function endpoints.label(endpoint)
+  return (endpoint.host:find ":" and "[%s]:%d" or "%s:%d"):format(endpoint.host, endpoint.port)
+end
+
+return endpoints

@@ -1,0 +1,147 @@
+-- What all of an app's workers share: who is alive, reload requests, pauses, ticks, limits and totals.
+-- It lives in partition 0. A call with a deadline raises if Redis stays away until then.
+
+local duration = require "moonpost.duration"
+local errors = require "moonpost.errors"
+local json = require("moonpost.native").json
+
+local milliseconds = duration.milliseconds
+
+---@class moonpost.Counts
+---@field outbox integer Records that are not delayed sends.
+---@field outbox_since? number When the one that is due first was accepted, in Unix seconds.
+---@field delayed integer
+---@field failed integer
+---@field replaying integer
+---@field success integer
+---@field sent integer Since the app began, as are the counts of each consumer.
+---@field consumers table<string, { done: integer?, duplicate: integer?, retried: integer?, failed: integer? }>
+
+---@class moonpost.Control
+---@field private ledger moonpost.Ledger
+local Control = {}
+Control.__index = Control
+
+---@param ledger moonpost.Ledger
+---@return moonpost.Control
+function Control.new(ledger)
+  return setmetatable({ ledger = ledger }, Control)
+end
+
+---@private
+---@param deadline number?
+---@param verb string
+---@param key string
+---@param ... string
+---@return any reply
+function Control:plain(deadline, verb, key, ...)
+  return errors.check(self.ledger:send({ verb, self.ledger:prefix(0) .. key, ... }, deadline))
+end
+
+---@param id string
+---@param report table? Nil to leave.
+---@param lasts number
+---@param deadline? number
+---@return { reload: table?, paused: string[] }?
+function Control:announce(id, report, lasts, deadline)
+  local command =
+    self.ledger:command("presence", 0, id, report and assert(json.encode(report)) or "", milliseconds(lasts))
+  local reply = self.ledger:send(command, deadline)
+  return reply and { reload = reply[1] and json.decode(reply[1]) or nil, paused = reply[2] }
+end
+
+---@param deadline number
+---@return moonpost.WorkerReport[]
+function Control:workers(deadline)
+  local reports = json.array {}
+  for _, encoded in ipairs(errors.check(self.ledger:send(self.ledger:command("workers", 0), deadline))) do
+    reports[#reports + 1] = encoded and json.decode(encoded) or nil
+  end
+  table.sort(reports, function(a, b)
+    return a.id < b.id
+  end)
+  return reports
+end
+
+---@param request { token: string, test: boolean? }
+---@param deadline number
+function Control:request_reload(request, deadline)
+  self:plain(deadline, "SET", "reload", (assert(json.encode(request))))
+end
+
+---@param consumer string
+---@param paused boolean
+---@param deadline number
+function Control:pause(consumer, paused, deadline)
+  self:plain(deadline, paused and "SADD" or "SREM", "paused", consumer)
+end
+
+---@param deadline number
+---@return table<string, true>
+function Control:paused(deadline)
+  local paused = {}
+  for _, name in ipairs(self:plain(deadline, "SMEMBERS", "paused")) do
+    paused[name] = true
+  end
+  return paused
+end
+
+---@param timer string
+---@param last? integer To take the tick that follows this run.
+---@return boolean ours
+---@return integer last Unix milliseconds, by Redis's clock.
+---@return integer now
+function Control:tick(timer, last)
+  local reply = self.ledger:call("tick", 0, timer, last or "", self.ledger.ids:token())
+  return reply[1] == 1, reply[2], reply[3]
+end
+
+---@param spec moonpost.ConsumerSpec
+---@param wanted integer
+---@return integer granted
+---@return ""|"breaker"|"probe"|"rate" reason
+---@return number wait
+function Control:admit(spec, wanted)
+  local rate = spec.rate or { limit = 0, per = 0 }
+  local probe = spec.breaker and milliseconds(math.min(spec.timeout, 60) + 1) or 0
+  local reply = self.ledger:call("admit", 0, spec.name, wanted, rate.limit, milliseconds(rate.per), probe)
+  return reply[1], reply[2], reply[3] / 1000
+end
+
+---@param name string
+---@param breaker { failures: integer, cooldown: number }
+---@param outcomes string See redis/breaker.lua.
+---@return number? open Seconds for which it stays open.
+function Control:feed_breaker(name, breaker, outcomes)
+  local open = self.ledger:call("breaker", 0, name, breaker.failures, milliseconds(breaker.cooldown), outcomes)
+  return open >= 0 and open / 1000 or nil
+end
+
+---@param deadline number
+---@return moonpost.Counts
+function Control:counts(deadline)
+  local ledger = self.ledger
+  local counts = { outbox = 0, delayed = 0, failed = 0, replaying = 0, success = 0, sent = 0, consumers = {} }
+  for partition = 0, ledger.partitions - 1 do
+    local reply = errors.check(ledger:send(ledger:command("counts", partition), deadline))
+    reply[1] = reply[1] - reply[2]
+    for index, name in ipairs { "outbox", "delayed", "failed", "replaying", "success" } do
+      counts[name] = counts[name] + reply[index]
+    end
+    for at = 1, #reply[6], 2 do
+      local field, amount = reply[6][at], tonumber(reply[6][at + 1])
+      local outcome, name = field:match "^(%a+):(.+)$"
+      if name then
+        counts.consumers[name] = counts.consumers[name] or {}
+        counts.consumers[name][outcome] = (counts.consumers[name][outcome] or 0) + amount
+      elseif field == "sent" then
+        counts.sent = counts.sent + amount
+      end
+    end
+    local since = #reply[7] == 8 and string.unpack(">I6", reply[7], 3) / 1000 or 0
+    counts.outbox_since = since > 0 and math.min(since, counts.outbox_since or since) or counts.outbox_since
+  end
+  return counts
+end
+
+return Control

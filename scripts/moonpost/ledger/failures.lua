@@ -1,0 +1,338 @@
+-- The failed store: one record per message and consumer, or per send that never got through.
+
+local Outbox = require "moonpost.ledger.outbox"
+local duration = require "moonpost.duration"
+local errors = require "moonpost.errors"
+local native = require "moonpost.native"
+local text = require "moonpost.text"
+local wire = require "moonpost.wire"
+
+local PAGE, MAX_CAUSE = 500, 160
+local STATUSES = { "failed", "replaying", "success" }
+local FIELDS = { "id", "consumer", "route", "routing_key", "stage", "status", "error", "uncertain", "cause" }
+local NUMBERS = { "round", "first_failed_at", "failed_at", "changed_at" }
+
+---What is published to the failed queue, as the fields of a parcel with the exact message.
+---@class moonpost.Notice
+---@field stage "consume"|"publish"|"check"
+---@field id string
+---@field digest string
+---@field error string
+---@field round? integer
+---@field routing_key? string
+---@field consumer? string
+---@field queue? string
+---@field message_id? string What the broker knows it by, where the consumer's `id` function gave `id`.
+---@field attempts? integer
+---@field errors? moonpost.AttemptError[]
+---@field steps? table<string, string>
+---@field uncertain? string
+---@field route? string
+---@field exchange? string
+---@field extras? moonpost.Extras
+
+---@class moonpost.FailureRecord
+---@field ref string Names this record and no other.
+---@field id string
+---@field consumer? string
+---@field route? string
+---@field routing_key? string
+---@field stage "consume"|"write"|"publish"|"check"
+---@field status "failed"|"replaying"|"success"
+---@field error string
+---@field cause string The same for records that failed alike.
+---@field uncertain? string The once step whose outcome is unknown.
+---@field round integer
+---@field first_failed_at number Unix seconds.
+---@field failed_at number
+---@field changed_at number
+
+---@class moonpost.FailureQuery
+---@field statuses? string[]
+---@field cause? string Only records of status `failed` have one.
+---@field since? number Unix seconds.
+---@field cursor? integer
+
+---@class moonpost.Failures
+---@field private ledger moonpost.Ledger
+---@field private stores table<integer, moonpost.Batch>
+---@field private settles table<integer, moonpost.Batch>
+local Failures = {}
+Failures.__index = Failures
+Failures.STATUSES = STATUSES
+
+---@param ledger moonpost.Ledger
+---@return moonpost.Failures
+function Failures.new(ledger)
+  local stores, settles = ledger:script_batches "failure_store", ledger:script_batches "hooks_settle"
+  return setmetatable({ ledger = ledger, stores = stores, settles = settles }, Failures)
+end
+
+---@param owner string A consumer, or "@" and a stage.
+---@param digest string
+---@return string ref
+function Failures.ref(owner, digest)
+  return owner .. ":" .. native.hex(digest)
+end
+
+---@param ref string
+---@return string key
+local function key_of(ref)
+  local owner, digits = ref:match("^(.*:)(" .. ("%x"):rep(28) .. ")$")
+  return (owner or ":")
+    .. (digits or ("0"):rep(28)):gsub("..", function(pair)
+      return string.char(tonumber(pair, 16))
+    end)
+end
+
+---An error with what varies from message to message taken out: its place in the file stays.
+---@param reason string
+---@return string
+local function likeness(reason)
+  local line = reason:match "^[^\n]*":sub(1, 4 * MAX_CAUSE)
+  local place, rest = line:match "^(.-:%d+: )(.*)$"
+  rest = (rest or line):gsub("[%w._%%+-]+@[%w.-]+", "#"):gsub("[%w_-]+", function(word)
+    return word:find "%d" and not word:find "^[45]%d%d$" and "#" or nil
+  end)
+  if not (rest:find "HTTP" or rest:find "SMTP" or rest:find "status") then
+    rest = rest:gsub("%d+", "#")
+  end
+  return text.utf8(((place or "") .. rest):sub(1, MAX_CAUSE))
+end
+
+---@param notice moonpost.Notice
+---@param parcel string The notice with its message.
+---@return "failed"|"success"|"ignored"
+function Failures:store(notice, parcel)
+  local check = notice.extras and notice.extras.check
+  local cause = ("%s\n%s\n%s"):format(notice.consumer or notice.route or "", notice.stage, likeness(notice.error))
+  local entry = {
+    (notice.consumer or "@" .. notice.stage) .. ":" .. notice.digest,
+    cause,
+    notice.id,
+    notice.consumer or "",
+    notice.route or "",
+    notice.routing_key or "",
+    notice.stage,
+    notice.round or 0,
+    notice.error,
+    notice.uncertain or "",
+    notice.stage == "check" and check and table.concat(check.expect, "\n") or "",
+    parcel,
+  }
+  return self.stores[self.ledger:partition(notice.digest)]:call(entry, #parcel)
+end
+
+---@private
+---@param keys string[]
+---@param deadline? number
+---@return moonpost.FailureRecord[] records In the order of the keys, less any that are gone.
+function Failures:read(keys, deadline)
+  local ledger, commands, found, records = self.ledger, {}, {}, {}
+  for _, key in ipairs(keys) do
+    local partition = ledger:partition(key)
+    if not commands[partition] then
+      local command = ledger:command("failure_read", partition, #FIELDS + #NUMBERS, table.unpack(FIELDS))
+      commands[partition] = table.move(NUMBERS, 1, #NUMBERS, #command + 1, command)
+    end
+    table.insert(commands[partition], key)
+  end
+  for _, partition in ipairs(text.keys(commands)) do
+    local command = commands[partition]
+    for index, values in ipairs(errors.check(ledger:send(command, deadline))) do
+      found[command[5 + #FIELDS + #NUMBERS + index]] = values[1] and values or nil
+    end
+  end
+  for _, key in ipairs(keys) do
+    local values = found[key]
+    if values then
+      local record = { ref = Failures.ref(key:sub(1, -16), key:sub(-14)) }
+      for index, name in ipairs(FIELDS) do
+        record[name] = values[index] ~= "" and values[index] or nil
+      end
+      for index, name in ipairs(NUMBERS) do
+        local number = tonumber(values[#FIELDS + index]) or 0
+        record[name] = name == "round" and number or number / 1000
+      end
+      record.id, record.error = record.id or "", record.error or ""
+      records[#records + 1] = record
+    end
+  end
+  return records
+end
+
+---Like all that read the store, it raises if Redis stays away until the deadline.
+---@param ref string
+---@param deadline? number
+---@return moonpost.FailureRecord?
+function Failures:get(ref, deadline)
+  return self:read({ key_of(ref) }, deadline)[1]
+end
+
+---@param ref string
+---@param deadline? number
+---@return moonpost.Notice? notice Absent for stage `write`.
+---@return string properties
+---@return string? body
+function Failures:notice(ref, deadline)
+  local ledger, key = self.ledger, key_of(ref)
+  local reply =
+    errors.check(ledger:send(ledger:command("failure_read", ledger:partition(key), 1, "notice", key), deadline))
+  return wire.open_parcel(reply[1][1] or "")
+end
+
+---@param id string
+---@param deadline? number
+---@return moonpost.FailureRecord[]
+function Failures:find(id, deadline)
+  local keys, records = {}, {}
+  for partition = 0, self.ledger.partitions - 1 do
+    local index = self.ledger:prefix(partition) .. "failures:ids"
+    local command = { "ZRANGEBYLEX", index, "[" .. id .. "\0", "(" .. id .. "\1", "LIMIT", 0, PAGE }
+    for _, member in ipairs(errors.check(self.ledger:send(command, deadline))) do
+      keys[#keys + 1] = member:sub(#id + 2)
+    end
+  end
+  for _, record in ipairs(self:read(keys, deadline)) do
+    records[#records + 1] = record.id == id and record or nil
+  end
+  return records
+end
+
+---Records by the time of their last change, newest first. Changing them does not disturb the pages that follow.
+---@param query moonpost.FailureQuery
+---@param most? integer
+---@param deadline? number
+---@return moonpost.FailureRecord[] records
+---@return integer? cursor For the next page, if there may be one.
+function Failures:page(query, most, deadline)
+  most = math.min(most or PAGE, PAGE)
+  local highest = query.cursor and "(" .. query.cursor or "+inf"
+  local lowest = query.since and math.floor(query.since * 1000000) or "-inf"
+  local entries, keys = {}, {}
+  for partition = 0, self.ledger.partitions - 1 do
+    for _, status in ipairs(query.cause and { "failed" } or query.statuses or STATUSES) do
+      local index = self.ledger:prefix(partition) .. (query.cause and "cause:" .. query.cause or "failures:" .. status)
+      local command = { "ZREVRANGEBYSCORE", index, highest, lowest, "WITHSCORES", "LIMIT", 0, most }
+      local reply = errors.check(self.ledger:send(command, deadline))
+      for at = 1, #reply, 2 do
+        entries[#entries + 1] = { key = reply[at], score = math.floor(tonumber(reply[at + 1]) or 0) }
+      end
+    end
+  end
+  table.sort(entries, function(a, b)
+    return a.score > b.score or (a.score == b.score and a.key < b.key)
+  end)
+  local cursor = entries[most] and entries[most].score
+  for _, entry in ipairs(entries) do
+    keys[#keys + 1] = entry.score >= (cursor or 0) and entry.key or nil
+  end
+  return self:read(keys, deadline), cursor
+end
+
+---@class moonpost.Cause
+---@field cause string
+---@field owner string The consumer or route.
+---@field stage string
+---@field error string
+---@field count integer
+---@field first_at number
+---@field last_at number
+
+---The groups of `failed` records, largest first. It looks at no more than about 10,000 in each partition.
+---@param deadline? number
+---@return moonpost.Cause[]
+function Failures:causes(deadline)
+  local ledger, by_cause, groups = self.ledger, {}, {}
+  for partition = 0, ledger.partitions - 1 do
+    local cursor, seen = "0", {}
+    for _ = 1, 50 do
+      local reply = errors.check(ledger:send(ledger:command("failure_causes", partition, cursor), deadline))
+      for at = 2, #reply, 4 do
+        local cause = reply[at]
+        local group = by_cause[cause]
+        if not group then
+          group = { cause = cause, count = 0, first_at = math.huge, last_at = 0 }
+          group.owner, group.stage, group.error = cause:match "^([^\n]*)\n([^\n]*)\n(.*)$"
+          by_cause[cause], groups[#groups + 1] = group, group
+        end
+        group.count, seen[cause] = group.count + (seen[cause] and 0 or reply[at + 1]), true
+        group.first_at = math.min(group.first_at, reply[at + 2] / 1000000)
+        group.last_at = math.max(group.last_at, reply[at + 3] / 1000000)
+      end
+      cursor = reply[1]
+      if cursor == "0" then
+        break
+      end
+    end
+  end
+  table.sort(groups, function(a, b)
+    return a.count > b.count or (a.count == b.count and a.cause < b.cause)
+  end)
+  return groups
+end
+
+---Starts the next round with an envelope, which is then an outbox record in this record's partition.
+---@param record moonpost.FailureRecord
+---@param envelope moonpost.Envelope
+---@param step? "happened"|"rerun"
+---@param deadline? number
+---@return boolean replayed False if the record has changed since it was read.
+function Failures:replay(record, envelope, step, deadline)
+  local ledger, key = self.ledger, key_of(record.ref)
+  envelope.token, envelope.partition = ledger.ids:token(), ledger:partition(key)
+  local command = ledger:command("failure_replay", envelope.partition, key, record.round)
+  Outbox.append(command, envelope)
+  table.move({ record.uncertain or "", step or "" }, 1, 2, #command + 1, command)
+  return errors.check(ledger:send(command, deadline)) == 1
+end
+
+---@param record moonpost.FailureRecord
+---@param deadline? number
+---@return boolean discarded False if the record has changed since it was read.
+function Failures:discard(record, deadline)
+  local ledger, key = self.ledger, key_of(record.ref)
+  return errors.check(
+    ledger:send(ledger:command("failure_discard", ledger:partition(key), key, record.round), deadline)
+  ) == 1
+end
+
+---@param ref string
+function Failures:resolve(ref)
+  local key = key_of(ref)
+  self.ledger:call("failure_resolve", self.ledger:partition(key), key)
+end
+
+---@class moonpost.OwedHook
+---@field ref string
+---@field hook? "on_failed"|"on_recovered"
+---@field number integer
+---@field failures integer
+
+---@param partition integer
+---@param most integer
+---@param seconds number How long they are ours.
+---@return moonpost.OwedHook[]
+---@return number? next_due
+function Failures:claim_hooks(partition, most, seconds)
+  local reply, owed = self.ledger:call("hooks_claim", partition, most, duration.milliseconds(seconds)), {}
+  for at = 2, #reply, 4 do
+    owed[#owed + 1] = {
+      ref = Failures.ref(reply[at]:sub(1, -16), reply[at]:sub(-14)),
+      hook = ({ f = "on_failed", r = "on_recovered" })[reply[at + 1]],
+      number = reply[at + 2],
+      failures = reply[at + 3],
+    }
+  end
+  return owed, reply[1] >= 0 and reply[1] / 1000 or nil
+end
+
+---@param owed moonpost.OwedHook
+---@param retry_in? number If it failed.
+function Failures:settle_hook(owed, retry_in)
+  local key = key_of(owed.ref)
+  local entry = { key, owed.number, retry_in and owed.failures + 1 or 0, duration.milliseconds(retry_in or 0) }
+  self.settles[self.ledger:partition(key)]:call(entry)
+end
+
+return Failures

@@ -1,0 +1,179 @@
+-- The ledger's way into Redis: partitions, key prefixes, script calls and batches of them.
+--
+-- Every script may be sent again after a lost reply. The modules beside this one own the keys and transitions.
+
+local Batch = require "moonpost.batch"
+local errors = require "moonpost.errors"
+local scripts = require "moonpost.ledger.scripts"
+local task = require "moonpost.task"
+
+local FORMAT = "1"
+
+-- Scripts whose outcome a `send` or an ack rests on. They wait for replicas where the URL asks for that.
+local DURABLE = {
+  outbox_put = true,
+  outbox_cancel = true,
+  claim = true,
+  commit = true,
+  fail = true,
+  step = true,
+  failure_store = true,
+  failure_replay = true,
+  receipts_add = true,
+  tick = true,
+}
+
+---@class moonpost.Ledger
+---@field loop moonpost.Loop
+---@field ids moonpost.Ids
+---@field redis moonpost.Redis
+---@field partitions integer
+---@field refusal? moonpost.Error Why this process may not use what is stored.
+---@field private log moonpost.Log
+---@field private name string
+---@field private opened? true
+local Ledger = {}
+Ledger.__index = Ledger
+
+---@param worker moonpost.Worker
+---@param redis moonpost.Redis
+---@return moonpost.Ledger
+function Ledger.new(worker, redis)
+  local app = worker.app
+  return setmetatable({
+    loop = worker.loop,
+    log = worker.log,
+    ids = worker.ids,
+    redis = redis,
+    name = app.name,
+    partitions = app.partitions,
+  }, Ledger)
+end
+
+---@param partition integer
+---@return string
+function Ledger:prefix(partition)
+  return ("{%s:%d}:"):format(self.name, partition)
+end
+
+---@param digest string A digest, or a key that ends in one.
+---@return integer partition
+function Ledger:partition(digest)
+  return self.partitions == 1 and 0 or string.unpack(">I3", digest, -3) % self.partitions
+end
+
+---The start of a script's call, to which the caller appends ARGV from index 5 on.
+---@param script string
+---@param partition integer
+---@param ... string|number
+---@return table command
+function Ledger:command(script, partition, ...)
+  return { script = script, "EVALSHA", scripts[script].sha, "1", self:prefix(partition), ... }
+end
+
+---@private
+---@param stored string[]
+---@return string? mismatch
+function Ledger:compare(stored)
+  if stored[1] ~= FORMAT then
+    local message = 'Redis holds data of app "%s" in format %s, and this Moonpost reads format %s (upgrade it)'
+    return message:format(self.name, stored[1], FORMAT)
+  elseif tonumber(stored[2]) ~= self.partitions then
+    local message = 'Redis holds data of app "%s" in %s partitions, but app.lua says %d (set `partitions = %s`)'
+    return message:format(self.name, stored[2], self.partitions, stored[2])
+  end
+end
+
+---Checks that what is stored has the format and the partition count that this process works with.
+---@param deadline? number
+---@param once? boolean Make one try only.
+---@return true?
+---@return moonpost.Error?
+function Ledger:open(deadline, once)
+  if self.opened then
+    return true
+  end
+  local command = self:command("open", 0, FORMAT, self.partitions)
+  local request = { command = command, key = command[4], source = scripts.open.source }
+  request.repeatable, request.deadline, request.once = true, deadline, once
+  local stored, err = self.redis:call(request)
+  if err and err.code ~= "redis" then
+    return nil, err
+  end
+  local refusal = err and "Redis refused Moonpost's scripts: " .. err.message or self:compare(stored)
+  self.opened, self.refusal = not refusal or nil, refusal and errors.new("refused", refusal)
+  return self.opened, self.refusal
+end
+
+---Sends a command from `command`, or a plain one whose second word is its key.
+---@param command table
+---@param deadline? number Without one it returns only with a reply: an outage just makes it wait.
+---@return any reply
+---@return moonpost.Error?
+function Ledger:send(command, deadline)
+  local script = command.script
+  local request = {
+    command = command,
+    key = command[script and 4 or 2],
+    source = script and scripts[script].source,
+    durable = DURABLE[script],
+    repeatable = true,
+    deadline = deadline,
+  }
+  local told = false
+  while true do
+    local reply, err = self:open(deadline)
+    if reply then
+      reply, err = self.redis:call(request)
+    end
+    if not err or deadline then
+      return reply, err
+    elseif not told then
+      told = true
+      self.log:error("the ledger cannot go on, and keeps trying: " .. err.message, { call = script or command[1] })
+    end
+    task.wait({}, 1, true)
+  end
+end
+
+---Runs a script, and waits out any outage.
+---@param script string
+---@param partition integer
+---@param ... string|number
+---@return any reply
+function Ledger:call(script, partition, ...)
+  return (self:send(self:command(script, partition, ...)))
+end
+
+---One batch for each partition.
+---@param run fun(entries: any[], partition: integer)
+---@return table<integer, moonpost.Batch>
+function Ledger:batches(run)
+  return setmetatable({}, {
+    __index = function(batches, partition)
+      batches[partition] = Batch.new(self.loop, function(entries)
+        run(entries, partition)
+      end)
+      return batches[partition]
+    end,
+  })
+end
+
+---Batches whose entries are lists of arguments. Each entry that waits is woken with its element of the reply.
+---@param script string
+---@param head? fun(): ... The arguments that come before the entries'.
+---@return table<integer, moonpost.Batch>
+function Ledger:script_batches(script, head)
+  return self:batches(function(entries, partition)
+    local command = head and self:command(script, partition, head()) or self:command(script, partition)
+    for _, entry in ipairs(entries) do
+      table.move(entry, 1, #entry, #command + 1, command)
+    end
+    local reply = self:send(command)
+    for index, entry in ipairs(entries) do
+      task.wake(entry, type(reply) == "table" and reply[index] or reply)
+    end
+  end)
+end
+
+return Ledger

@@ -1,0 +1,175 @@
+-- The outbox: messages that are accepted, and not yet confirmed by the broker.
+
+local duration = require "moonpost.duration"
+local errors = require "moonpost.errors"
+local native = require "moonpost.native"
+local wire = require "moonpost.wire"
+
+local CLAIM_BYTES = 4 * 1024 * 1024
+
+---@class moonpost.Outbox
+---@field limit integer
+---@field in_flight table<string, true> Tokens that this process is publishing or deleting; its scanner skips them.
+---@field forgetting integer
+---@field private ledger moonpost.Ledger
+---@field private puts table<integer, moonpost.Batch>
+---@field private parks table<integer, moonpost.Batch>
+---@field private forgets table<integer, moonpost.Batch>
+---@field private replaces table<integer, moonpost.Batch>
+local Outbox = {}
+Outbox.__index = Outbox
+
+---How long a record is left to the process that is publishing it, before any scanner may take it.
+Outbox.GRACE_MILLISECONDS = 5000
+local GRACE = tostring(Outbox.GRACE_MILLISECONDS)
+
+---Appends token, record and due time to a command.
+---@param command table
+---@param envelope moonpost.Envelope
+function Outbox.append(command, envelope)
+  local last = #command
+  command[last + 1], command[last + 2], command[last + 3] = envelope.token, wire.record(envelope), envelope.due or GRACE
+end
+
+---@alias moonpost.Put { deadline: number, [any]: any }
+
+---@private
+---@param entries moonpost.Envelope[]|moonpost.Put[]
+---@param partition integer
+---@param on_put fun(envelope: any, err: moonpost.Error?)
+function Outbox:put_batch(entries, partition, on_put)
+  local ledger = self.ledger
+  while entries[1] do
+    local command, deadline = ledger:command("outbox_put", partition, -(-self.limit // ledger.partitions)), math.huge
+    for index = 1, #entries do
+      Outbox.append(command, entries[index])
+      deadline = math.min(deadline, entries[index].deadline)
+    end
+    local accepted, err = ledger:send(command, deadline)
+    local patient = {}
+    for index = 1, #entries do
+      local entry = entries[index]
+      if accepted and index <= accepted then
+        on_put(entry)
+      elseif accepted then
+        local message =
+          "the outbox is full: it holds %d records (limits.outbox); is a scanner running, and RabbitMQ up?"
+        on_put(entry, errors.new("limit", message:format(self.limit)))
+      elseif err and err.code == "unavailable" and entry.task and entry.deadline > ledger.loop.now() then
+        patient[#patient + 1], entry.uncertain = entry, entry.uncertain or err.uncertain
+      elseif err then
+        on_put(entry, errors.new(err.code, err.message, { uncertain = entry.uncertain or err.uncertain }))
+      end
+    end
+    entries = patient
+  end
+end
+
+---@param ledger moonpost.Ledger
+---@param limit integer
+---@param on_put fun(envelope: any, err: moonpost.Error?) Hears how each `put` ended.
+---@return moonpost.Outbox
+function Outbox.new(ledger, limit, on_put)
+  local self = setmetatable({ ledger = ledger, limit = limit, in_flight = {}, forgetting = 0 }, Outbox)
+  self.puts = ledger:batches(function(entries, partition)
+    self:put_batch(entries, partition, on_put)
+  end)
+  self.parks = ledger:script_batches("outbox_put", function()
+    return 0
+  end)
+  self.replaces = ledger:script_batches "outbox_replace"
+  self.forgets = ledger:batches(function(tokens, partition)
+    ledger:send(table.move(tokens, 1, #tokens, 5, ledger:command("outbox_forget", partition)))
+    for index = 1, #tokens do
+      self.in_flight[tokens[index]] = nil
+    end
+    self.forgetting = self.forgetting - #tokens
+  end)
+  return self
+end
+
+---Gives an envelope its token, and its partition unless it has one. A delayed send's token starts with its
+---identity, so that `cancel` finds it.
+---@param envelope moonpost.Envelope
+---@param delayed? boolean
+function Outbox:address(envelope, delayed)
+  local ledger = self.ledger
+  local identity = (delayed or ledger.partitions > 1) and wire.identity(envelope.route or "", envelope.id or "") or ""
+  envelope.token = delayed and identity .. ledger.ids:token() or ledger.ids:token()
+  envelope.partition = envelope.partition or ledger:partition(identity)
+end
+
+---Records a new send by its `deadline`. Does not wait.
+---@param envelope moonpost.Envelope
+function Outbox:put(envelope)
+  self.puts[envelope.partition]:add(envelope, #envelope.body)
+end
+
+---@param batch moonpost.Batch
+---@param envelope moonpost.Envelope
+local function write(batch, envelope)
+  local entry = {}
+  Outbox.append(entry, envelope)
+  batch:call(entry, #envelope.body)
+end
+
+---Records one of our own hops, whatever the limit, and waits until that is done.
+---@param envelope moonpost.Envelope
+function Outbox:park(envelope)
+  self:address(envelope)
+  write(self.parks[envelope.partition], envelope)
+end
+
+---Rewrites a record that is still there, and waits until that is done.
+---@param envelope moonpost.Envelope
+function Outbox:replace(envelope)
+  write(self.replaces[envelope.partition], envelope)
+end
+
+---Deletes a confirmed record. Does not wait.
+---@param envelope moonpost.Envelope
+function Outbox:forget(envelope)
+  self.forgetting = self.forgetting + 1
+  self.forgets[envelope.partition]:add(envelope.token)
+end
+
+---@param partition integer
+---@param most integer
+---@return string[] claimed Token, record, token, record...
+---@return number? next_due Seconds until the next record is due.
+function Outbox:claim(partition, most)
+  local reply = self.ledger:call("outbox_claim", partition, most, CLAIM_BYTES, GRACE)
+  local wait = table.remove(reply, 1)
+  return reply, wait >= 0 and wait / 1000 or nil
+end
+
+---@param route string
+---@param id string
+---@param deadline number
+---@return integer? count
+---@return moonpost.Error?
+function Outbox:cancel(route, id, deadline)
+  local ledger, identity, total = self.ledger, wire.identity(route, id), 0
+  -- A staged send is recorded in its consumer's partition, so each one is asked.
+  for partition = 0, ledger.partitions - 1 do
+    repeat
+      local command = ledger:command("outbox_cancel", partition, native.hex(ledger.ids:token()), identity)
+      local count, err = ledger:send(command, deadline)
+      if not count then
+        return nil, err
+      end
+      total = total + count
+    until count < 1000
+  end
+  return total
+end
+
+---Frees the done marks and `success` records whose time is over.
+---@param partition integer
+---@param keep number Seconds to keep `success` records.
+---@return boolean more
+function Outbox:sweep(partition, keep)
+  return self.ledger:call("sweep", partition, duration.milliseconds(keep)) == 1
+end
+
+return Outbox

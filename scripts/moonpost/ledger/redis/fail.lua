@@ -1,0 +1,26 @@
+-- Ends attempts that did not succeed, and lets their leases go.
+-- ARGV: consumer, then for each: digest, token, kind ("retry", "final", or "free" of charge), wait ms, error.
+-- Returns: for each, 1, or 0 if the lease is another's.
+local ledger = ...
+local consumer = ARGV[1]
+local KEPT_ERRORS = 20
+
+local reply = {}
+for at = 2, #ARGV, 5 do
+  local digest, kind = ARGV[at], ARGV[at + 2]
+  local state = ledger.state(redis.call("HGET", ledger.prefix .. "claims:" .. consumer, digest))
+  local ours = state.token == ARGV[at + 1]
+  if ours and state.lease > 0 then
+    state.lease, state.due = 0, ledger.now + tonumber(ARGV[at + 3])
+    if kind ~= "free" then
+      state.attempts, state.final = state.attempts + 1, kind == "final" and 1 or 0
+      local note = string.format("%d %d %d ", state.round, state.attempts, ledger.now) .. ARGV[at + 4]
+      local field = "error:" .. ledger.whole(math.min(state.attempts, KEPT_ERRORS))
+      redis.call("HSET", ledger.prefix .. "notes:" .. consumer .. ":" .. digest, field, note)
+      ledger.count((kind == "final" and "failed:" or "retried:") .. consumer, 1)
+    end
+    ledger.save_state(consumer, digest, state)
+  end
+  reply[#reply + 1] = ours and 1 or 0
+end
+return reply

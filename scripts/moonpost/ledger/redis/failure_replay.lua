@@ -1,0 +1,25 @@
+-- Starts a failure's next round: marks it `replaying` and puts its message in the outbox.
+-- ARGV: key, the round that the caller saw, token, record, due, uncertain step, "happened" or "rerun".
+-- Returns: 1, or 0 if the record has changed meanwhile.
+local ledger = ...
+local key, token, step = ARGV[1], ARGV[3], ARGV[6]
+local record = ledger.prefix .. "failure:" .. key
+
+local old = redis.call("HMGET", record, "status", "round", "replay")
+if old[3] == token then
+  return 1
+elseif not old[1] or old[1] == "success" or old[2] ~= ARGV[2] then
+  return 0
+end
+
+ledger.put(3, 1)
+redis.call("HSET", record, "round", ledger.whole(tonumber(old[2]) + 1), "replay", token, "uncertain", "")
+ledger.set_status(key, "replaying")
+if step ~= "" then
+  local notes = ledger.prefix .. "notes:" .. key
+  redis.call("HDEL", notes, "started:" .. step)
+  if ARGV[7] == "happened" then
+    redis.call("HSETNX", notes, "step:" .. step, "null")
+  end
+end
+return 1

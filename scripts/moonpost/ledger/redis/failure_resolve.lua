@@ -1,0 +1,12 @@
+-- Turns a failure record to `success`, where that is known from outside the commit.
+-- ARGV: key.
+local ledger = ...
+local key = ARGV[1]
+
+local consumer = redis.call("HGET", ledger.prefix .. "failure:" .. key, "consumer")
+ledger.resolve(key)
+if consumer and consumer ~= "" then
+  redis.call("HDEL", ledger.prefix .. "claims:" .. consumer, string.sub(key, -14))
+  redis.call("UNLINK", ledger.prefix .. "notes:" .. key)
+end
+return 1

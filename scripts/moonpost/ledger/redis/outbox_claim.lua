@@ -1,0 +1,34 @@
+-- Claims due outbox records by pushing their due time on.
+-- ARGV: most records, most bytes, milliseconds to push.
+-- Returns: milliseconds until the next record is due (-1 for none), then token and record for each.
+local ledger = ...
+local outbox, dues = ledger.prefix .. "outbox", ledger.prefix .. "outbox:due"
+
+local reply, tokens, pushes, bytes = { -1 }, {}, {}, 0
+local later = ledger.due(ARGV[3])
+for _, token in ipairs(redis.call("ZRANGEBYSCORE", dues, "-inf", ledger.whole(ledger.now), "LIMIT", 0, ARGV[1])) do
+  local record = redis.call("HGET", outbox, token)
+  if record then
+    tokens[#tokens + 1] = token
+    pushes[2 * #tokens - 1], pushes[2 * #tokens] = later, token
+    reply[2 * #tokens], reply[2 * #tokens + 1] = token, record
+    bytes = bytes + #record
+    if bytes >= tonumber(ARGV[2]) then
+      break
+    end
+  else
+    redis.call("ZREM", dues, token)
+  end
+end
+
+if tokens[1] then
+  -- A claimed send can't be cancelled. This write comes first because a full Redis allows it, and then the next.
+  redis.call("ZREM", ledger.prefix .. "outbox:delayed", unpack(tokens))
+  redis.call("ZADD", dues, unpack(pushes))
+end
+
+local first = redis.call("ZRANGE", dues, 0, 0, "WITHSCORES")
+if first[2] then
+  reply[1] = math.max(0, tonumber(first[2]) - ledger.now)
+end
+return reply

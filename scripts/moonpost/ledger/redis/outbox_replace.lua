@@ -1,0 +1,11 @@
+-- Rewrites records that are still in the outbox, after a refused publish.
+-- ARGV: token, record, due for each.
+local ledger = ...
+
+for at = 1, #ARGV, 3 do
+  if redis.call("HEXISTS", ledger.prefix .. "outbox", ARGV[at]) == 1 then
+    redis.call("HSET", ledger.prefix .. "outbox", ARGV[at], ARGV[at + 1])
+    redis.call("ZADD", ledger.prefix .. "outbox:due", ledger.due(ARGV[at + 2]), ARGV[at])
+  end
+end
+return 1

@@ -1,0 +1,191 @@
+-- What every script of the ledger gets as its argument. These files run inside Redis, on its Lua 5.1.
+--
+-- KEYS[1] is the partition's prefix, and a key that never exists. A cluster that is moving the slot therefore
+-- redirects the script before it starts, and it never sees half of the keys.
+
+local call, prefix = redis.call, KEYS[1]
+local clock = call "TIME"
+
+local ledger = { prefix = prefix, now = clock[1] * 1000 + math.floor(clock[2] / 1000) }
+
+local NO_TOKEN = "----------------"
+
+-- The length of a claim's state while it is a first lease and nothing more.
+ledger.FRESH = 29
+
+---@param value number
+---@return string
+function ledger.whole(value)
+  return string.format("%d", value)
+end
+
+---@param due string Milliseconds from now, or Unix milliseconds from 1e12 up.
+---@return string
+function ledger.due(due)
+  local milliseconds = tonumber(due) or 0
+  return milliseconds >= 1e12 and due or ledger.whole(ledger.now + milliseconds)
+end
+
+---@param name string
+---@param amount number
+function ledger.count(name, amount)
+  if amount > 0 then
+    call("HINCRBY", prefix .. "totals", name, amount)
+  end
+end
+
+---Adds outbox records from ARGV: token, record, due. The token of a delayed send is longer than 16 bytes.
+---@param first integer
+---@param count integer
+---@return integer added
+function ledger.put(first, count)
+  if count == 0 then
+    return 0
+  end
+  local records, dues, times = {}, {}, {}
+  for index = 1, count do
+    local at = first + 3 * (index - 1)
+    local token, due = ARGV[at], ARGV[at + 2]
+    times[due] = times[due] or ledger.due(due)
+    records[2 * index - 1], records[2 * index] = token, ARGV[at + 1]
+    dues[2 * index - 1], dues[2 * index] = times[due], token
+  end
+  local added = call("HSET", prefix .. "outbox", unpack(records))
+  call("ZADD", prefix .. "outbox:due", unpack(dues))
+  for index = 1, count do
+    if #records[2 * index - 1] > 16 then
+      call("ZADD", prefix .. "outbox:delayed", 0, records[2 * index - 1])
+    end
+  end
+  return added
+end
+
+---@param consumer string
+---@param digests string[]
+---@return table<integer, true> done By index. A missing key means not done.
+function ledger.done(consumer, digests)
+  local done = {}
+  for _, slice in ipairs(call("ZRANGEBYSCORE", prefix .. "slices:" .. consumer, ledger.whole(ledger.now), "+inf")) do
+    local found = call("SMISMEMBER", prefix .. "done:" .. consumer .. ":" .. slice, unpack(digests))
+    for index = 1, #found do
+      if found[index] == 1 then
+        done[index] = true
+      end
+    end
+  end
+  return done
+end
+
+---A claim's state is a 16-byte token, the lease's end in 13 digits (zero once let go), and its history if any.
+---@param packed string|false
+---@return table
+function ledger.state(packed)
+  packed = packed or NO_TOKEN .. "0000000000000"
+  local round, attempts, lapses, due, final = string.match(packed, "^ (%d+) (%d+) (%d+) (%d+) (%d)$", ledger.FRESH + 1)
+  return {
+    token = string.sub(packed, 1, 16),
+    lease = tonumber(string.sub(packed, 17, ledger.FRESH)) or 0,
+    history = round ~= nil,
+    round = tonumber(round) or 0,
+    attempts = tonumber(attempts) or 0,
+    lapses = tonumber(lapses) or 0,
+    due = tonumber(due) or 0,
+    final = tonumber(final) or 0,
+  }
+end
+
+---Stores a state with its history, which tells the commit that there may be notes and a failure record.
+---@param consumer string
+---@param digest string
+---@param state table
+function ledger.save_state(consumer, digest, state)
+  local format = "%013d %d %d %d %d %d"
+  local rest = string.format(format, state.lease, state.round, state.attempts, state.lapses, state.due, state.final)
+  call("HSET", prefix .. "claims:" .. consumer, digest, (state.token or NO_TOKEN) .. rest)
+end
+
+---Moves a failure record between the indexes. Scores are unique microseconds, so that a score is a cursor.
+---@param key string
+---@param status string? Nil takes it out of all of them.
+---@param cause? string
+function ledger.set_status(key, status, cause)
+  local record = prefix .. "failure:" .. key
+  local old = call("HMGET", record, "status", "cause")
+  if old[1] then
+    call("ZREM", prefix .. "failures:" .. old[1], key)
+    call("ZREM", prefix .. "cause:" .. old[2], key)
+    if call("EXISTS", prefix .. "cause:" .. old[2]) == 0 then
+      call("SREM", prefix .. "causes", old[2])
+    end
+  end
+  if status then
+    local last = tonumber(call("HGET", prefix .. "totals", "score")) or 0
+    local score = ledger.whole(math.max(last + 1, clock[1] * 1000000 + clock[2]))
+    call("HSET", prefix .. "totals", "score", score)
+    call("HSET", record, "status", status, "cause", cause or old[2], "changed_at", ledger.whole(ledger.now))
+    call("ZADD", prefix .. "failures:" .. status, score, key)
+    if status == "failed" then
+      call("ZADD", prefix .. "cause:" .. cause, score, key)
+      call("SADD", prefix .. "causes", cause)
+    end
+  end
+end
+
+---Notes that a hook must be called for a record: "f" for `on_failed`, "r" for `on_recovered`.
+---@param key string
+---@param hook string
+function ledger.owe(key, hook)
+  local record = prefix .. "failure:" .. key
+  call("HSET", record, "owed", (call("HGET", record, "owed") or "") .. hook)
+  call("ZADD", prefix .. "failures:owed", "NX", ledger.whole(ledger.now), key)
+end
+
+---Writes a failure record anew.
+---@param key string
+---@param status string
+---@param cause string
+---@param id string
+---@param ... string Further fields and values.
+function ledger.store(key, status, cause, id, ...)
+  local record, now = prefix .. "failure:" .. key, ledger.whole(ledger.now)
+  call("HSET", record, "id", id, "failed_at", now, ...)
+  call("HSETNX", record, "first_failed_at", now)
+  call("ZADD", prefix .. "failures:ids", 0, id .. "\0" .. key)
+  ledger.set_status(key, status, cause)
+  if status == "failed" then
+    ledger.owe(key, "f")
+  end
+end
+
+---Turns a failure record to `success`, if there is an unresolved one.
+---@param key string
+function ledger.resolve(key)
+  local status = call("HGET", prefix .. "failure:" .. key, "status")
+  if status and status ~= "success" then
+    ledger.set_status(key, "success")
+    ledger.owe(key, "r")
+  end
+end
+
+---@param key string
+function ledger.remove(key)
+  local record = prefix .. "failure:" .. key
+  ledger.set_status(key, nil)
+  call("ZREM", prefix .. "failures:ids", (call("HGET", record, "id") or "") .. "\0" .. key)
+  call("ZREM", prefix .. "failures:owed", key)
+  call("UNLINK", record)
+end
+
+---@param digest string
+---@param expect string Consumers' names, one to a line.
+---@return boolean
+function ledger.receipted(digest, expect)
+  for name in string.gmatch(expect, "[^\n]+") do
+    if call("SISMEMBER", prefix .. "receipts:" .. digest, name) == 0 then
+      return false
+    end
+  end
+  return true
+end
+
+return ledger

@@ -1,0 +1,15 @@
+-- Announces a worker, forgets those that have fallen silent, and reads what operators have asked for.
+-- ARGV: worker id, its report (empty to leave), milliseconds that it lasts.
+-- Returns: the newest reload request, and the paused consumers.
+local ledger = ...
+local workers, seen = ledger.prefix .. "workers", ledger.prefix .. "workers:until"
+
+local gone = redis.call("ZRANGEBYSCORE", seen, "-inf", ledger.whole(ledger.now), "LIMIT", 0, 100)
+gone[#gone + 1] = ARGV[1]
+redis.call("HDEL", workers, unpack(gone))
+redis.call("ZREM", seen, unpack(gone))
+if ARGV[2] ~= "" then
+  redis.call("HSET", workers, ARGV[1], ARGV[2])
+  redis.call("ZADD", seen, ledger.due(ARGV[3]), ARGV[1])
+end
+return { redis.call("GET", ledger.prefix .. "reload"), redis.call("SMEMBERS", ledger.prefix .. "paused") }

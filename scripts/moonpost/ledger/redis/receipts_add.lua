@@ -1,0 +1,14 @@
+-- Stores receipts. One that completes a failed check turns its record to `success`.
+-- ARGV: milliseconds to keep them, then digest and consumer for each.
+local ledger = ...
+
+for at = 2, #ARGV, 2 do
+  local digest = ARGV[at]
+  redis.call("SADD", ledger.prefix .. "receipts:" .. digest, ARGV[at + 1])
+  redis.call("PEXPIRE", ledger.prefix .. "receipts:" .. digest, ARGV[1])
+  local expect = redis.call("HGET", ledger.prefix .. "failure:@check:" .. digest, "expect")
+  if expect and ledger.receipted(digest, expect) then
+    ledger.resolve("@check:" .. digest)
+  end
+end
+return 1

@@ -1,0 +1,6 @@
+-- Reads the reports of the live workers.
+local ledger = ...
+
+local ids =
+  redis.call("ZRANGEBYSCORE", ledger.prefix .. "workers:until", ledger.whole(ledger.now), "+inf", "LIMIT", 0, 2000)
+return ids[1] and redis.call("HMGET", ledger.prefix .. "workers", unpack(ids)) or {}

@@ -1,0 +1,21 @@
+-- `moonpost.log`. A line written while a message is handled names the message and its consumer.
+
+local guard = require "moonpost.guard"
+
+---@param level "debug"|"info"|"warn"|"error"
+---@return fun(message: any, fields?: table<string, any>)
+local function writer(level)
+  return function(message, fields)
+    local scope, all = guard.scope(), {}
+    local attempt = scope.attempt
+    if attempt then
+      all.id, all.consumer = attempt.delivery.name or attempt.delivery.id, attempt.intake.spec.name
+    end
+    for key, value in pairs(type(fields) == "table" and fields or { detail = fields }) do
+      all[key] = value
+    end
+    scope.worker.log:write(level, message, all)
+  end
+end
+
+return { debug = writer "debug", info = writer "info", warn = writer "warn", error = writer "error" }

@@ -1,0 +1,193 @@
+-- Turns what app.lua returns into an AppSpec: checks each key, then what the keys must agree on.
+
+local Topology = require "moonpost.topology"
+local amqp = require("moonpost.native").amqp
+local duration = require "moonpost.duration"
+local keys = require "moonpost.app.keys"
+local schema = require "moonpost.app.schema"
+local text = require "moonpost.text"
+
+local refuse, path_of = schema.refuse, schema.path
+
+local app = {}
+
+---@param subject string
+---@return string[]
+local function words_of(subject)
+  local words = {}
+  for word in (subject .. "."):gmatch "([^.]*)%." do
+    words[#words + 1] = word
+  end
+  return words
+end
+
+---Whether an exchange of this type sends a routing key to a binding.
+---@param kind string
+---@param pattern string
+---@param routing_key string
+---@return boolean
+function app.matches(kind, pattern, routing_key)
+  if kind ~= "topic" then
+    return kind == "fanout" or pattern == routing_key
+  end
+  local words, reached = routing_key == "" and {} or words_of(routing_key), { [0] = true }
+  for _, wanted in ipairs(pattern == "" and {} or words_of(pattern)) do
+    local further = { [0] = wanted == "#" and reached[0] }
+    for index, word in ipairs(words) do
+      if wanted == "#" then
+        further[index] = reached[index] or further[index - 1]
+      else
+        further[index] = reached[index - 1] and (wanted == "*" or wanted == word)
+      end
+    end
+    reached = further
+  end
+  return reached[#words] == true
+end
+
+---The app's own consumers that a route reaches.
+---@param spec moonpost.AppSpec
+---@param route moonpost.RouteSpec
+---@return moonpost.ConsumerSpec[]
+function app.audience(spec, route)
+  local exchange, found = spec.exchanges[route.exchange], {}
+  local kind = exchange and exchange.type or route.exchange:match "^amq%.(.*)$" or "direct"
+  for _, name in ipairs(text.keys(spec.consumers)) do
+    local consumer = spec.consumers[name]
+    local reached = route.exchange == "" and route.routing_key == consumer.queue
+    for _, pattern in ipairs(consumer.exchange == route.exchange and consumer.bind or {}) do
+      reached = reached or app.matches(kind, pattern, route.routing_key)
+    end
+    found[#found + 1] = reached and consumer or nil
+  end
+  return found
+end
+
+---@param spec moonpost.AppSpec
+---@param name string?
+local function use_exchange(spec, name)
+  if name and name ~= "" and not text.starts(name, "amq.") then
+    spec.exchanges[name] = spec.exchanges[name] or { type = "topic", declare = true }
+  end
+end
+
+---@param spec moonpost.AppSpec
+local function settle_consumers(spec)
+  local owners = {}
+  for _, purpose in ipairs(Topology.OWN_QUEUES) do
+    owners[Topology.queue(spec.name, purpose)] = "Moonpost itself"
+  end
+  for _, name in ipairs(text.keys(spec.consumers)) do
+    local consumer, path = spec.consumers[name], path_of("consumers", name)
+    if consumer.bind[1] and not consumer.exchange then
+      refuse(path .. ".exchange", 'missing, although there is a `bind` (try `exchange = "orders"`)')
+    elseif consumer.exchange and not consumer.bind[1] then
+      refuse(path .. ".bind", 'missing, so nothing would arrive (try `bind = "order.*"`, or "#" for everything)')
+    elseif not (consumer.exchange or consumer.queue) then
+      refuse(path, "needs `exchange` and `bind`, or a `queue`")
+    end
+    local encoded, reason = amqp.encode_table(consumer.arguments or {})
+    if not encoded then
+      refuse(path .. ".arguments", "%s", reason)
+    end
+    consumer.name, consumer.queue = name, consumer.queue or Topology.queue(spec.name, name)
+    consumer.queue_type = consumer.queue_type or spec.queue_type
+    consumer.prefetch = consumer.prefetch or 2 * consumer.concurrency
+    if owners[consumer.queue] then
+      refuse(path, "its queue %s is used by %s (choose another name)", consumer.queue, owners[consumer.queue])
+    end
+    owners[consumer.queue] = path
+    use_exchange(spec, consumer.exchange)
+  end
+end
+
+---@param spec moonpost.AppSpec
+---@param route moonpost.RouteSpec
+---@param path string
+local function settle_checks(spec, route, path)
+  local waits, span, audience = route.check_after or { 300, 600, 1200 }, 0, app.audience(spec, route)
+  if not waits[1] then
+    refuse(path .. ".check_after", 'must not be empty (try { "5m", "10m", "20m" })')
+  end
+  for _, seconds in ipairs(waits) do
+    span = span + seconds
+  end
+  local expect, own = route.expect or {}, {}
+  for _, consumer in ipairs(audience) do
+    own[consumer.name] = true
+    expect[#expect + 1] = not route.expect and spec.name .. "." .. consumer.name or nil
+    if span >= consumer.dedupe then
+      local message =
+        "the checks take %s, so a resend could come after consumers.%s has forgotten the message (raise its `dedupe`)"
+      refuse(path .. ".check_after", message, duration.format(span), consumer.name)
+    end
+  end
+  if not expect[1] then
+    refuse(path .. ".expect", 'no consumer is expected, so the checks would prove nothing (try { "app.consumer" })')
+  end
+  for index, name in ipairs(expect) do
+    if not name:find "^.+%..+$" then
+      refuse(
+        path_of(path .. ".expect", index),
+        '%s is not of the form "app.consumer" (try "%s.%s")',
+        text.quote(name),
+        own[name] and spec.name or "app",
+        name
+      )
+    end
+  end
+  route.check_after, route.expect, route.receipt_to = waits, expect, Topology.queue(spec.name, "receipts")
+  route.extras, spec.checked = { check = { after = waits, expect = expect } }, math.max(spec.checked or 0, span)
+end
+
+---@param spec moonpost.AppSpec
+local function settle_routes(spec)
+  for _, name in ipairs(text.keys(spec.routes)) do
+    local route, path = spec.routes[name], path_of("routes", name)
+    route.name, route.routing_key = name, route.routing_key or name
+    use_exchange(spec, route.exchange)
+    for _, key in ipairs(route.delivery == "outbox" and { "check_after", "expect", "resend" } or {}) do
+      if route[key] then
+        refuse(path_of(path, key), 'only applies to check delivery (add `delivery = "check"`)')
+      end
+    end
+    if route.delivery == "check" then
+      settle_checks(spec, route, path)
+    end
+  end
+end
+
+---@param spec moonpost.AppSpec
+local function settle_timers(spec)
+  for _, name in ipairs(text.keys(spec.timers)) do
+    local timer, path = spec.timers[name], path_of("timers", name)
+    timer.name = name
+    if (timer.every == nil) == (timer.cron == nil) then
+      refuse(path, 'needs either `every = "10s"` or `cron = "0 * * * *"`')
+    elseif timer.timezone and not timer.cron then
+      refuse(path .. ".timezone", "only applies to `cron`")
+    elseif timer.cron then
+      local schedule, reason = require("moonpost.cron").parse(timer.cron, timer.timezone)
+      timer.schedule = schedule or refuse(path .. ".cron", "%s", reason)
+    end
+  end
+end
+
+---Raises an error of code "invalid" that names the path.
+---@param given any
+---@return moonpost.AppSpec
+function app.settle(given)
+  if type(given) ~= "table" then
+    refuse("", 'it returned %s, not a table (end it with `return { name = "shop", ... }`)', text.quote(given))
+  end
+  local spec = keys(given, "") --[[@as moonpost.AppSpec]]
+  settle_consumers(spec)
+  settle_routes(spec)
+  settle_timers(spec)
+  for name, message_table in pairs(spec.tables) do
+    message_table.name = name
+  end
+  return spec
+end
+
+return app

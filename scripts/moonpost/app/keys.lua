@@ -1,0 +1,165 @@
+-- Every key of app.lua, with its check and its default; and what each becomes, with durations in seconds.
+
+local schema = require "moonpost.app.schema"
+
+local boolean, callable, duration = schema.of_type "boolean", schema.callable, schema.duration
+local integer, list, map, record, size = schema.integer, schema.list, schema.map, schema.record, schema.size
+
+local MIB = 1 << 20
+-- RabbitMQ's timers take 32 bits of milliseconds.
+local LONGEST_WAIT = "49d"
+local queue_type = schema.choice("quorum", "classic")
+
+---@class moonpost.RouteSpec
+---@field name string
+---@field exchange string
+---@field routing_key string
+---@field delivery "outbox"|"check"
+---@field retry number[]
+---@field check_after? number[]
+---@field expect? string[]
+---@field resend? function
+---@field trace boolean
+---@field extras? moonpost.Extras
+---@field receipt_to? string
+local route = record {
+  exchange = { schema.text(0, 255), required = '"orders"' },
+  routing_key = { schema.text(0, 255) },
+  delivery = { schema.choice("outbox", "check"), default = "outbox" },
+  retry = { list(duration "0s"), default = { "1s", "3s", "10s" } },
+  check_after = { list(duration("1ms", LONGEST_WAIT)) },
+  expect = { list(schema.text(1, 255), true) },
+  resend = { callable },
+  trace = { boolean, default = false },
+}
+
+---@class moonpost.ConsumerSpec
+---@field name string
+---@field handler function
+---@field exchange? string
+---@field bind string[]
+---@field queue string
+---@field queue_type "quorum"|"classic"
+---@field arguments? table
+---@field declare boolean
+---@field retry number[]
+---@field concurrency integer
+---@field prefetch integer
+---@field timeout number
+---@field lease number
+---@field dedupe number
+---@field crashes integer
+---@field id? function
+---@field rate? { limit: integer, per: number }
+---@field breaker? { failures: integer, cooldown: number }
+---@field trace boolean
+local consumer = record {
+  handler = { callable, required = 'require "handlers.name"' },
+  exchange = { schema.text(1, 255) },
+  bind = { list(schema.text(0, 255), true), default = {} },
+  queue = { schema.text(1, 230) },
+  queue_type = { queue_type },
+  arguments = { schema.of_type "table" },
+  declare = { boolean, default = true },
+  retry = { list(duration("0s", LONGEST_WAIT)), default = { "10s", "1m", "5m", "30m", "2h" } },
+  concurrency = { integer(1, 30000), default = 32 },
+  prefetch = { integer(1, 65535) },
+  timeout = { duration "1ms", default = "30s" },
+  lease = { duration "100ms", default = "15s" },
+  dedupe = { duration "1s", default = "24h" },
+  crashes = { integer(3, 1000), default = 5 },
+  id = { callable },
+  rate = { record { limit = { integer(1, 1000000), required = "10" }, per = { duration "1ms", default = "1s" } } },
+  breaker = {
+    record { failures = { integer(1, 1000000), default = 5 }, cooldown = { duration "1ms", default = "30s" } },
+  },
+  trace = { boolean, default = false },
+}
+
+---@class moonpost.TimerSpec
+---@field name string
+---@field handler function
+---@field every? number
+---@field cron? string
+---@field timezone? string
+---@field missed "once"|"skip"
+---@field timeout number
+---@field schedule? { next: fun(self: any, time: number): integer? }
+local timer = record {
+  handler = { callable, required = "function() ... end" },
+  every = { duration "10ms" },
+  cron = { schema.text(1, 1000) },
+  timezone = { schema.text(1, 100) },
+  missed = { schema.choice("once", "skip"), default = "once" },
+  timeout = { duration "1ms", default = "5m" },
+}
+
+---@class moonpost.TableSpec
+---@field name string
+---@field table string
+---@field keep number
+---@field poll number
+local message_table = record {
+  table = { schema.text(1, 127), default = "moonpost_messages" },
+  keep = { duration "1s", default = "7d" },
+  poll = { duration "10ms", default = "1s" },
+}
+
+---@class moonpost.ExchangeSpec
+---@field type string
+---@field declare boolean
+local exchange = record {
+  type = { schema.choice("topic", "direct", "fanout"), default = "topic" },
+  declare = { boolean, default = true },
+}
+
+---@class moonpost.Limits
+---@field body integer
+---@field id integer
+---@field nesting integer
+---@field memory integer
+---@field cpu number
+---@field outbox integer
+---@field unconfirmed integer
+local limits = record {
+  body = { size(1, 120 * MIB), default = "8MiB" },
+  id = { integer(36, 255), default = 255 },
+  nesting = { integer(2, 200), default = 64 },
+  memory = { size(8 * MIB, 1 << 46), default = "512MiB" },
+  cpu = { duration "10ms", default = "1s" },
+  outbox = { integer(1, 1 << 40), default = 1000000 },
+  unconfirmed = { size(1, 1 << 40), default = "16MiB" },
+}
+
+---@class moonpost.AppSpec
+---@field name string
+---@field routes table<string, moonpost.RouteSpec>
+---@field consumers table<string, moonpost.ConsumerSpec>
+---@field timers table<string, moonpost.TimerSpec>
+---@field tables table<string, moonpost.TableSpec>
+---@field exchanges table<string, moonpost.ExchangeSpec> All that the app uses, except the broker's own.
+---@field on_failed? function
+---@field on_recovered? function
+---@field queue_type "quorum"|"classic"
+---@field partitions integer
+---@field server_timeout number
+---@field shutdown number
+---@field keep_recovered number
+---@field limits moonpost.Limits
+---@field checked? number The longest run of checks, if any route has check delivery.
+return record {
+  name = { schema.name, required = '"shop"' },
+  routes = { map(schema.text(1, 200), route), default = {} },
+  consumers = { map(schema.name, consumer), default = {} },
+  timers = { map(schema.name, timer), default = {} },
+  tables = { map(schema.name, message_table), default = {} },
+  exchanges = { map(schema.text(1, 255), exchange), default = {} },
+  on_failed = { callable },
+  on_recovered = { callable },
+  queue_type = { queue_type, default = "quorum" },
+  partitions = { integer(1, 1024), default = 1 },
+  server_timeout = { duration "10ms", default = "30s" },
+  shutdown = { duration "0s", default = "25s" },
+  keep_recovered = { duration "1s", default = "7d" },
+  limits = { limits, default = {} },
+}

@@ -1,0 +1,90 @@
+-- Hot reload: loads a new generation beside the running one, and swaps only if everything about it is in order.
+
+local Generation = require "moonpost.generation"
+local Signal = require "moonpost.signal"
+local Topology = require "moonpost.topology"
+local errors = require "moonpost.errors"
+local native = require "moonpost.native"
+
+local FIXED = {
+  name = "it names the queues and the Redis keys",
+  partitions = "it decides where each record is stored",
+  queue_type = "a queue cannot change its type",
+}
+
+---@type table<moonpost.Worker, moonpost.Signal>
+local under_way = setmetatable({}, { __mode = "k" })
+
+local reload = {}
+
+---@param old moonpost.AppSpec
+---@param new moonpost.AppSpec
+---@return moonpost.Declaration[] plan What the new app declares, and the old one did not.
+local function additions(old, new)
+  local known, plan = {}, {}
+  for _, declaration in ipairs(Topology.plan(old)) do
+    known[declaration.title] = native.amqp.encode_table(declaration.fields)
+  end
+  for _, declaration in ipairs(Topology.plan(new)) do
+    plan[#plan + 1] = known[declaration.title] ~= native.amqp.encode_table(declaration.fields) and declaration or nil
+  end
+  return plan
+end
+
+---@param worker moonpost.Worker
+---@param test? boolean
+---@return true?
+---@return moonpost.Error?
+local function attempt(worker, test)
+  local generation, err = Generation.load(worker, worker.options.app, worker.generation.number + 1)
+  if not generation then
+    return nil, err
+  end
+  local old, new = worker.app, generation.app
+  for _, key in ipairs { "name", "partitions", "queue_type" } do
+    if old[key] ~= new[key] then
+      return nil, errors.new("invalid", ("app.lua: %s cannot change in a reload, since %s"):format(key, FIXED[key]))
+    end
+  end
+  if test then
+    err = require("moonpost.specs").run(worker, generation.folder)
+    if err then
+      return nil, err
+    end
+  end
+  -- While the broker is away there is nobody to ask; the topology is declared when it is back.
+  local _, refusal = worker.topology:apply(additions(old, new), true)
+  if refusal and refusal.code ~= "unavailable" then
+    return nil, refusal
+  elseif worker.stopping then
+    return nil, errors.new("cancelled", "the worker is stopping")
+  end
+  worker:adopt(generation)
+  worker.topology:drop(Topology.leftovers(old, new))
+  return true
+end
+
+---Reloads a worker's app, after any reload that is under way.
+---@param worker moonpost.Worker
+---@param test? boolean Run the app's specs first.
+---@return true?
+---@return moonpost.Error? err Why the old generation stays.
+function reload.run(worker, test)
+  while under_way[worker] do
+    under_way[worker]:wait()
+  end
+  local done = Signal.new()
+  under_way[worker] = done
+  local ok, err = attempt(worker, test)
+  under_way[worker] = nil
+  done:notify_all()
+  if err then
+    worker.log:error("reload refused: " .. err.message, { generation = worker.generation.number })
+  else
+    worker.log:info("reloaded", { generation = worker.generation.number })
+    worker.presence:refresh()
+  end
+  return ok, err
+end
+
+return reload

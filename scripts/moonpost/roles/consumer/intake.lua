@@ -1,0 +1,316 @@
+-- One consumer's deliveries in this process: takes them from its queue, and starts as many as may run.
+
+local Claims = require "moonpost.ledger.claims"
+local Gate = require "moonpost.roles.consumer.gate"
+local ReceiptSender = require "moonpost.roles.consumer.receipts"
+local Subscription = require "moonpost.clients.amqp.subscription"
+local consumer = require "moonpost.roles.consumer"
+local duration = require "moonpost.duration"
+local errors = require "moonpost.errors"
+local guard = require "moonpost.guard"
+
+---@class moonpost.Intake
+---@field worker moonpost.Worker
+---@field spec moonpost.ConsumerSpec
+---@field generation moonpost.Generation
+---@field claims moonpost.Claims
+---@field gate moonpost.Gate
+---@field receipts moonpost.ReceiptSender
+---@field tally moonpost.Tally
+---@field running integer Deliveries that hold one of the `concurrency` slots.
+---@field active integer Deliveries that have a task, which includes those that are being passed on.
+---@field aborted? boolean
+---@field private group moonpost.Consumers
+---@field private subscription moonpost.Subscription
+---@field private line table<integer, moonpost.Delivery>
+---@field private head integer
+---@field private tail integer
+---@field private attempts table<moonpost.Delivery, moonpost.Attempt>
+---@field private paused boolean
+---@field private suspension? moonpost.Timer
+---@field private stopped? boolean
+local Intake = {}
+Intake.__index = Intake
+
+---@param group moonpost.Consumers
+---@param worker moonpost.Worker
+---@param spec moonpost.ConsumerSpec
+---@param paused boolean
+---@return moonpost.Intake
+function Intake.new(group, worker, spec, paused)
+  local self = setmetatable({
+    group = group,
+    worker = worker,
+    spec = spec,
+    generation = worker.generation,
+    claims = Claims.new(worker.ledger, spec),
+    receipts = ReceiptSender.new(worker, spec.name),
+    tally = group:tally(spec.name),
+    paused = paused,
+    running = 0,
+    active = 0,
+    line = {},
+    head = 1,
+    tail = 0,
+    attempts = {},
+  }, Intake)
+  self.gate = Gate.new(self)
+  local function on_deliver(channel, tag, redelivered, exchange, routing_key, properties, body)
+    -- The nils make room for what the consumer adds, which spares the table a rehash.
+    self:push {
+      channel = channel,
+      tag = tag,
+      redelivered = redelivered,
+      exchange = exchange,
+      routing_key = routing_key,
+      properties = properties,
+      body = body,
+      id = nil,
+      digest = nil,
+    }
+  end
+  self.subscription = Subscription.new(worker, spec.queue, spec.prefetch, on_deliver, not paused)
+  return self
+end
+
+---@private
+---@return boolean
+function Intake:taking()
+  return not (self.paused or self.stopped or self.suspension)
+end
+
+---@private
+---@param delivery moonpost.Delivery
+function Intake:push(delivery)
+  if not self:taking() then
+    return delivery.channel:nack(delivery.tag, true)
+  end
+  self.tail = self.tail + 1
+  self.line[self.tail] = delivery
+  self:pump()
+end
+
+---@return integer count How many deliveries could start now.
+function Intake:startable()
+  local room, waiting = self.spec.concurrency - self.running, self.tail - self.head + 1
+  return room < waiting and room or waiting
+end
+
+---@private
+---@param delivery moonpost.Delivery
+function Intake:work(delivery)
+  local again
+  if delivery.alone or self.group.solos > 0 then
+    self.group:await_turn(delivery)
+  end
+  self.group.running, delivery.slot = self.group.running + 1, "running"
+  if not delivery.channel.closed and self:taking() then
+    again = consumer.process(self, delivery)
+  else
+    delivery.channel:nack(delivery.tag, true)
+  end
+  self:release(delivery)
+  if delivery.probe then
+    self.gate:feed(delivery, "n")
+  end
+  self.active = self.active - 1
+  if again then
+    self.worker.loop:after(again, function()
+      self:push(delivery)
+    end)
+  end
+  if self.stopped and self.active == 0 then
+    self.subscription:close()
+  end
+end
+
+---@param count integer
+---@param probe? boolean
+function Intake:start(count, probe)
+  local line, loop = self.line, self.worker.loop
+  while count > 0 and self.head <= self.tail do
+    local delivery = line[self.head]
+    line[self.head], self.head = nil, self.head + 1
+    if not delivery.channel.closed then
+      count, self.running, self.active, delivery.probe = count - 1, self.running + 1, self.active + 1, probe or nil
+      loop:spawn(self.work, self, delivery)
+    end
+  end
+  if self.head > self.tail then
+    self.head, self.tail = 1, 0
+  end
+end
+
+function Intake:pump()
+  local count, spec = self:startable(), self.spec
+  if count > 0 and (spec.rate or spec.breaker) then
+    self.gate:open()
+  elseif count > 0 then
+    self:start(count)
+  end
+end
+
+---Frees a delivery's slot. What is left to do for it runs none of the user's code.
+---@param delivery moonpost.Delivery
+function Intake:release(delivery)
+  if delivery.slot then
+    delivery.slot, self.running = nil, self.running - 1
+    self.group:leave(delivery)
+    self:pump()
+  end
+end
+
+---Waits while the broker blocks publishers, since an attempt that needs them would only fail again.
+---@param delivery moonpost.Delivery
+function Intake:outlast_block(delivery)
+  local link = self.worker.publisher.link
+  while link.trouble and self:taking() and not delivery.channel.closed do
+    link.changed:wait(1, true)
+  end
+end
+
+---@private
+function Intake:review()
+  local taking = self:taking()
+  self.subscription:want(taking, self.spec.prefetch)
+  while not taking and self.head <= self.tail do
+    local delivery = self.line[self.head]
+    self.line[self.head], self.head = nil, self.head + 1
+    delivery.channel:nack(delivery.tag, true)
+  end
+  self:pump()
+end
+
+---Takes up a new generation. Attempts that are running end on their own.
+---@param spec moonpost.ConsumerSpec
+function Intake:apply(spec)
+  self.spec, self.claims.spec, self.generation = spec, spec, self.worker.generation
+  if self.suspension and not spec.breaker then
+    self.suspension = self.suspension:cancel()
+  end
+  self.gate:review()
+  self:review()
+end
+
+---@param paused boolean
+---@return boolean changed
+function Intake:pause(paused)
+  local changed = self.paused ~= paused
+  self.paused = paused
+  if changed then
+    self:review()
+  end
+  return changed
+end
+
+---Takes no deliveries for a while.
+---@param seconds number
+function Intake:suspend(seconds)
+  if not self.suspension then
+    self.suspension = self.worker.loop:after(seconds, function()
+      self.suspension = nil
+      self:review()
+    end)
+    self:review()
+  end
+end
+
+---@return "paused"|"breaker"|"rate"|nil
+function Intake:waiting()
+  return self.paused and "paused" or self.gate.waiting
+end
+
+---@return boolean
+---@return moonpost.Error?
+function Intake:ready()
+  return self.subscription:ready()
+end
+
+function Intake:stop()
+  self.stopped = true
+  self:review()
+  if self.active == 0 then
+    self.subscription:close()
+  end
+end
+
+function Intake:abort()
+  self.aborted = true
+  local attempts = {}
+  for _, attempt in pairs(self.attempts) do
+    attempts[#attempts + 1] = attempt
+  end
+  table.sort(attempts, function(a, b)
+    return a.delivery.digest < b.delivery.digest
+  end)
+  for _, attempt in ipairs(attempts) do
+    guard.stop(attempt, errors.new("interrupted", "the worker is stopping"))
+  end
+end
+
+---@param level "debug"|"info"|"warn"|"error"
+---@param message string
+---@param delivery moonpost.Delivery
+---@param fields? table
+function Intake:log(level, message, delivery, fields)
+  fields = fields or {}
+  fields.id, fields.consumer = delivery.name or delivery.id, self.spec.name
+  self.worker.log:write(level, message, fields)
+end
+
+---@param event string
+---@param delivery moonpost.Delivery
+---@param detail? string
+function Intake:trace(event, delivery, detail)
+  if self.spec.trace then
+    local worker = self.worker
+    worker.timeline:add(
+      delivery.name or delivery.id,
+      { event = event, consumer = self.spec.name, detail = detail, worker = worker.id }
+    )
+  end
+end
+
+---@param delivery moonpost.Delivery
+---@param attempt moonpost.Attempt
+function Intake:started(delivery, attempt)
+  self.attempts[delivery] = attempt
+  if self.spec.trace then
+    self:trace("started", delivery, "attempt " .. attempt.number)
+  end
+end
+
+---@param delivery moonpost.Delivery
+---@param seconds number
+function Intake:ended(delivery, seconds)
+  self.attempts[delivery] = nil
+  self.tally:time(seconds)
+end
+
+local WORDS = { retried = "attempt failed: ", failed = "failed for good: ", excused = "attempt not counted: " }
+
+---@param outcome "done"|"duplicate"|"retried"|"failed"|"excused"
+---@param delivery moonpost.Delivery
+---@param attempt? moonpost.Attempt
+---@param failure? moonpost.AttemptFailure
+function Intake:count(outcome, delivery, attempt, failure)
+  local outcomes = self.tally.outcomes
+  outcomes[outcome] = outcomes[outcome] + 1
+  self:trace(outcome, delivery, failure and failure.text)
+  if failure then
+    self:log(outcome == "failed" and "error" or "warn", WORDS[outcome] .. failure.text, delivery, {
+      attempt = attempt and attempt.number,
+      retry_in = outcome == "retried" and duration.format(failure.wait) or nil,
+      stack = failure.trace[2] and table.concat(failure.trace, " < "),
+    })
+  elseif self.worker.log.verbose then
+    self:log(
+      "debug",
+      outcome == "done" and "done" or "dropped as a duplicate",
+      delivery,
+      { attempt = attempt and attempt.number }
+    )
+  end
+end
+
+return Intake

@@ -1,0 +1,193 @@
+-- The `msg` that a handler gets.
+
+local commands = require "moonpost.clients.redis.commands"
+local content = require "moonpost.content"
+local duration = require "moonpost.duration"
+local errors = require "moonpost.errors"
+local guard = require "moonpost.guard"
+local blame = require "moonpost.blame"
+local native = require "moonpost.native"
+local outgoing = require "moonpost.outgoing"
+local steps = require "moonpost.roles.consumer.steps"
+local wire = require "moonpost.wire"
+
+-- These bound the work of the commit's script.
+local MAX_STAGED, MAX_WORDS, MAX_STAGED_BYTES = 1000, 4000, 64 * 1024 * 1024
+
+local ATTEMPT = {}
+
+---@class moonpost.Staged
+---@field sends moonpost.Envelope[]
+---@field writes string[][]
+---@field bytes integer
+
+---@class moonpost.Message
+---@field id string The same on every attempt.
+---@field routing_key string The original one, on retries too.
+---@field attempt integer Starts at 1, and again after a replay.
+---@field body string The exact bytes.
+---@field data any The JSON in the body, decoded on first use. A body that won't decode rejects the message.
+---@field headers table<string, any>
+---@field properties moonpost.Properties
+local Message = {}
+
+---@param self any
+---@param method string
+---@return moonpost.Attempt
+local function attempt_of(self, method)
+  local attempt = type(self) == "table" and rawget(self, ATTEMPT)
+  if not attempt then
+    errors.raise("invalid", "write msg:%s(...), with a colon", method)
+  elseif attempt.ended then
+    errors.raise("invalid", "msg:%s works only while the message's handler runs", method)
+  end
+  return attempt
+end
+
+---Ends the attempt, from its handler or from a task that the handler started.
+---@param attempt moonpost.Attempt
+---@param reason moonpost.Error
+local function stop(attempt, reason)
+  guard.stop(attempt, reason)
+  guard.stop(guard.scope(), reason)
+end
+
+---@param attempt moonpost.Attempt
+---@param method string
+---@param bytes integer
+---@return moonpost.Staged
+local function stage(attempt, method, bytes)
+  local staged = attempt.staged or { sends = {}, writes = {}, bytes = 0 }
+  if guard.scope().step_key then
+    errors.raise(
+      "invalid",
+      "msg:%s cannot be called inside a step, which a retry would skip: call it after the step",
+      method
+    )
+  elseif #staged.sends + #staged.writes >= MAX_STAGED or staged.bytes + bytes > MAX_STAGED_BYTES then
+    errors.raise("limit", "one attempt can stage at most %d writes and sends, of 64 MiB in all", MAX_STAGED)
+  end
+  attempt.staged, staged.bytes = staged, staged.bytes + bytes
+  return staged
+end
+
+---Stages a Redis command, which runs with the commit and only then.
+---@param ... string|number The command and its arguments. Keys are literal.
+function Message:write(...)
+  local attempt, words, bytes = attempt_of(self, "write"), commands.words(...), 0
+  if attempt.worker.ledger.redis.nodes.cluster then
+    errors.raise(
+      "invalid",
+      "msg:write cannot commit with the done mark on Redis Cluster: use moonpost.redis.call in a step"
+    )
+  elseif #words > MAX_WORDS then
+    errors.raise("limit", "a staged write can have at most %d arguments", MAX_WORDS)
+  end
+  for _, word in ipairs(words) do
+    bytes = bytes + #word + 16
+  end
+  table.insert(stage(attempt, "write", bytes).writes, words)
+end
+
+---Stages a message, which is sent with the commit and only then.
+---@param route string
+---@param data any
+---@param options? moonpost.SendOptions
+---@return string id
+function Message:send(route, data, options)
+  local attempt = attempt_of(self, "send")
+  local worker = attempt.worker
+  local envelope = outgoing.envelope(worker, attempt.generation.app, route, data, options, attempt.traceparent)
+  if options and options.wait then
+    errors.raise("invalid", "msg:send cannot wait, since nothing is sent before the commit")
+  end
+  envelope.partition = worker.ledger:partition(attempt.delivery.digest)
+  worker.producer.outbox:address(envelope, envelope.due ~= nil)
+  table.insert(stage(attempt, "send", #envelope.body + #envelope.properties).sends, envelope)
+  return envelope.id
+end
+
+---Ends the attempt, even under `pcall`, and sends the message to the failed store.
+---@param reason? any
+function Message:reject(reason)
+  local words = reason == nil and "rejected" or "rejected: " .. blame.describe(reason)
+  stop(attempt_of(self, "reject"), errors.new("rejected", words, { permanent = true }))
+end
+
+---Ends the attempt, even under `pcall`. It counts as a failed one, and the next comes after this wait.
+---@param after moonpost.Duration
+---@param reason? any
+function Message:retry(after, reason)
+  local attempt, seconds, defect = attempt_of(self, "retry"), duration.parse(after)
+  if not seconds then
+    errors.raise("invalid", "msg:retry: %s", defect)
+  end
+  local words = reason == nil and "the handler asked for a retry" or blame.describe(reason)
+  stop(attempt, errors.new("retry", words, { retry_after = seconds }))
+end
+
+---Runs `fn` until it has succeeded once; later attempts get its result without running it.
+---@generic T
+---@param name string
+---@param fn fun(idempotency_key: string): T, any
+---@param options? { once?: boolean } With `once`, an unknown outcome stops the message instead of repeating the step.
+---@return T result As it comes back from JSON.
+function Message:step(name, fn, options)
+  return steps.run(attempt_of(self, "step"), name, fn, options, stop)
+end
+
+---@type table<string, fun(self: moonpost.Message, attempt: moonpost.Attempt): any>
+local LAZY = {}
+
+function LAZY.properties(_, attempt)
+  local delivery = attempt.delivery
+  -- Each attempt gets a table of its own, since a handler may change it.
+  local decoded = delivery.decoded or native.amqp.decode_properties(delivery.properties, false, 255)
+  delivery.decoded = nil
+  return wire.visible(decoded)
+end
+
+function LAZY.headers(self)
+  return self.properties.headers
+end
+
+function LAZY.data(_, attempt)
+  local delivery = attempt.delivery
+  local data, reason = content.decode(delivery.body, delivery.properties, attempt.generation.app.limits)
+  if reason then
+    local err = errors.new("rejected", "rejected: " .. reason, { permanent = true })
+    if attempt.task then
+      stop(attempt, err)
+    end
+    error(err, 0)
+  end
+  return data
+end
+
+local META = {
+  __name = "moonpost.Message",
+  __index = function(self, key)
+    local lazy = LAZY[key]
+    if not lazy then
+      return key ~= "new" and Message[key] or nil
+    end
+    local value = lazy(self, self[ATTEMPT])
+    self[key] = value
+    return value
+  end,
+}
+
+---@param attempt moonpost.Attempt
+---@return moonpost.Message
+function Message.new(attempt)
+  local delivery = attempt.delivery
+  return setmetatable({
+    id = delivery.name or delivery.id,
+    routing_key = delivery.routing_key,
+    attempt = attempt.number,
+    body = delivery.body,
+    [ATTEMPT] = attempt,
+  }, META)
+end
+
+return Message

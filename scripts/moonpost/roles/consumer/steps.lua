@@ -1,0 +1,160 @@
+-- Durable steps: a step that has finished is not run again, and a once step is not run when it may have happened.
+
+local Batch = require "moonpost.batch"
+local blame = require "moonpost.blame"
+local errors = require "moonpost.errors"
+local guard = require "moonpost.guard"
+local native = require "moonpost.native"
+local outage = require "moonpost.api.outage"
+local schema = require "moonpost.app.schema"
+local task = require "moonpost.task"
+local text = require "moonpost.text"
+
+local json = native.json
+local MAX_STEPS, MAX_RESULT = 100, 64 * 1024
+local check_name, check_options = schema.text(1, 100), schema.record { once = { schema.of_type "boolean" } }
+
+---@class moonpost.Steps
+---@field used table<string, true>
+---@field count integer
+---@field records moonpost.Batch Runs in a task of its own, so that a record is completed even if the handler is stopped.
+---@field open table<string, "starting"|"running"> The once steps whose start is recorded.
+---@field doubt? string A once step whose outcome is unknown.
+
+local steps = {}
+
+---@param attempt moonpost.Attempt
+---@return moonpost.Steps
+local function steps_of(attempt)
+  attempt.steps = attempt.steps
+    or {
+      used = {},
+      count = 0,
+      open = {},
+      records = Batch.new(attempt.worker.loop, function(entries)
+        for _, entry in ipairs(entries) do
+          task.wake(entry, entry[1] and attempt.intake.claims:step(attempt.delivery, table.unpack(entry)))
+        end
+      end),
+    }
+  return attempt.steps
+end
+
+---@param attempt moonpost.Attempt
+---@param action "start"|"clear"|"finish"
+---@param name string
+---@param result? string
+---@return any reply
+local function record(attempt, action, name, result)
+  local _ <close> = outage.watch(attempt, attempt.worker.ledger.redis.link)
+  return (steps_of(attempt).records:call { action, name, result })
+end
+
+---@param encoded string
+---@return any
+local function result_of(encoded)
+  local result = json.decode(encoded, 255)
+  if result ~= json.null then
+    return result
+  end
+end
+
+---@param attempt moonpost.Attempt
+---@param name string
+---@return string key Shaped like a UUID, which some services insist on.
+local function idempotency_key(attempt, name)
+  local parts = string.pack("s1s1", attempt.worker.app.name, attempt.intake.spec.name)
+    .. attempt.delivery.digest
+    .. name
+  local digits = native.hex(native.digest(parts) .. native.digest(parts .. "+"))
+  return ("%s-%s-4%s-8%s-%s"):format(digits:match "^(........)(....)(...)(...)(............)")
+end
+
+---@param attempt moonpost.Attempt
+---@param name string
+---@param stop fun(attempt: moonpost.Attempt, reason: moonpost.Error)
+local function start_once(attempt, name, stop)
+  local delivery = attempt.delivery
+  if delivery.anonymous and not delivery.name then
+    -- After a crash it would come back as a stranger, and the step would run again.
+    stop(attempt, errors.new("anonymous", "the message is given an id before its once step"))
+  end
+  steps_of(attempt).open[name] = "starting"
+  if record(attempt, "start", name) ~= 1 then
+    stop(attempt, errors.new("interrupted", "its lease has passed to another worker"))
+  end
+  steps_of(attempt).open[name] = "running"
+end
+
+---@param attempt moonpost.Attempt
+---@param name string
+---@param fn function
+---@param options any
+---@param stop fun(attempt: moonpost.Attempt, reason: moonpost.Error)
+---@return any result
+function steps.run(attempt, name, fn, options, stop)
+  task.waitable()
+  local scope, state = guard.scope(), steps_of(attempt)
+  check_name(name, "msg:step: the name")
+  schema.callable(fn, "msg:step: the second argument")
+  local once = check_options(options or {}, "msg:step: options").once
+  if state.used[name] then
+    errors.raise("invalid", "step %s is used twice in one attempt (give each step a name of its own)", text.quote(name))
+  elseif state.count >= MAX_STEPS then
+    errors.raise("limit", "a handler can have at most %d steps", MAX_STEPS)
+  end
+  state.used[name], state.count = true, state.count + 1
+  local earlier = attempt.history and attempt.history.steps[name]
+  if earlier then
+    return result_of(earlier)
+  elseif once then
+    start_once(attempt, name, stop)
+  end
+
+  local outer_key, key = scope.step_key, idempotency_key(attempt, name)
+  scope.step_key, scope.uncertain = key, nil
+  attempt.intake:trace("step", attempt.delivery, name)
+  local ok, result, err = xpcall(fn, blame.keep, key)
+  scope.step_key = outer_key
+  local encoded, reason = "null", nil ---@type string?, string?
+  if not ok or result == false or (result == nil and err ~= nil) then
+    local value = not ok and result or err == nil and ("step %s returned false"):format(text.quote(name)) or err
+    if once and (scope.uncertain or (errors.is(value) and value.uncertain)) then
+      stop(attempt, errors.new("uncertain", blame.describe(value)))
+    elseif once then
+      state.open[name] = "starting"
+    end
+    error(value, 0)
+  elseif result ~= nil then
+    encoded, reason = json.encode(result, attempt.generation.app.limits.nesting)
+    reason = reason or (#encoded > MAX_RESULT and "it is larger than 64 KiB" or nil)
+  end
+
+  -- The step has happened, so it is recorded even if its result cannot be.
+  state.open[name] = nil
+  local stored = record(attempt, "finish", name, reason and "null" or encoded)
+  if reason then
+    local message = "the result of step %s cannot be kept as JSON: %s"
+    stop(attempt, errors.new("invalid", message:format(text.quote(name), reason), { permanent = true }))
+  end
+  return result_of(stored)
+end
+
+---After the handler has ended: withdraws the start of each once step that surely did not happen, notes one that may
+---have, and waits until the ledger has all the records.
+---@param attempt moonpost.Attempt
+function steps.finish(attempt)
+  local state = steps_of(attempt)
+  for _, name in ipairs(text.keys(state.open)) do
+    if state.open[name] == "running" then
+      state.doubt = name
+    else
+      state.records:add { "clear", name }
+    end
+  end
+  if state.records.running then
+    state.records:call {}
+  end
+end
+
+return steps

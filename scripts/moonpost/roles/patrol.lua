@@ -1,0 +1,70 @@
+-- Repeats a look at something in Redis that falls due: on time where the time is known, and each second in case
+-- another process has added to it.
+
+local Signal = require "moonpost.signal"
+
+local POLL_SECONDS = 1
+
+---@class moonpost.Patrol
+---@field looking boolean
+---@field private loop moonpost.Loop
+---@field private wanted moonpost.Signal
+---@field private alarm? moonpost.Timer
+---@field private rung? boolean
+---@field private stopped? boolean
+local Patrol = {}
+Patrol.__index = Patrol
+
+---@param loop moonpost.Loop
+---@param look fun(): number? Returns the seconds until the next thing is due, if it knows.
+---@return moonpost.Patrol
+function Patrol.start(loop, look)
+  local self = setmetatable({ loop = loop, wanted = Signal.new(), looking = false }, Patrol)
+  loop:spawn(function()
+    while not self.stopped do
+      self:disarm()
+      self.rung, self.looking = false, true
+      local next_due = look()
+      self.looking = false
+      if next_due then
+        self:expect(next_due)
+      end
+      if not (self.rung or self.stopped) then
+        self.wanted:wait(POLL_SECONDS, true)
+      end
+    end
+    self:disarm()
+  end)
+  return self
+end
+
+---@private
+function Patrol:disarm()
+  if self.alarm then
+    self.alarm:cancel()
+    self.alarm = nil
+  end
+end
+
+---@private
+function Patrol:ring()
+  self.rung, self.alarm = true, nil
+  self.wanted:notify()
+end
+
+---Makes sure of a look after this long.
+---@param seconds number
+function Patrol:expect(seconds)
+  if not (self.stopped or (self.alarm and self.alarm.at <= self.loop.now() + seconds)) then
+    self:disarm()
+    -- Redis counts whole milliseconds, so a look within the same one would find nothing yet.
+    self.alarm = self.loop:after(seconds > 0 and seconds + 0.001 or 0, self.ring, self)
+  end
+end
+
+function Patrol:stop()
+  self.stopped = true
+  self.wanted:notify()
+end
+
+return Patrol

@@ -8,10 +8,22 @@ local text = require "moonpost.text"
 ---What a module in this folder returns. A command fails by raising a moonpost.Error; code "usage" gives status 2.
 ---@class moonpost.Command
 ---@field define? fun(parser: any) Adds to its argparse parser. Without it, `run` gets the words unparsed.
+---@field prepare? fun(words: string[]): string[] Rewrites the words before they are parsed.
 ---@field run fun(loop: moonpost.Loop, args: table): integer?
 
 ---Each is the module `moonpost.cli.<name>`, loaded only when it is used.
 local COMMANDS = {
+  { "dev", "Run a worker that reloads on save, on private servers if no URLs are set" },
+  { "run", "Run a worker" },
+  { "send", "Send a message, or one for each line of standard input" },
+  { "exec", "Run a Lua script with the whole API" },
+  { "status", "Show the queues, the outbox, the failures and the workers" },
+  { "failed", "List, show, replay or discard failed messages" },
+  { "reload", "Make every worker load the app again" },
+  { "pause", "Stop consumers from starting messages, on every worker" },
+  { "resume", "Let paused consumers go on" },
+  { "validate", "Check app.lua and what it requires" },
+  { "declare", "Create the app's exchanges, queues and bindings" },
   { "test", "Run the app's specs with busted" },
 }
 
@@ -75,7 +87,7 @@ local function dispatch(loop, words)
   if not parser then
     return command.run(loop, rest)
   end
-  local parsed, args = parser:pparse(rest)
+  local parsed, args = parser:pparse(command.prepare and command.prepare(rest) or rest)
   if not parsed then
     errors.raise("usage", "%s (see `moonpost %s --help`)", args, name)
   end

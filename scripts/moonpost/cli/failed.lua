@@ -1,0 +1,205 @@
+-- `moonpost failed`: list, show, replay and discard the records of the failed store.
+
+local Crew = require "moonpost.crew"
+local Failures = require "moonpost.ledger.failures"
+local common = require "moonpost.cli.common"
+local duration = require "moonpost.duration"
+local errors = require "moonpost.errors"
+local json = require("moonpost.native").json
+local output = require "moonpost.cli.output"
+local text = require "moonpost.text"
+local triage = require "moonpost.triage"
+
+local AT_ONCE, TABLE_ROWS, SHOWN_BODY = 200, 100, 4000
+
+local failed = {}
+
+---@param parser any
+function failed.define(parser)
+  parser:argument("action", "What to do."):choices { "list", "show", "replay", "discard" }
+  parser:argument("ids", "Messages' ids. `replay` and `discard` need some, or --all."):args("*"):argname "ID"
+  common.define(parser)
+  parser:flag("--all", "Every record that the filters match.")
+  parser:option("--status", "With --all, replay and discard take `failed` ones by default."):choices(Failures.STATUSES)
+  parser:option("--consumer", "Only this consumer's, or this route's."):argname "NAME"
+  parser:option("--error", "Only those whose error holds this text."):argname "TEXT"
+  parser
+    :option("--since", "Only those that failed within this time, as in 2h, or since a local date and time.")
+    :argname "WHEN"
+  parser:option("--limit", "At most this many, newest first."):argname "N"
+  parser:flag("--dry-run", "Say what would be done, and do nothing.")
+  parser:mutex(
+    parser:flag("--happened", "Replay: take an uncertain step as done."),
+    parser:flag("--rerun", "Replay: run an uncertain step again.")
+  )
+end
+
+---@param written string
+---@param now number
+---@return number since
+local function since_of(written, now)
+  local seconds = duration.parse(written)
+  local year, month, day, rest = written:match "^(%d%d%d%d)%-(%d%d)%-(%d%d)(.*)$"
+  local hour, minute, second = (rest == "" and "T00:00" or rest or ""):match "^[T ](%d%d):(%d%d):?(%d?%d?)$"
+  if not (seconds or hour) then
+    errors.raise(
+      "usage",
+      '--since takes a duration or a local time, not %s (try 2h or "2030-01-31 08:00")',
+      text.quote(written)
+    )
+  end
+  return seconds and now - seconds
+    or os.time { year = year, month = month, day = day, hour = hour, min = minute, sec = tonumber(second) or 0 }
+end
+
+---The records that the arguments select, a page at a time.
+---@param worker moonpost.Worker
+---@param args table
+---@return fun(): moonpost.FailureRecord?
+local function selection(worker, args)
+  local status = args.status or (args.all and (args.action == "replay" or args.action == "discard") and "failed")
+  local filter = { statuses = status and { status } or nil, consumer = args.consumer, error = args.error }
+  filter.since = args.since and since_of(args.since, worker.host.time())
+  local pages, page, index, left = triage.pages(worker, filter), {}, 0, args.limit or math.huge
+  local seen = {}
+  for _, id in ipairs(args.ids) do
+    local count = #page
+    for _, record in ipairs(seen[id] and {} or worker.failures:find(id, worker:deadline())) do
+      page[#page + 1] = triage.matches(record, filter) and record or nil
+    end
+    if #page == count and not seen[id] and args.action ~= "list" then
+      errors.raise("missing", "no failure record matches the id %s (see `moonpost failed list`)", text.quote(id))
+    end
+    seen[id] = true
+  end
+  return function()
+    while page and index >= #page do
+      page, index = not args.ids[1] and pages() or nil, 0
+    end
+    index, left = index + 1, left - 1
+    return left >= 0 and page and page[index] or nil
+  end
+end
+
+---@param records fun(): moonpost.FailureRecord?
+---@param convert fun(record: moonpost.FailureRecord): table
+local function stream_json(records, convert)
+  local first = records()
+  io.stdout:write("[", first and assert(json.encode(convert(first), 255)) or "")
+  for record in first and records or function() end do
+    io.stdout:write(",\n", assert(json.encode(convert(record), 255)))
+  end
+  io.stdout:write "]\n"
+end
+
+---@param worker moonpost.Worker
+---@param args table
+local function list(worker, args)
+  local records, rows = selection(worker, args), { { "ID", "CONSUMER", "STAGE", "STATUS", "FAILED AT", "ERROR" } }
+  if args.json then
+    return stream_json(records, triage.printable)
+  end
+  local most = not (args.all or args.limit) and worker.host.system.isatty(1) and TABLE_ROWS or math.huge
+  for record in records do
+    if #rows > most then
+      output.table(rows)
+      return output.line("These are the newest %d; --all shows every one.", most)
+    end
+    local status = record.uncertain and "failed (uncertain)" or record.status
+    local owner, reason = record.consumer or record.route or "", text.clip(record.error:match "^[^\n]*", 160)
+    rows[#rows + 1] = { record.id, owner, record.stage, status, output.time(record.failed_at), reason }
+  end
+  output.table(rows[2] and rows or { { "No failure records." } })
+end
+
+---@param failure moonpost.Failure
+local function describe(failure)
+  local shown, rows = triage.printable(failure), {}
+  for name in ("id consumer route routing_key stage status uncertain round error"):gmatch "%S+" do
+    rows[#rows + 1] = failure[name] and { name:gsub("_", " "), failure[name] } or nil
+  end
+  rows[#rows + 1] = { "failed at", output.time(failure.failed_at) }
+  for _, attempt in ipairs(failure.errors) do
+    rows[#rows + 1] = { "attempt " .. attempt.attempt, output.time(attempt.at) .. "  " .. attempt.error }
+  end
+  for _, name in ipairs(text.keys(shown.steps)) do
+    rows[#rows + 1] = { "step " .. name, "done: " .. json.encode(shown.steps[name], 255) }
+  end
+  rows[#rows + 1] = failure.body and { "properties", json.encode(shown.properties, 255) } or nil
+  rows[#rows + 1] = failure.body and { "body", text.clip(failure.body, SHOWN_BODY) } or nil
+  output.table(rows)
+end
+
+---@param worker moonpost.Worker
+---@param args table
+local function show(worker, args)
+  local records = selection(worker, args)
+  if args.json then
+    return stream_json(records, function(record)
+      return triage.printable(triage.detail(worker, record, worker:deadline()))
+    end)
+  end
+  local gap = ""
+  for record in records do
+    io.stdout:write(gap)
+    describe(triage.detail(worker, record, worker:deadline()))
+    gap = "\n"
+  end
+end
+
+---@param worker moonpost.Worker
+---@param args table
+---@return integer status
+local function change(worker, args)
+  local replaying, step = args.action == "replay", args.happened and "happened" or args.rerun and "rerun" or nil
+  local verb, refused, count = replaying and "replayed" or "discarded", json.array {}, 0
+  if replaying and not args.dry_run then
+    worker:start()
+  end
+  do
+    local crew = Crew.new(worker.loop, AT_ONCE)
+    local progress <close> = output.progress(worker.loop, verb)
+    for record in selection(worker, args) do
+      crew:add(function()
+        local _, err
+        if replaying then
+          _, err = triage.replay(worker, record, step, args.dry_run)
+        else
+          _, err = triage.discard(worker, record, args.dry_run)
+        end
+        local hint = err and record.uncertain and not step and " (add --happened or --rerun)" or ""
+        refused[#refused + 1] = err
+          and { id = text.utf8(record.id), consumer = record.consumer, error = err.message .. hint }
+        count, progress.done = count + (err and 0 or 1), progress.done + 1
+      end)
+    end
+    crew:finish()
+  end
+  if args.json then
+    output.json { [verb] = count, refused = refused, dry_run = args.dry_run == true }
+  else
+    output.line("%s %s", args.dry_run and "would " .. args.action or verb, output.count(count, "record"))
+    for _, refusal in ipairs(refused) do
+      worker.host.log(text.line(("moonpost: %s was not %s: %s"):format(refusal.id, verb, refusal.error)) .. "\n")
+    end
+  end
+  return refused[1] and 1 or 0
+end
+
+---@param loop moonpost.Loop
+---@param args table
+---@return integer? status
+function failed.run(loop, args)
+  if args.all and args.ids[1] then
+    errors.raise("usage", "give ids or --all, not both")
+  elseif args.action ~= "list" and not (args.all or args.ids[1]) then
+    errors.raise("usage", "say which records to %s: give their ids, or --all", args.action)
+  elseif args.limit and not args.limit:find "^%d+$" then
+    errors.raise("usage", "--limit takes a whole number, not %s", text.quote(args.limit))
+  end
+  args.limit = tonumber(args.limit)
+  local worker <close> = common.open(loop, args)
+  return (({ list = list, show = show })[args.action] or change)(worker, args)
+end
+
+return failed

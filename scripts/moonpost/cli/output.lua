@@ -1,0 +1,104 @@
+-- How commands show their results: JSON, aligned tables, and a progress line.
+
+local json = require("moonpost.native").json
+local text = require "moonpost.text"
+
+local PROGRESS_SECONDS = 0.2
+
+local output = {}
+
+---@param value any
+function output.json(value)
+  io.stdout:write(assert(json.encode(value, 255)), "\n")
+end
+
+---@param format string
+---@param ... any Strings are shown as text, whatever bytes they hold.
+function output.line(format, ...)
+  io.stdout:write(text.line(format:format(...)), "\n")
+end
+
+---@param count integer
+---@param noun string
+---@return string
+function output.count(count, noun)
+  return ("%d %s%s"):format(count, noun, count == 1 and "" or "s")
+end
+
+---@param time number Unix seconds.
+---@return string
+function output.time(time)
+  return os.date("%Y-%m-%d %H:%M:%S", math.floor(time)) --[[@as string]]
+end
+
+---@param seconds number
+---@return string span In its largest unit, rounded down.
+function output.span(seconds)
+  for _, unit in ipairs { { 86400, "d" }, { 3600, "h" }, { 60, "m" } } do
+    if seconds >= unit[1] then
+      return math.floor(seconds / unit[1]) .. unit[2]
+    end
+  end
+  return math.floor(math.max(0, seconds)) .. "s"
+end
+
+---@param cell string
+---@return integer columns East Asian characters take two.
+local function width(cell)
+  local columns = 0
+  for _, code in utf8.codes(cell) do
+    local wide = (code >= 0x2E80 and code <= 0xD7A3) or (code >= 0xFF01 and code <= 0xFF60) or code >= 0x1F300
+    columns = columns + (wide and 2 or 1)
+  end
+  return columns
+end
+
+---@param rows any[][] The first is the heading.
+function output.table(rows)
+  local widths, cells = {}, {}
+  for index, row in ipairs(rows) do
+    cells[index] = {}
+    for column, value in ipairs(row) do
+      cells[index][column] = text.line(tostring(value))
+      widths[column] = math.max(widths[column] or 0, width(cells[index][column]))
+    end
+  end
+  for _, row in ipairs(cells) do
+    for column = 1, #row - 1 do
+      row[column] = row[column] .. (" "):rep(widths[column] - width(row[column]))
+    end
+    io.stdout:write((table.concat(row, "  "):gsub(" +$", "")), "\n")
+  end
+end
+
+---@class moonpost.Progress
+---@field done integer The caller adds to it.
+---@field total? integer
+
+---Shows a count on a terminal until it is closed. Keep it in a `<close>` variable.
+---@param loop moonpost.Loop
+---@param verb string
+---@return moonpost.Progress
+function output.progress(loop, verb)
+  local progress, started, shown = { done = 0 }, loop.now(), false
+  local timer
+  local function show()
+    local total = progress.total and (" of %d"):format(progress.total) or ""
+    local rate = progress.done / (loop.now() - started)
+    loop.host.log(("\r\27[K%s %d%s (%.0f a second)"):format(verb, progress.done, total, rate))
+    timer, shown = loop:after(PROGRESS_SECONDS, show), true
+  end
+  timer = loop.host.system.isatty(2) and loop:after(PROGRESS_SECONDS, show) or nil
+  return setmetatable(progress, {
+    __close = function()
+      if timer then
+        timer:cancel()
+      end
+      if shown then
+        loop.host.log "\r\27[K"
+      end
+    end,
+  })
+end
+
+return output

@@ -1,0 +1,3 @@
+-- `moonpost resume`.
+
+return require("moonpost.cli.pause").opposite

@@ -1,0 +1,62 @@
+-- `moonpost run`: a worker, until it is told to stop.
+
+local Signal = require "moonpost.signal"
+local Worker = require "moonpost.worker"
+local common = require "moonpost.cli.common"
+local reload = require "moonpost.reload"
+
+local run = {}
+
+---@param parser any
+function run.define(parser)
+  common.define_roles(parser, table.concat(Worker.ROLES, ","))
+end
+
+---Starts a connected worker, and returns when it is to stop.
+---@param worker moonpost.Worker
+---@param options { test?: boolean, stopped?: boolean, stop?: moonpost.Signal, on_ready?: fun() }
+function run.serve(worker, options)
+  local loop, failure = worker.loop, nil
+  local stop = options.stop or Signal.new()
+  if not options.stop then
+    common.on_stop(worker, function()
+      options.stopped = true
+      stop:notify()
+    end)
+  end
+  common.on_signal(loop, { "HUP" }, function()
+    if worker.started then
+      loop:spawn(reload.run, worker, options.test)
+    end
+  end)
+  loop:spawn(function()
+    local ok, ready = pcall(function()
+      worker:start()
+      return worker:await_ready()
+    end)
+    if not ok then
+      failure = ready
+      stop:notify()
+    elseif ready then
+      worker.log:info("ready", { app = worker.app.name, roles = table.concat(worker.roles, ","), worker = worker.id })
+      if options.on_ready then
+        options.on_ready()
+      end
+    end
+  end)
+  if not options.stopped then
+    stop:wait()
+  end
+  if failure then
+    error(failure, 0)
+  end
+end
+
+---@param loop moonpost.Loop
+---@param args table
+function run.run(loop, args)
+  local worker <close> = common.open(loop, args)
+  run.serve(worker, {})
+end
+
+return run

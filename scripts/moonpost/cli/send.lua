@@ -1,0 +1,176 @@
+-- `moonpost send`: one message, or one for each line of standard input.
+
+local Crew = require "moonpost.crew"
+local common = require "moonpost.cli.common"
+local errors = require "moonpost.errors"
+local json = require("moonpost.native").json
+local outgoing = require "moonpost.outgoing"
+local output = require "moonpost.cli.output"
+local task = require "moonpost.task"
+local text = require "moonpost.text"
+
+local AT_ONCE = 500
+local AS_JSON = { content_type = "application/json" }
+
+local send = {}
+
+---@param parser any
+function send.define(parser)
+  common.define(parser)
+  parser:argument("route", "A route of the app."):argname "ROUTE"
+  parser:argument("data", "The message. Without it, each line of standard input is one."):args("?"):argname "JSON"
+  parser:mutex(
+    parser:option("--id", "The message's id. Sends with one id are handled once."):argname "ID",
+    parser:option("--id-field", "Take each id from this field of the data."):argname "NAME"
+  )
+  parser:option("--delay", "Deliver after this long, as in 10m."):argname "DURATION"
+  parser:option("--header", "Add a header."):count("*"):argname "NAME=VALUE"
+end
+
+---Lines of standard input. Only the first `limit` + 1 bytes of one are kept, which is enough to refuse it.
+---@param loop moonpost.Loop
+---@param limit integer
+---@return fun(): string?
+local function lines(loop, limit)
+  local waiter, buffer, from, ended = {}, "", 1, false
+  local reader = loop.host.system.stdin(loop:watch(function()
+    task.wake(waiter)
+  end))
+  return function()
+    local parts, size = {}, 0
+    while true do
+      local stop = buffer:find("\n", from, true)
+      local part = buffer:sub(from, stop and stop - 1)
+      parts[#parts + 1], size = size <= limit and part or nil, size + #part
+      if stop or ended then
+        from = stop and stop + 1 or #buffer + 1
+        return (stop or size > 0) and table.concat(parts) or nil
+      end
+      local bytes = reader:read()
+      if bytes == false then
+        task.wait(waiter)
+      end
+      buffer, from, ended = bytes or "", 1, bytes == nil
+    end
+  end
+end
+
+---The text is sent as it was given, once it is known to be JSON.
+---@param worker moonpost.Worker
+---@param args table
+---@param written string
+---@return moonpost.Envelope
+local function envelope_of(worker, args, written)
+  local app, id = worker.app, args.id
+  local data, reason = json.decode((outgoing.body(app, written)), app.limits.nesting)
+  if reason then
+    local advice = written:find "^\xFF\xFE" and " (the input is UTF-16; save it as UTF-8)" or ""
+    errors.raise("invalid", "not JSON: %s%s", reason, advice)
+  elseif args.id_field then
+    id = type(data) == "table" and data[args.id_field] or nil
+    if id == nil then
+      errors.raise("invalid", "the data has no field %s to take the id from", text.quote(args.id_field))
+    end
+  end
+  local options = { id = id, delay = args.delay, headers = args.headers, properties = AS_JSON }
+  return outgoing.envelope(worker, app, args.route, written, options)
+end
+
+---@param written string
+---@return string
+local function trimmed(written)
+  local first = written:find("%S", text.starts(written, "\xEF\xBB\xBF") and 4 or 1) or #written + 1
+  local last = #written
+  while last >= first and written:find("^%s", last) do
+    last = last - 1
+  end
+  return written:sub(first, last)
+end
+
+---A line that is wrong is reported and skipped; the others are sent.
+---@param worker moonpost.Worker
+---@param args table
+---@param result table
+local function send_lines(worker, args, result)
+  local loop, number = worker.loop, 0
+  local crew = Crew.new(loop, AT_ONCE)
+  local progress <close> = output.progress(loop, "sent")
+  for line in lines(loop, worker.app.limits.body + 4) do
+    number, line = number + 1, trimmed(line)
+    local this = number
+    local ok, envelope = true, nil
+    if line ~= "" then
+      ok, envelope = pcall(envelope_of, worker, args, line)
+    end
+    if not ok then
+      result.refused = result.refused + 1
+      loop.host.log(("moonpost: line %d: %s\n"):format(this, text.line(tostring(envelope))))
+    elseif envelope then
+      crew:add(function()
+        local _, err = worker.producer:send(envelope)
+        if err then
+          errors.raise(err.code, "line %d: %s; lines from here on may not have been sent", this, err.message)
+        end
+        progress.done, result.accepted = progress.done + 1, result.accepted + 1
+      end)
+    end
+  end
+  crew:finish()
+end
+
+---@param args table
+local function read_headers(args)
+  for _, header in ipairs(args.header) do
+    local name, value = header:match "^([^=]+)=(.*)$"
+    if not name then
+      errors.raise("usage", "--header takes NAME=VALUE, not %s", text.quote(header))
+    end
+    args.headers = args.headers or {}
+    args.headers[name] = value
+  end
+end
+
+---@param loop moonpost.Loop
+---@param args table
+---@return integer status
+function send.run(loop, args)
+  if args.id and not args.data then
+    errors.raise("usage", "--id would give every line the same id (try --id-field NAME)")
+  end
+  read_headers(args)
+  local worker <close> = common.open(loop, args)
+  local result = { accepted = 0, refused = 0 }
+  local envelope = args.data and envelope_of(worker, args, trimmed(args.data))
+  if not envelope then
+    outgoing.envelope(worker, worker.app, args.route, "", { delay = args.delay, headers = args.headers })
+  end
+  worker:start()
+  if envelope then
+    errors.check(worker.producer:send(envelope))
+    result.id, result.accepted = text.utf8(envelope.id), 1
+  else
+    send_lines(worker, args, result)
+  end
+  worker:stop()
+
+  local counts, route = worker.producer.counts, worker.app.routes[args.route]
+  result.queued = (route.extras and not args.delay) and 0 or result.accepted - counts.confirmed
+  result.status = result.queued == 0 and "sent" or args.delay and "scheduled" or "queued"
+  local what = envelope and result.id or output.count(result.accepted, "message")
+  if args.json then
+    output.json(result)
+  elseif result.status == "queued" then
+    local why = counts.refused > 0 and "RabbitMQ refused the publish (is a queue bound?)" or "RabbitMQ is away or busy"
+    output.line("queued %s: %s, so a scanner will deliver %d from the outbox", what, why, result.queued)
+  else
+    output.line(
+      "%s %s%s",
+      result.status,
+      what,
+      result.refused > 0 and "; skipped " .. output.count(result.refused, "line") or ""
+    )
+  end
+  return result.refused > 0 and 1 or 0
+end
+
+return send

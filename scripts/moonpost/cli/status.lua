@@ -1,0 +1,87 @@
+-- `moonpost status`.
+
+local common = require "moonpost.cli.common"
+local output = require "moonpost.cli.output"
+local overview = require "moonpost.overview"
+local task = require "moonpost.task"
+
+local REDIS_SECONDS, REFRESH_SECONDS = 2, 2
+local WAITING = { paused = "paused", breaker = "waiting: its breaker is open", rate = "waiting: rate limit" }
+
+local status = {}
+
+---@param parser any
+function status.define(parser)
+  common.define(parser)
+  parser:flag("--watch", "Keep refreshing. With --json, each refresh is one line.")
+end
+
+---@param seen moonpost.Overview
+local function show_summary(seen)
+  local rows = { { "App", seen.app } }
+  rows[2] = { "RabbitMQ", seen.servers.rabbitmq.error or "up" }
+  rows[3] = { "Redis", seen.servers.redis.error or "up" }
+  local outbox, failed = seen.outbox, seen.failed
+  if outbox and failed then
+    local age = outbox.age and outbox.records > 0 and (" (for %s)"):format(output.span(outbox.age)) or ""
+    rows[4] = {
+      "Outbox",
+      ("%d waiting%s, %d delayed; %d accepted in all"):format(outbox.records, age, outbox.delayed, seen.sent),
+    }
+    local queued = (failed.queued or 0) > 0 and ("; %d more in the failed queue"):format(failed.queued) or ""
+    rows[5] = {
+      "Failures",
+      ("%d failed, %d replaying, %d recovered%s"):format(failed.failed, failed.replaying, failed.success, queued),
+    }
+  end
+  output.table(rows)
+end
+
+---@param seen moonpost.Overview
+---@param now number
+local function show(seen, now)
+  show_summary(seen)
+  local rows = { { "CONSUMER", "READY", "RUNNING", "RETRYING", "DONE", "DUPLICATES", "FAILED", "WORKERS", "STATE" } }
+  for _, c in ipairs(seen.consumers) do
+    local state = WAITING[c.waiting]
+      or (not seen.outbox and "unknown" or c.workers == 0 and "no worker runs it" or "working")
+    rows[#rows + 1] =
+      { c.name, c.ready or "-", c.running, c.retrying or "-", c.done, c.duplicate, c.failed, c.workers, state }
+  end
+  io.stdout:write "\n"
+  output.table(rows[2] and rows or { { "The app has no consumers." } })
+  rows = { { "WORKER", "GENERATION", "UP", "ROLES", "STATE" } }
+  for _, report in ipairs(seen.workers) do
+    local trouble = report.links.consume.error or report.links.publish.error
+    local roles = table.concat(report.roles, ",")
+    rows[#rows + 1] =
+      { report.id, report.generation, output.span(now - report.started_at), roles, trouble or "working" }
+  end
+  if seen.outbox then
+    io.stdout:write "\n"
+    output.table(rows[2] and rows or { { "No worker is running." } })
+  end
+end
+
+---@param loop moonpost.Loop
+---@param args table
+---@return integer status 1 if a server is away.
+function status.run(loop, args)
+  local worker <close> = common.open(loop, args)
+  while true do
+    local seen = overview.read(worker, REDIS_SECONDS)
+    if args.json then
+      output.json(seen)
+    else
+      io.stdout:write(args.watch and (loop.host.system.isatty(1) and "\27[H\27[2J" or "\n") or "")
+      show(seen, loop.host.time())
+    end
+    if not args.watch then
+      return seen.servers.rabbitmq.up and seen.servers.redis.up and 0 or 1
+    end
+    io.stdout:flush()
+    task.sleep(REFRESH_SECONDS)
+  end
+end
+
+return status

@@ -1,0 +1,55 @@
+-- Asks all of an app's workers for something through Redis, and waits until each has answered or is gone.
+
+local task = require "moonpost.task"
+
+local LOOK_SECONDS, PAUSE_SECONDS, RELOAD_SECONDS, TESTED_RELOAD_SECONDS = 0.1, 10, 60, 360
+
+local fleet = {}
+
+---@param worker moonpost.Worker
+---@param seconds number
+---@param answered fun(report: moonpost.WorkerReport): any
+---@return moonpost.WorkerReport[] reports The last that were seen.
+local function await(worker, seconds, answered)
+  local deadline = worker.loop.now() + seconds
+  while true do
+    local reports, all = worker.control:workers(worker:deadline()), true
+    for _, report in ipairs(reports) do
+      all = all and answered(report)
+    end
+    if all or worker.loop.now() > deadline then
+      return reports
+    end
+    task.sleep(LOOK_SECONDS)
+  end
+end
+
+---@param worker moonpost.Worker
+---@param test? boolean Each worker runs the app's specs first.
+---@return { worker: string, ok: boolean, generation: integer, error: string? }[]
+function fleet.reload(worker, test)
+  local token, answers = worker:uuid(), {}
+  local function answered(report)
+    return report.reload and report.reload.token == token and report.reload.done
+  end
+  worker.control:request_reload({ token = token, test = test }, worker:deadline())
+  for index, report in ipairs(await(worker, test and TESTED_RELOAD_SECONDS or RELOAD_SECONDS, answered)) do
+    local err = not answered(report) and "it did not answer in time" or report.reload.error
+    answers[index] = { worker = report.id, ok = not err, generation = report.generation, error = err }
+  end
+  return answers
+end
+
+---Once this has returned, no worker starts another of a paused consumer's messages.
+---@param worker moonpost.Worker
+---@param name string
+---@param paused boolean
+function fleet.pause(worker, name, paused)
+  worker.control:pause(name, paused, worker:deadline())
+  await(worker, PAUSE_SECONDS, function(report)
+    local consumer = report.consumers[name]
+    return not consumer or (consumer.waiting == "paused") == paused
+  end)
+end
+
+return fleet

@@ -7,7 +7,6 @@
 #include "runtime/loop.h"
 #include "runtime/thread.h"
 
-#include <openssl/crypto.h>
 #include <pthread.h>
 #include <stdio.h>
 #include <stdlib.h>
@@ -294,8 +293,6 @@ int mp_open_mail(lua_State *L) {
   static const luaL_Reg methods[] = {
       {"result", submission_result}, {"progress", submission_progress}, {"close", submission_close}, {NULL, NULL}};
   static const luaL_Reg functions[] = {{"start", mail_start}, {NULL, NULL}};
-  // The process exits without waiting for these threads, so OpenSSL must not be taken apart under them.
-  OPENSSL_init_crypto(OPENSSL_INIT_NO_ATEXIT, NULL);
   mp_class(L, SUBMISSION, methods);
   luaL_newlib(L, functions);
   return 1;

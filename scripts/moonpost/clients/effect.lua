@@ -41,6 +41,12 @@ function effect.timeout(name, timeout)
   return seconds --[[@as number]]
 end
 
+---Notes an effect that has happened. Should its step still fail, running it again would repeat the effect.
+---@param scope moonpost.Scope
+function effect.happened(scope)
+  scope.uncertain = true
+end
+
 ---One operation of a binding. Hold it in a to-be-closed variable, so that it is cancelled when its caller is stopped.
 ---@class moonpost.Effect
 ---@field id integer For the binding.

@@ -137,6 +137,9 @@ function client.call(scope, call)
   local deadline, hops = scope.worker.loop.now() + call.timeout, 0
   while true do
     local response, err = exchange(scope, call, deadline, hops > 0)
+    if response and not SAFE[call.method] and (response.status // 100 == 2 or response.status == 303) then
+      effect.happened(scope)
+    end
     if not response or response.status // 100 == 2 or call.accept[response.status] then
       return response, err
     end

@@ -185,6 +185,7 @@ function Client:send(scope, mail)
   submission:close()
   local stage, reply = submission:progress()
   if stage == "body" and reply:find "^2" then
+    effect.happened(scope)
     return { message_id = wire.message_id, recipients = wire.recipients, reply = tidy(reply) }
   end
   local err = failure(wire, address, submission, code, reason or "it gave no verdict", cause)

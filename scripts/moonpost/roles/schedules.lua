@@ -56,7 +56,9 @@ function Schedules:follow(name)
     local spec = worker.app.timers[name]
     local tick, ours = tick_after(spec, last), false
     if tick > now then
-      changed:wait(math.min((tick - now + 1) / 1000, LONGEST_SLEEP))
+      local alarm = worker.loop:after((tick - now + 1) / 1000, changed.notify, changed)
+      changed:wait(LONGEST_SLEEP, true)
+      alarm:cancel()
       _, last, now = worker.control:tick(name)
     else
       ours, last, now = worker.control:tick(name, last)

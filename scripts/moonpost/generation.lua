@@ -104,6 +104,9 @@ local function blank(worker, number, folder)
     held = {},
   }, Generation)
   local env, loaded = setmetatable({ coroutine = guard.coroutine }, { __index = _G }), { coroutine = guard.coroutine }
+  for name, value in pairs(worker.options.globals or {}) do
+    env[name], loaded[name] = value, value
+  end
   env._G, env.require = env, self:private_require(loaded)
   env.package = setmetatable({ loaded = loaded }, { __index = package, __newindex = package })
   self.env = env

@@ -265,6 +265,12 @@ function wire.copy(message, queue)
   return { exchange = "", routing_key = queue, properties = encoded, body = body }
 end
 
+---@param properties moonpost.Properties
+---@return boolean copied Whether `wire.copy` made the message.
+function wire.is_copy(properties)
+  return (properties.headers or {})[ROUTING_KEY] ~= nil
+end
+
 ---One of our own messages, for one of our own queues.
 ---@param queue string
 ---@param fields table

@@ -42,6 +42,7 @@ local ROLES = {
 ---@field roles? string[] None makes a worker that can send and look, as commands do.
 ---@field server_timeout? number In place of the app's.
 ---@field settings? table<string, string> Stand in for variables that are not set, by their names less MOONPOST_.
+---@field globals? table Further globals for the app's files.
 ---@field log_level? string
 ---@field log_format? string
 
@@ -68,6 +69,7 @@ local ROLES = {
 ---@field presence moonpost.Presence
 ---@field parts table<string, any>
 ---@field handlers integer How many of the users' handlers and hooks are running, on any generation.
+---@field observer? moonpost.Observer
 ---@field started? boolean
 ---@field stopping? boolean
 ---@field private part_list moonpost.Part[]

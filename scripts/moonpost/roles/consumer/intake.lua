@@ -9,6 +9,12 @@ local duration = require "moonpost.duration"
 local errors = require "moonpost.errors"
 local guard = require "moonpost.guard"
 
+---@alias moonpost.Event "started"|"ended"|"step"|"step_ended"|"step_recorded"|"done"|"duplicate"|"retried"|"failed"|"excused"
+
+---Lets the test kit follow each delivery, from the task that handles it. The detail is the attempt's number for
+---"started", the name for a step's events, and the error for a failure.
+---@alias moonpost.Observer fun(event: moonpost.Event, consumer: string, delivery: moonpost.Delivery, detail: any)
+
 ---@class moonpost.Intake
 ---@field worker moonpost.Worker
 ---@field spec moonpost.ConsumerSpec
@@ -271,9 +277,20 @@ function Intake:trace(event, delivery, detail)
   end
 end
 
+---@param event moonpost.Event
+---@param delivery moonpost.Delivery
+---@param detail? any
+function Intake:tell(event, delivery, detail)
+  local observer = self.worker.observer
+  if observer then
+    observer(event, self.spec.name, delivery, detail)
+  end
+end
+
 ---@param delivery moonpost.Delivery
 ---@param attempt moonpost.Attempt
 function Intake:started(delivery, attempt)
+  self:tell("started", delivery, attempt.number)
   self.attempts[delivery] = attempt
   if self.spec.trace then
     self:trace("started", delivery, "attempt " .. attempt.number)
@@ -285,6 +302,7 @@ end
 function Intake:ended(delivery, seconds)
   self.attempts[delivery] = nil
   self.tally:time(seconds)
+  self:tell("ended", delivery)
 end
 
 local WORDS = { retried = "attempt failed: ", failed = "failed for good: ", excused = "attempt not counted: " }
@@ -297,6 +315,7 @@ function Intake:count(outcome, delivery, attempt, failure)
   local outcomes = self.tally.outcomes
   outcomes[outcome] = outcomes[outcome] + 1
   self:trace(outcome, delivery, failure and failure.text)
+  self:tell(outcome, delivery, failure and failure.text)
   if failure then
     self:log(outcome == "failed" and "error" or "warn", WORDS[outcome] .. failure.text, delivery, {
       attempt = attempt and attempt.number,

@@ -114,7 +114,9 @@ function steps.run(attempt, name, fn, options, stop)
   local outer_key, key = scope.step_key, idempotency_key(attempt, name)
   scope.step_key, scope.uncertain = key, nil
   attempt.intake:trace("step", attempt.delivery, name)
+  attempt.intake:tell("step", attempt.delivery, name)
   local ok, result, err = xpcall(fn, blame.keep, key)
+  attempt.intake:tell("step_ended", attempt.delivery, name)
   scope.step_key = outer_key
   local encoded, reason = "null", nil ---@type string?, string?
   if not ok or result == false or (result == nil and err ~= nil) then
@@ -133,6 +135,7 @@ function steps.run(attempt, name, fn, options, stop)
   -- The step has happened, so it is recorded even if its result cannot be.
   state.open[name] = nil
   local stored = record(attempt, "finish", name, reason and "null" or encoded)
+  attempt.intake:tell("step_recorded", attempt.delivery, name)
   if reason then
     local message = "the result of step %s cannot be kept as JSON: %s"
     stop(attempt, errors.new("invalid", message:format(text.quote(name), reason), { permanent = true }))

@@ -1,0 +1,177 @@
+-- What a spec asks about an app: outcomes, failures and sends. It reads the servers directly, so no time passes and an
+-- outage is no obstacle.
+
+local Claims = require "moonpost.ledger.claims"
+local Failures = require "moonpost.ledger.failures"
+local Ledger = require "moonpost.ledger"
+local content = require "moonpost.content"
+local errors = require "moonpost.errors"
+local list = require "moonpost.testing.list"
+local native = require "moonpost.native"
+local text = require "moonpost.text"
+local triage = require "moonpost.triage"
+local wire = require "moonpost.wire"
+
+---@class moonpost.testing.Outcome
+---@field status "pending"|"running"|"retrying"|"done"|"failed"|"replaying"|"discarded"
+---@field attempts integer Those that counted, since the last replay.
+---@field runs integer How often the handler began, whatever came of it.
+---@field duplicates integer Deliveries that were dropped because it was done.
+---@field error? string That of the last attempt that failed.
+---@field retry_in? number Seconds, while it is retrying.
+
+---@class moonpost.testing.Sent
+---@field id string
+---@field route string
+---@field routing_key string
+---@field body string
+---@field data any The JSON in the body, if there is any.
+---@field headers table<string, any>
+---@field properties moonpost.Properties
+---@field time number The virtual Unix time of its last publish.
+---@field status "confirmed"|"nacked"|"returned" "returned" means that no queue is bound to the route.
+
+---What workers have told of one message. The ledger forgets all but the done mark at the commit, and that too in time.
+---@class moonpost.testing.Story
+---@field digest string
+---@field routing_key string
+---@field runs integer
+---@field duplicates integer
+---@field attempt integer
+---@field done? boolean
+---@field error? string
+
+---@class moonpost.testing.Inspector
+---@field private redis moonpost.testing.Redis
+---@field private stories table<string, moonpost.testing.Story[]> By consumer and id.
+local Inspector = {}
+Inspector.__index = Inspector
+
+---@param redis moonpost.testing.Redis
+---@return moonpost.testing.Inspector
+function Inspector.new(redis)
+  return setmetatable({ redis = redis, stories = {} }, Inspector)
+end
+
+---@param event moonpost.Event
+---@param consumer string
+---@param delivery moonpost.Delivery
+---@param detail any
+function Inspector:note(event, consumer, delivery, detail)
+  local key = consumer .. " " .. (delivery.name or delivery.id)
+  local stories = self.stories[key] or {}
+  local story = list.filter(stories, function(known)
+    return known.digest == delivery.digest
+  end)[1]
+  if not story then
+    story = { digest = delivery.digest, routing_key = delivery.routing_key, runs = 0, duplicates = 0, attempt = 0 }
+    self.stories[key], stories[#stories + 1] = stories, story
+  end
+  if event == "started" then
+    story.runs, story.attempt, story.done = story.runs + 1, detail, false
+  elseif event == "done" or event == "duplicate" then
+    story.done, story.duplicates = true, story.duplicates + (event == "done" and 0 or 1)
+  elseif event == "retried" or event == "failed" then
+    story.error = detail
+  end
+end
+
+---A stand-in for the worker whose ledger goes straight to Redis.
+---@private
+---@param worker moonpost.Worker
+---@return moonpost.Worker
+function Inspector:reader(worker)
+  local direct = {}
+  function direct.call(_, request)
+    local command = request.command
+    if request.source then
+      return self.redis:call("EVAL", request.source, table.unpack(command, 3))
+    end
+    return self.redis:call(table.unpack(command)) or false
+  end
+  local ledger = Ledger.new(worker, direct --[[@as any]])
+  return setmetatable({ ledger = ledger, failures = Failures.new(ledger) }, { __index = worker }) --[[@as any]]
+end
+
+---@param worker moonpost.Worker
+---@param consumer string
+---@param id string
+---@param routing_key? string
+---@return moonpost.testing.Outcome
+function Inspector:outcome(worker, consumer, id, routing_key)
+  local stories = list.filter(self.stories[consumer .. " " .. id] or {}, function(story)
+    return story.routing_key == (routing_key or story.routing_key)
+  end)
+  local story, other = stories[1], stories[2]
+  if not story then
+    return { status = "pending", attempts = 0, runs = 0, duplicates = 0 }
+  elseif other then
+    local format = "id %s came as %s and as %s: give the routing key as the third argument of t:outcome"
+    errors.raise("invalid", format, text.quote(id), text.quote(story.routing_key), text.quote(other.routing_key))
+  end
+  local reader = self:reader(worker)
+  local state = Claims.inspect(reader.ledger, consumer, story.digest) --[[@as moonpost.ClaimState]]
+  local record = reader.failures:get(Failures.ref(consumer, story.digest))
+  local outcome = { attempts = state.attempts, runs = story.runs, duplicates = story.duplicates, error = story.error }
+  if state.done or story.done then
+    outcome.status, outcome.attempts = "done", story.attempt
+  elseif record and record.status == "failed" then
+    outcome.status, outcome.error = "failed", record.error
+  elseif record and record.status == "replaying" and record.round > state.round then
+    outcome.status, outcome.attempts = "replaying", 0
+  elseif state.lease > 0 then
+    outcome.status = "running"
+  elseif state.known then
+    outcome.status, outcome.retry_in = "retrying", state.retry_in
+  else
+    outcome.status = "discarded"
+  end
+  return outcome
+end
+
+---@param worker moonpost.Worker
+---@param filter moonpost.FailureFilter
+---@return moonpost.Failure[] failures Oldest first.
+function Inspector:failures(worker, filter)
+  local reader, found = self:reader(worker), {}
+  for page in triage.pages(reader, filter) do
+    for _, record in ipairs(page) do
+      table.insert(found, 1, triage.detail(reader, record))
+    end
+  end
+  return found
+end
+
+---A refused publish and its retries are one send.
+---@param app moonpost.AppSpec
+---@param route moonpost.RouteSpec
+---@param publishes moonpost.testing.Publish[] Those of the app's workers.
+---@param epoch number
+---@return moonpost.testing.Sent[]
+function Inspector.sent(app, route, publishes, epoch)
+  local sent, unconfirmed = {}, {}
+  for _, publish in ipairs(publishes) do
+    local properties = publish.exchange == route.exchange
+      and publish.routing_key == route.routing_key
+      and native.amqp.decode_properties(publish.properties, false, 255)
+    if properties and not wire.is_copy(properties) then
+      local id = properties.message_id or ""
+      local index = unconfirmed[id] or #sent + 1
+      unconfirmed[id] = publish.outcome ~= "confirmed" and index or nil
+      sent[index] = {
+        id = id,
+        route = route.name,
+        routing_key = route.routing_key,
+        body = publish.body,
+        data = content.decode(publish.body, publish.properties, app.limits),
+        headers = wire.visible(properties).headers,
+        properties = properties,
+        time = epoch + publish.at,
+        status = publish.outcome,
+      }
+    end
+  end
+  return sent
+end
+
+return Inspector

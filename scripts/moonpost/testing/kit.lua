@@ -1,0 +1,356 @@
+-- The `t` of a spec: what it can do to a running app, and ask about it.
+
+local Crashes = require "moonpost.testing.crashes"
+local Fleet = require "moonpost.testing.fleet"
+local Inspector = require "moonpost.testing.inspector"
+local Stubs = require "moonpost.testing.stubs"
+local errors = require "moonpost.errors"
+local foreign = require "moonpost.testing.foreign"
+local guard = require "moonpost.guard"
+local list = require "moonpost.testing.list"
+local moonpost = require "moonpost"
+local outgoing = require "moonpost.outgoing"
+local reload = require "moonpost.reload"
+local schema = require "moonpost.app.schema"
+local text = require "moonpost.text"
+local triage = require "moonpost.triage"
+
+-- Longer than the clients' longest backoff.
+local RECONNECT_SECONDS = 10
+
+---@class moonpost.testing.FailedFilter
+---@field status? "failed"|"replaying"|"success"|"all" The first two by default.
+---@field consumer? string A consumer, or a route.
+---@field error? string Text that the error holds, in any case.
+
+local STATUSES = { failed = { "failed" }, replaying = { "replaying" }, success = { "success" } }
+local check_filter = schema.record {
+  status = { schema.choice("failed", "replaying", "success", "all") },
+  consumer = { schema.of_type "string" },
+  error = { schema.of_type "string" },
+}
+local check_replay = schema.record { step = { schema.choice("happened", "rerun") } }
+
+---@class moonpost.testing.Kit
+---@field http moonpost.testing.Http
+---@field mail moonpost.testing.Mail
+---@field sql moonpost.testing.Sql
+---@field redis moonpost.testing.Redis
+---@field broker moonpost.testing.Broker
+---@field logs moonpost.testing.LogEntry[] What the workers have logged, oldest first.
+---@field state table The first worker's `moonpost.state`.
+---@field world moonpost.testing.World
+---@field fleet moonpost.testing.Fleet
+---@field private stubs moonpost.testing.Stubs
+---@field private inspector moonpost.testing.Inspector
+---@field private crashes moonpost.testing.Crashes
+---@field private companions moonpost.testing.Kit[]
+---@field private last_worker moonpost.Worker
+---@field private stopped? boolean
+local Kit = {}
+
+---@private
+function Kit:__index(key)
+  return key == "state" and self:worker().state or Kit[key]
+end
+
+---@param world moonpost.testing.World
+---@param options moonpost.testing.Options Checked, and with the defaults.
+---@return moonpost.testing.Kit
+function Kit.new(world, options)
+  local first, env = options.beside, options.env or {}
+  local stubs = first and first.stubs or Stubs.new(world)
+  local redis = world:redis("redis-" .. #text.keys(world.servers))
+  local self = setmetatable({
+    world = world,
+    stubs = stubs,
+    http = stubs.bindings.http,
+    mail = stubs.bindings.mail,
+    sql = stubs.bindings.sql,
+    redis = redis,
+    broker = world:broker(),
+    inspector = Inspector.new(redis),
+    crashes = Crashes.new(),
+    companions = {},
+  }, Kit)
+  env.MOONPOST_AMQP_URL, env.MOONPOST_REDIS_URL = self.broker.url, redis.url
+  self.fleet = Fleet.new(world, {
+    app = options.app,
+    roles = options.roles,
+    env = env,
+    bindings = stubs.bindings,
+    observer = function(member, event, consumer, delivery, detail)
+      self.inspector:note(event, consumer, delivery, detail)
+      self.crashes:trigger(event, consumer, detail, function()
+        self.fleet:crash(member)
+      end)
+    end,
+  })
+  self.logs = self.fleet.logs
+  for place = 1, options.workers do
+    self.fleet:start(place)
+  end
+  self:act(self.await_workers, self)
+  self:worker()
+  if first then
+    table.insert(first.companions, self)
+  end
+  return self
+end
+
+---The first worker, or its predecessor while it loads.
+---@private
+---@return moonpost.Worker
+function Kit:worker()
+  self.last_worker = self.fleet.members[1].worker or self.last_worker
+  return self.last_worker
+end
+
+---Runs the world through `fn`. I/O that had no stub meanwhile is raised, and first, since it explains what else failed.
+---@private
+---@param fn function
+---@param ... any
+---@return any ...
+function Kit:act(fn, ...)
+  if self.stopped then
+    errors.raise("invalid", "this app has been stopped with t:stop()")
+  end
+  local outcome = table.pack(pcall(fn, ...))
+  self.stubs:verify()
+  if not outcome[1] then
+    error(outcome[2], 0)
+  end
+  return table.unpack(outcome, 2, outcome.n)
+end
+
+---@private
+function Kit:await_workers()
+  self.fleet:await(self.redis.running and self.broker.running and RECONNECT_SECONDS or 0)
+end
+
+---Does what is due, and then calls `fn` in the first worker. What `fn` sets off is left for the next step of the spec.
+---@private
+---@param fn fun(worker: moonpost.Worker): ...
+---@return any ...
+function Kit:call(fn)
+  return self:act(self.fleet.call, self.fleet, 1, fn)
+end
+
+---Runs a function with the public API, as `moonpost exec` would. The clock moves while it waits.
+---@param fn fun(): any
+---@return any ... What it returned. What it raises is raised here.
+function Kit:run(fn)
+  schema.callable(fn, "t:run")
+  return self:call(function(worker)
+    local ok, result = guard.call({ worker = worker, generation = worker.generation, pinned = true }, function()
+      return table.pack(fn())
+    end)
+    if not ok then
+      error(result.value, 0)
+    end
+    return table.unpack(result, 1, result.n)
+  end)
+end
+
+---`moonpost.send`. It returns once the message is accepted, before any handler has seen it.
+---@param route string
+---@param data any
+---@param options? moonpost.SendOptions
+---@return string id
+function Kit:send(route, data, options)
+  return self:run(function()
+    return moonpost.send(route, data, options)
+  end)
+end
+
+---Publishes as a client that knows nothing of Moonpost. It raises if no queue takes the message.
+---@param message moonpost.testing.Foreign
+---@return string? id
+function Kit:publish(message)
+  return self:act(foreign.publish, self.broker, message)
+end
+
+---Starts consumers that stand in for other apps': they take a route's messages, and send its expected receipts.
+---@param route string
+function Kit:stand_in(route)
+  local app = self:worker().app
+  for _, other in ipairs(foreign.apps(app, outgoing.route(app, route))) do
+    Kit.new(self.world, { app = other, roles = { "consumer" }, workers = 1, beside = self })
+  end
+end
+
+---Does all that is due now.
+function Kit:drain()
+  self:advance "0s"
+end
+
+---Moves the clock, and does all that falls due on the way.
+---@param span moonpost.Duration
+function Kit:advance(span)
+  local seconds = schema.duration "0s"(span, "t:advance")
+  self:act(self.world.advance, self.world, seconds)
+end
+
+---@return number time The virtual clock, in Unix seconds.
+function Kit:time()
+  return self.world.epoch + self.world.now
+end
+
+---@private
+---@param name string
+---@return string
+function Kit:consumer(name)
+  local consumers = self:worker().app.consumers
+  if not consumers[name] then
+    errors.raise("invalid", "unknown consumer %s (%s)", text.quote(name), text.suggest(name, consumers))
+  end
+  return name
+end
+
+---What has become of a message for one consumer.
+---@param consumer string
+---@param id string|integer
+---@param routing_key? string Needed only if the id came under several.
+---@return moonpost.testing.Outcome
+function Kit:outcome(consumer, id, routing_key)
+  local worker = self:worker()
+  return self.inspector:outcome(worker, self:consumer(consumer), outgoing.id(worker.app, id), routing_key)
+end
+
+---The messages that the app has published on a route, oldest first.
+---@param route string
+---@return moonpost.testing.Sent[]
+function Kit:sent(route)
+  local app = self:worker().app
+  local ours = list.filter(self.broker.published, function(publish)
+    return self.fleet.machines[publish.machine]
+  end)
+  return Inspector.sent(app, outgoing.route(app, route), ours, self.world.epoch)
+end
+
+---The records of the failed store that are not resolved, oldest first.
+---@param filter? moonpost.testing.FailedFilter
+---@return moonpost.Failure[]
+function Kit:failed(filter)
+  local query = check_filter(filter or {}, "t:failed")
+  query.statuses = STATUSES[query.status] or (not query.status and { "failed", "replaying" } or nil)
+  return self.inspector:failures(self:worker(), query)
+end
+
+---@private
+---@param owner string
+---@param id string|integer
+---@param action fun(worker: moonpost.Worker, record: moonpost.FailureRecord): true?, moonpost.Error?
+function Kit:resolve(owner, id, action)
+  self:call(function(worker)
+    id = outgoing.id(worker.app, id)
+    local records = list.filter(worker.failures:find(id, worker:deadline()), function(record)
+      return (record.consumer or record.route) == owner
+    end)
+    if not records[1] then
+      errors.raise(
+        "invalid",
+        "the failed store has no message %s of %s (see t:failed())",
+        text.quote(id),
+        text.quote(owner)
+      )
+    end
+    for _, record in ipairs(records) do
+      local _, err = action(worker, record)
+      if err then
+        errors.raise(err.code, "message %s of %s: %s", text.quote(id), text.quote(owner), err.message)
+      end
+    end
+  end)
+end
+
+---`moonpost failed replay`. The handler runs at the next step of the spec.
+---@param owner string A consumer; or a route, for a send that failed.
+---@param id string|integer
+---@param options? { step?: "happened"|"rerun" } What to take an uncertain step for.
+function Kit:replay(owner, id, options)
+  local step = check_replay(options or {}, "t:replay").step
+  self:resolve(owner, id, function(worker, record)
+    return triage.replay(worker, record, step)
+  end)
+end
+
+---`moonpost failed discard`.
+---@param owner string A consumer, or a route.
+---@param id string|integer
+function Kit:discard(owner, id)
+  self:resolve(owner, id, triage.discard)
+end
+
+---@private
+---@param name string
+---@return { down: fun(self: any), up: fun(self: any) }
+function Kit:server(name)
+  local servers = { redis = self.redis, rabbitmq = self.broker, amqp = self.broker, sql = self.sql }
+  return servers[name]
+    or errors.raise("invalid", "unknown server %s (%s)", text.quote(name), text.suggest(name, servers))
+end
+
+---Closes a server's connections and refuses new ones. It keeps its data.
+---@param name "redis"|"rabbitmq"|"amqp"|"sql"
+function Kit:down(name)
+  self:act(self:server(name).down, self:server(name))
+end
+
+---Ends an outage, and moves the clock by the few seconds that the workers take to reconnect.
+---@param name "redis"|"rabbitmq"|"amqp"|"sql"
+function Kit:up(name)
+  self:server(name):up()
+  self:act(self.await_workers, self)
+end
+
+---Kills the worker that next reaches a place in a handler; without a place, kills every worker now. A new worker
+---starts at once, and gets the message when its lease has run out.
+---@param place? moonpost.testing.CrashOptions
+function Kit:crash(place)
+  if place ~= nil then
+    local _ = type(place) == "table" and place.consumer and self:consumer(place.consumer)
+    return self.crashes:order(place)
+  end
+  self:act(function()
+    for _, member in ipairs(self.fleet.members) do
+      self.fleet:crash(member)
+    end
+    self:await_workers()
+  end)
+end
+
+---Reloads the app in every worker. It raises if they refuse it, and the old code then stays.
+---@param app? string|table Another app in place of the first.
+function Kit:reload(app)
+  local options = self.fleet.options
+  local source = app or options.app
+  for place in ipairs(self.fleet.members) do
+    self:act(self.fleet.call, self.fleet, place, function(worker)
+      worker.options.app = source
+      local ok, err = reload.run(worker)
+      worker.options.app = ok and source or options.app
+      errors.check(ok, err)
+    end)
+  end
+  options.app = source
+end
+
+---Ends the app and those started beside it. It raises for I/O that had no stub, and for a crash that never came.
+function Kit:stop()
+  if self.stopped then
+    return
+  end
+  self.stopped = true
+  self.fleet:kill()
+  for _, companion in ipairs(self.companions) do
+    companion:stop()
+  end
+  self.stubs:verify()
+  local missed = self.crashes:missed()
+  if missed then
+    errors.raise("invalid", "t:crash had no effect, since no worker reached %s", missed)
+  end
+end
+
+return Kit

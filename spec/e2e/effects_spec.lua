@@ -85,6 +85,20 @@ describe("a handler with effects", function()
     assert.not_matches("attempt failed[^\n]*550@", worker:log())
   end)
 
+  it("gives each mail of a step its own Message-ID, from whichever task", function()
+    local app = new_app [[
+      msg:step("mail", function()
+        moonpost.mail.send { to = "ann@example.org", text = "a" }
+        moonpost.spawn(moonpost.mail.send, { to = "ann@example.org", text = "b" }):join()
+      end)
+    ]]
+    app:start()
+    app:ok("send", "order", "{}")
+    done(app)
+    local first, second = table.unpack(smtp:received())
+    assert.not_equal(first.headers["message-id"], second.headers["message-id"])
+  end)
+
   it("waits as long as Retry-After says, in place of its own wait", function()
     local app = new_app('moonpost.http.get(web .. "/?status=429&header=Retry-After:1&times=1")', '{ "1h" }')
     app:start()

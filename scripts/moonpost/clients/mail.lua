@@ -139,9 +139,11 @@ function Client:unique(scope)
   if not key then
     return self.worker:uuid()
   end
-  scope.mails = scope.mails or {}
-  scope.mails[key] = (scope.mails[key] or 0) + 1
-  return native.hex(native.digest(key)) .. "." .. scope.mails[key]
+  -- Tasks that the step spawns share its key, so they must share the count.
+  local owner = scope.attempt or scope
+  owner.mails = owner.mails or {}
+  owner.mails[key] = (owner.mails[key] or 0) + 1
+  return native.hex(native.digest(key)) .. "." .. owner.mails[key]
 end
 
 ---Gives back a place in the queue, however its mail ends.

@@ -32,16 +32,15 @@ apt_install() (
   printf '#!/bin/sh\nexit 101\n' >"$policy"
   chmod 755 "$policy"
   export DEBIAN_FRONTEND=noninteractive NEEDRESTART_SUSPEND=1
-  apt-get update -qq
-  apt-get install -y -qq --no-install-recommends --no-upgrade -o Dpkg::Use-Pty=0 "$@" </dev/null >/dev/null
+  fresh=()
+  for service in epmd rabbitmq-server redis-server postgresql mariadb; do
+    [[ -e /lib/systemd/system/$service.service ]] || fresh+=("$service")
+  done
+  apt-get update
+  apt-get install -y --no-install-recommends --no-upgrade "$@" </dev/null
   # Nor should a server that only we wanted come up at the next boot.
-  for package in "$@"; do
-    case $package in
-    rabbitmq-server | redis-server | postgresql | mariadb-server)
-      service=${package/mariadb-server/mariadb}
-      { systemctl disable "$service" || update-rc.d "$service" disable; } &>/dev/null || true
-      ;;
-    esac
+  for service in "${fresh[@]}"; do
+    { systemctl disable "$service" || update-rc.d "$service" disable; } &>/dev/null || true
   done
 )
 
@@ -56,7 +55,7 @@ install_packages() {
     grep -qxF "installed $package" <<<"$installed" || missing+=("$package")
   done
   ((${#missing[@]})) || return 0
-  say "installing ${missing[*]}"
+  say "installing with apt-get, which may take some minutes: ${missing[*]}"
   if ((EUID != 0)); then
     command -v sudo >/dev/null || {
       say "there is no sudo here: install these packages as root, and try again"
@@ -64,7 +63,12 @@ install_packages() {
     }
     as_root=(sudo)
   fi
-  "${as_root[@]}" bash -c "$(declare -f apt_install); apt_install \"\$@\"" apt_install "${missing[@]}"
+  local output
+  output=$("${as_root[@]}" bash -c "$(declare -f apt_install); apt_install \"\$@\"" - "${missing[@]}" 2>&1) || {
+    echo "$output" >&2
+    say "apt-get could not install them"
+    return 1
+  }
 }
 
 # install_conda NAME PACKAGE... makes build/tools/NAME, and makes it again when the list changes.

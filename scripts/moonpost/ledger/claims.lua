@@ -3,6 +3,7 @@
 local Outbox = require "moonpost.ledger.outbox"
 local duration = require "moonpost.duration"
 local task = require "moonpost.task"
+local text = require "moonpost.text"
 
 local wake, milliseconds = task.wake, duration.milliseconds
 
@@ -47,10 +48,10 @@ function Claims:renew()
     -- While Redis is away one renewal waits; more would only pile up.
     waiting[partition] = renewals[partition].running
   end
-  for digest, delivery in pairs(self.held) do
+  for _, digest in ipairs(text.keys(self.held)) do
     local partition = ledger:partition(digest)
     if not waiting[partition] then
-      renewals[partition]:add { digest, delivery.token }
+      renewals[partition]:add { digest, self.held[digest].token }
     end
   end
   self:keep_renewing()

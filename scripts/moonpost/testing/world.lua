@@ -31,6 +31,7 @@ local SLACK_SECONDS = 0.0015
 ---@field servers table<string, moonpost.testing.Server> By "host:port".
 ---@field transit? moonpost.testing.Transit
 ---@field max_turns integer How many turns at one instant count as a livelock.
+---@field attention number For how many seconds after a change polls fire on time. Less is faster, and makes them late.
 ---@field lacking string[] What was asked of an in-memory server that it cannot do.
 ---@field timers moonpost.Timers Their firing is a change.
 ---@field crossings moonpost.Timers Items on links. Polls cause them, so they are no change.
@@ -51,6 +52,7 @@ function World.new(options)
     machines = {},
     servers = {},
     max_turns = 200000,
+    attention = ATTENTION_SECONDS,
     lacking = {},
     timers = Timers.new(),
     crossings = Timers.new(),
@@ -148,7 +150,7 @@ function World:next_stop()
       poll = math.min(poll, machine.loop.polls:next_due())
     end
   end
-  return poll < due and poll <= self.changed_at + ATTENTION_SECONDS and poll or due
+  return poll < due and poll <= self.changed_at + self.attention and poll or due
 end
 
 ---Runs what is due now, then moves the clock on, stopping at each timer.

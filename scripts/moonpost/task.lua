@@ -35,6 +35,8 @@ local SPARE_TASKS = 2048
 ---@field private queue moonpost.Task[]
 ---@field private head integer
 ---@field private tail integer
+---@field private behind? boolean The last turn ran out of time.
+---@field private overtaken? integer The place of the first task that others were last put in front of.
 ---@field private spare moonpost.Task[]
 ---@field private deferred any[]
 ---@field private watchers table<integer, fun()>
@@ -169,8 +171,25 @@ function Loop:run_tasks()
       break
     end
   end
-  if self.head > self.tail then
-    self.head, self.tail = 1, 0
+  self.behind = self.head <= self.tail
+  if not self.behind then
+    self.head, self.tail, self.overtaken = 1, 0, nil
+  end
+end
+
+---Fires timers. The tasks that they wake go ahead of a backlog, unless that has not moved since it was last overtaken.
+---@private
+---@param now number
+function Loop:fire_timers(now)
+  local queue, head, last = self.queue, self.head, self.tail
+  self.timers:fire(now)
+  if self.behind and self.tail > last and head > (self.overtaken or math.mininteger) then
+    self.overtaken = head
+    for index = self.tail, last + 1, -1 do
+      head = head - 1
+      queue[head], queue[index] = queue[index], nil
+    end
+    self.head, self.tail = head, last
   end
 end
 
@@ -183,7 +202,7 @@ function Loop:turn()
       callback()
     end
   end
-  self.timers:fire(now)
+  self:fire_timers(now)
   self.polls:fire(now)
   self:run_tasks()
   local deferred = self.deferred

@@ -13,6 +13,7 @@ local text = require "moonpost.text"
 
 ---Each is the module `moonpost.cli.<name>`, loaded only when it is used.
 local COMMANDS = {
+  { "new", "Start an app, with a handler and its specs" },
   { "dev", "Run a worker that reloads on save, on private servers if no URLs are set" },
   { "run", "Run a worker" },
   { "send", "Send a message, or one for each line of standard input" },

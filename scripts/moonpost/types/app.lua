@@ -1,0 +1,91 @@
+---@meta
+-- app.lua as users write it, for their editors. What the keys become is in app/keys.lua.
+
+---Bytes, or a number and a unit, which is `B`, `KiB`, `MiB` or `GiB`: "8MiB".
+---@alias moonpost.Size string|integer
+
+---What app.lua returns.
+---@class (exact) moonpost.App
+---@field name string Prefixes the app's queues and Redis keys. A reload cannot change it.
+---@field routes? table<string, moonpost.Route> What the app sends.
+---@field consumers? table<string, moonpost.Consumer> What the app handles.
+---@field timers? table<string, moonpost.AppTimer> Each tick runs on one worker.
+---@field tables? table<string, moonpost.MessageTable> Message tables in MOONPOST_SQL_URL.
+---@field exchanges? table<string, moonpost.Exchange> Only for those that are not topic exchanges of the app's own.
+---@field on_failed? fun(failure: moonpost.Failure): ...any Runs at least once for each failure.
+---@field on_recovered? fun(failure: moonpost.Failure): ...any Runs at least once when a failure turns to `success`.
+---@field queue_type? "quorum"|"classic" "quorum" by default. A reload cannot change it.
+---@field partitions? integer 1 by default; more for Redis Cluster. It cannot change once there is data.
+---@field server_timeout? moonpost.Duration How long a call waits for a server that is away. "30s" by default.
+---@field shutdown? moonpost.Duration How long a stopping worker lets its handlers finish. "25s" by default.
+---@field keep_recovered? moonpost.Duration How long a record of status `success` stays. "7d" by default.
+---@field limits? moonpost.AppLimits
+
+---@class (exact) moonpost.Route
+---@field exchange string
+---@field routing_key? string The route's name by default.
+---@field delivery? "outbox"|"check" "outbox" by default.
+---@field retry? moonpost.Duration[] The waits between publishes that the broker refuses. `{ "1s", "3s", "10s" }` by default.
+---@field check_after? moonpost.Duration[] The waits between checks. `{ "5m", "10m", "20m" }` by default.
+---@field expect? string|string[] Whose receipts a check wants, as "app.consumer". By default, this app's consumers of the route.
+---@field resend? fun(id: string): ...any Returns the message's data again, or `moonpost.ROLLED_BACK`.
+---@field trace? boolean Keeps a timeline of each message, for `moonpost trace`.
+
+---@class (exact) moonpost.Consumer
+---@field handler fun(msg: moonpost.Message): ...any Succeeds by returning. Fails by raising, or with `nil, err` or `false`.
+---@field exchange? string
+---@field bind? string|string[] Routing keys, or patterns of them.
+---@field queue? string "<app>.<consumer>" by default.
+---@field queue_type? "quorum"|"classic" The app's by default.
+---@field arguments? table<string, any> Further arguments of the queue.
+---@field declare? boolean False uses a queue that someone else owns.
+---@field retry? moonpost.Duration[] The waits between attempts; `{}` means one attempt. `{ "10s", "1m", "5m", "30m", "2h" }` by default.
+---@field concurrency? integer Handlers at once in each process. 32 by default.
+---@field prefetch? integer Twice the concurrency by default.
+---@field timeout? moonpost.Duration For one attempt. "30s" by default.
+---@field lease? moonpost.Duration How soon a dead worker's message is taken over. "15s" by default.
+---@field dedupe? moonpost.Duration How long a message is known to be done. "24h" by default.
+---@field crashes? integer Lapsed leases after which a message goes to the failed store. 5 by default.
+---@field id? fun(msg: moonpost.Message): ...any Returns a text or an integer that replaces the message's identity.
+---@field rate? moonpost.ConsumerRate Over all workers.
+---@field breaker? moonpost.ConsumerBreaker
+---@field trace? boolean Keeps a timeline of each message, for `moonpost trace`.
+
+---@class (exact) moonpost.ConsumerRate
+---@field limit integer Attempts that may start within `per`.
+---@field per? moonpost.Duration "1s" by default.
+
+---@class (exact) moonpost.ConsumerBreaker
+---@field failures? integer Failures in a row after which messages wait. 5 by default.
+---@field cooldown? moonpost.Duration The wait before one message probes. "30s" by default.
+
+---@class (exact) moonpost.Tick
+---@field name string The timer's.
+---@field time number When it was due, in Unix seconds.
+---@field missed boolean No worker ran at that time.
+
+---@class (exact) moonpost.AppTimer
+---@field handler fun(tick: moonpost.Tick): ...any
+---@field every? moonpost.Duration Either this or `cron`.
+---@field cron? string As in "0 * * * *".
+---@field timezone? string For `cron`, as in "Europe/Paris".
+---@field missed? "once"|"skip" What becomes of ticks while no worker ran. "once" by default.
+---@field timeout? moonpost.Duration "5m" by default.
+
+---@class (exact) moonpost.MessageTable
+---@field table? string "moonpost_messages" by default.
+---@field keep? moonpost.Duration How long a row stays once it is sent. "7d" by default.
+---@field poll? moonpost.Duration "1s" by default.
+
+---@class (exact) moonpost.Exchange
+---@field type? "topic"|"direct"|"fanout" "topic" by default.
+---@field declare? boolean False uses an exchange that someone else owns.
+
+---@class (exact) moonpost.AppLimits
+---@field body? moonpost.Size "8MiB" by default; it holds for the inflated size too.
+---@field id? integer Bytes. 255 by default.
+---@field nesting? integer Of JSON and of headers. 64 by default.
+---@field memory? moonpost.Size Of the process's Lua. "512MiB" by default.
+---@field cpu? moonpost.Duration What a handler may use without a wait. "1s" by default.
+---@field outbox? integer Records, past which new sends are refused. 1,000,000 by default.
+---@field unconfirmed? moonpost.Size Past this, records wait in the outbox. "16MiB" by default.

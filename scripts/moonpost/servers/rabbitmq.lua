@@ -67,10 +67,7 @@ end
 ---@return string[]
 function RabbitMQ:settings()
   local lines = { "listeners.tcp.1 = 127.0.0.1:" .. self.port, "log.console.use_colors = off" }
-  local password, tls = self.options.password, self.options.tls
-  if password then
-    lines[#lines + 1] = "default_pass = " .. (password:find "#" and "'" .. password .. "'" or password)
-  end
+  local tls = self.options.tls
   if tls then
     lines[#lines + 1] = "listeners.ssl.1 = 127.0.0.1:" .. self.tls_port
     lines[#lines + 1] = "ssl_options.cacertfile = " .. tls.ca
@@ -112,6 +109,10 @@ function RabbitMQ:prepare()
   end
   local env = self:environment()
   env.RABBITMQ_PLUGINS_DIR = self:plugins(program)
+  -- As bytes, since rabbitmq.conf has no quoting that every version reads alike.
+  local password = self.options.password
+  env.RABBITMQ_SERVER_START_ARGS = password ~= nil
+    and ("-rabbit default_pass <<%s>>"):format(table.concat({ password:byte(1, -1) }, ","))
   self.helper, err = Child.start(self.loop, {
     argv = { epmd, "-port", tostring(self.epmd_port), "-address", "127.0.0.1" },
     cwd = self.folder,

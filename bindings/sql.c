@@ -7,7 +7,6 @@
 #include "runtime/thread.h"
 
 #include <math.h>
-#include <openssl/ssl.h>
 #include <stdatomic.h>
 #include <stdint.h>
 #include <stdio.h>
@@ -42,8 +41,7 @@ static void await_cancels(void) {
 
 bool mp_sql_start_cancel(void (*run)(void *argument), void *argument) {
   static bool awaited;
-  // Exit handlers run in reverse, and OpenSSL's must come after ours.
-  awaited = awaited || (OPENSSL_init_ssl(0, NULL) && atexit(await_cancels) == 0);
+  awaited = awaited || atexit(await_cancels) == 0;
   struct cancel *cancel = malloc(sizeof *cancel);
   if (!cancel) {
     return false;

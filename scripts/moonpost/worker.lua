@@ -25,7 +25,7 @@ local ROLES = {
   producer = { "resender" },
   consumer = { "consumers", "schedules" },
   checker = { "checker" },
-  scanner = { "scanner" },
+  scanner = { "scanner", "table_scanner" },
   failed = { "failed", "hooks" },
 }
 

@@ -22,7 +22,7 @@ describe("t.sql", function()
   local function run(fn, argument)
     local outcome
     machine.loop:spawn(function()
-      local ok, result = guard.call({ worker = worker }, fn, argument)
+      local ok, result = guard.call({ worker = worker, generation = { app = {} } }, fn, argument)
       outcome = ok and { result } or { nil, result.value }
     end)
     assert.is_true(world:advance(3600, function()

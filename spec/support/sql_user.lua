@@ -21,7 +21,7 @@ end
 
 -- Gives the outcome: `value` or `err`, and the `scope`.
 function User:try(fn, timeout)
-  local outcome = { scope = { worker = self, timeout = timeout } }
+  local outcome = { scope = { worker = self, generation = { app = {} }, timeout = timeout } }
   local ok, first = guard.call(outcome.scope, fn)
   if ok then
     outcome.value = first

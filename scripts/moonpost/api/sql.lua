@@ -5,6 +5,7 @@ local client = require "moonpost.clients.sql"
 local errors = require "moonpost.errors"
 local guard = require "moonpost.guard"
 local native = require "moonpost.native"
+local running = require "moonpost.api.running"
 local statement = require "moonpost.clients.sql.statement"
 local task = require "moonpost.task"
 local text = require "moonpost.text"
@@ -29,9 +30,9 @@ local transactions = setmetatable({}, { __mode = "kv" })
 ---@return moonpost.Scope
 ---@return moonpost.SqlTransaction?
 local function context()
-  local scope, running = guard.scope(), task.waitable()
-  local open = transactions[running]
-  return scope.worker:service "sql", scope, open and not open.ended and open.scope.task == running and open or nil
+  local scope, worker = running "moonpost.sql"
+  local open = transactions[scope.task]
+  return worker:service "sql", scope, open and not open.ended and open.scope.task == scope.task and open or nil
 end
 
 ---@param ... any

@@ -185,7 +185,8 @@ function app.settle(given)
   settle_routes(spec)
   settle_timers(spec)
   for name, message_table in pairs(spec.tables) do
-    message_table.name = name
+    local named, err = pcall(require("moonpost.tables.schema").names, "postgres", message_table.table)
+    message_table.name = named and name or refuse(path_of("tables", name) .. ".table", "%s", err)
   end
   return spec
 end

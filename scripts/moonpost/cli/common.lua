@@ -58,7 +58,7 @@ function common.load(loop, args)
   end
   loop.host.system.limit_memory(512 << 20)
   local worker = Worker.new(loop, {
-    app = loop.host.files.kind(path) == "folder" and path .. "/app.lua" or path,
+    app = type(path) == "string" and loop.host.files.kind(path) == "folder" and path .. "/app.lua" or path,
     roles = roles,
     server_timeout = not args.roles and PROMPT_SECONDS or nil,
     log_format = args.roles and args.json and "json" or nil,

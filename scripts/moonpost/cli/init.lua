@@ -25,6 +25,7 @@ local COMMANDS = {
   { "resume", "Let paused consumers go on" },
   { "validate", "Check app.lua and what it requires" },
   { "declare", "Create the app's exchanges, queues and bindings" },
+  { "schema", "Print the SQL that creates the message tables, or run it" },
   { "test", "Run the app's specs with busted" },
 }
 

@@ -18,7 +18,7 @@ local STATEMENTS = {
   lock = "SELECT seq, octet_length(body) AS size, coalesce(octet_length(headers), 0) AS headers_size "
     .. "FROM {table} {by_due} WHERE status = 0 AND due_at <= {now} "
     .. "ORDER BY due_at LIMIT {batch} FOR UPDATE SKIP LOCKED",
-  read = "SELECT seq, left(route, 256) AS route, left(id, 256) AS id, attempts, left(error, 2000) AS error, "
+  read = "SELECT seq, left(route, 256) AS route, left(id, 256) AS id, attempts, "
     .. "CASE WHEN octet_length(body) <= ? THEN body END AS body, left(headers, ?) AS headers "
     .. "FROM {table} {by_seq} WHERE {listed} ORDER BY seq",
   -- An attempt's outcome counts only for a row that still waits: another scanner may have sent it meanwhile.
@@ -65,7 +65,6 @@ local MYSQL_SESSION = { "SET SESSION TRANSACTION ISOLATION LEVEL READ COMMITTED"
 ---@field body? string Absent if it is over the limit.
 ---@field headers? string
 ---@field attempts integer
----@field error? string
 
 ---@class moonpost.TableStore
 ---@field name string
@@ -194,6 +193,12 @@ function Store:listen(connection)
   local deadline = self.pool:deadline()
   errors.check(connection:open(deadline))
   errors.check(connection:run(self.pool:statement(self.texts.listen), deadline))
+end
+
+---Closes a listener whose server has vanished without a word.
+---@param connection moonpost.SqlConnection
+function Store:ping(connection)
+  connection:run(self.pool:statement(Pool.PING), self.pool:deadline())
 end
 
 function Store:close()

@@ -75,6 +75,8 @@ function Pool:close()
   self.idle = {}
 end
 
+Pool.__close = Pool.close
+
 ---@private
 ---@param deadline number
 ---@return boolean granted

@@ -23,6 +23,7 @@ local ENCODING_HINT = "percent-encode / # ? @ and : in the user name and the pas
 
 local target = {}
 
+target.DIALECTS = DIALECTS
 target.NAMES = { postgres = "PostgreSQL", mysql = "MySQL" }
 
 ---@param format string

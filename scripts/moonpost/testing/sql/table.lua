@@ -10,6 +10,7 @@ local COLUMNS = { route = true, body = true, id = true, headers = true, due_at =
 
 ---@class moonpost.testing.TableRow: moonpost.TableRow
 ---@field status 0|1|2 Waiting, sent or failed.
+---@field error? string
 ---@field due_at number Unix seconds.
 
 ---@class moonpost.testing.NewRow
@@ -141,7 +142,7 @@ Table.STATEMENTS = {
     local found = {}
     for index, row in ipairs(self:listed(array)) do
       self.locks[row] = nil
-      found[index] = { seq = row.seq, id = row.id, route = row.route, headers = row.headers, error = row.error }
+      found[index] = { seq = row.seq, id = row.id, route = row.route, headers = row.headers }
       found[index].attempts, found[index].body = row.attempts, #row.body <= body_limit and row.body or nil
     end
     return found

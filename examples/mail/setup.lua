@@ -1,0 +1,3 @@
+-- moonpost exec setup.lua
+
+require("failed_message").create()

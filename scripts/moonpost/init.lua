@@ -45,8 +45,10 @@ function moonpost.uuid()
   return guard.scope().worker:uuid()
 end
 
-return setmetatable(moonpost, {
+setmetatable(moonpost, {
   __index = function(_, key)
     return key == "state" and guard.scope().worker.state or nil
   end,
 })
+
+return moonpost

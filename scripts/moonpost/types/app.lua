@@ -4,8 +4,12 @@
 ---Bytes, or a number and a unit, which is `B`, `KiB`, `MiB` or `GiB`: "8MiB".
 ---@alias moonpost.Size string|integer
 
+---No value has this type, so the checker flags a key that is not listed.
+---@alias moonpost.UnknownKey "no such key: check the spelling"
+
 ---What app.lua returns.
----@class (exact) moonpost.App
+---@class moonpost.App
+---@field [string] moonpost.UnknownKey
 ---@field name string Prefixes the app's queues and Redis keys. A reload cannot change it.
 ---@field routes? table<string, moonpost.Route> What the app sends.
 ---@field consumers? table<string, moonpost.Consumer> What the app handles.
@@ -21,7 +25,8 @@
 ---@field keep_recovered? moonpost.Duration How long a record of status `success` stays. "7d" by default.
 ---@field limits? moonpost.AppLimits
 
----@class (exact) moonpost.Route
+---@class moonpost.Route
+---@field [string] moonpost.UnknownKey
 ---@field exchange string
 ---@field routing_key? string The route's name by default.
 ---@field delivery? "outbox"|"check" "outbox" by default.
@@ -31,7 +36,8 @@
 ---@field resend? fun(id: string): ...any Returns the message's data again, or `moonpost.ROLLED_BACK`.
 ---@field trace? boolean Keeps a timeline of each message, for `moonpost trace`.
 
----@class (exact) moonpost.Consumer
+---@class moonpost.Consumer
+---@field [string] moonpost.UnknownKey
 ---@field handler fun(msg: moonpost.Message): ...any Succeeds by returning. Fails by raising, or with `nil, err` or `false`.
 ---@field exchange? string
 ---@field bind? string|string[] Routing keys, or patterns of them.
@@ -51,20 +57,23 @@
 ---@field breaker? moonpost.ConsumerBreaker
 ---@field trace? boolean Keeps a timeline of each message, for `moonpost trace`.
 
----@class (exact) moonpost.ConsumerRate
+---@class moonpost.ConsumerRate
+---@field [string] moonpost.UnknownKey
 ---@field limit integer Attempts that may start within `per`.
 ---@field per? moonpost.Duration "1s" by default.
 
----@class (exact) moonpost.ConsumerBreaker
+---@class moonpost.ConsumerBreaker
+---@field [string] moonpost.UnknownKey
 ---@field failures? integer Failures in a row after which messages wait. 5 by default.
 ---@field cooldown? moonpost.Duration The wait before one message probes. "30s" by default.
 
----@class (exact) moonpost.Tick
+---@class moonpost.Tick
 ---@field name string The timer's.
 ---@field time number When it was due, in Unix seconds.
 ---@field missed boolean No worker ran at that time.
 
----@class (exact) moonpost.AppTimer
+---@class moonpost.AppTimer
+---@field [string] moonpost.UnknownKey
 ---@field handler fun(tick: moonpost.Tick): ...any
 ---@field every? moonpost.Duration Either this or `cron`.
 ---@field cron? string As in "0 * * * *".
@@ -72,16 +81,19 @@
 ---@field missed? "once"|"skip" What becomes of ticks while no worker ran. "once" by default.
 ---@field timeout? moonpost.Duration "5m" by default.
 
----@class (exact) moonpost.MessageTable
+---@class moonpost.MessageTable
+---@field [string] moonpost.UnknownKey
 ---@field table? string "moonpost_messages" by default.
 ---@field keep? moonpost.Duration How long a row stays once it is sent. "7d" by default.
 ---@field poll? moonpost.Duration "1s" by default.
 
----@class (exact) moonpost.Exchange
+---@class moonpost.Exchange
+---@field [string] moonpost.UnknownKey
 ---@field type? "topic"|"direct"|"fanout" "topic" by default.
 ---@field declare? boolean False uses an exchange that someone else owns.
 
----@class (exact) moonpost.AppLimits
+---@class moonpost.AppLimits
+---@field [string] moonpost.UnknownKey
 ---@field body? moonpost.Size "8MiB" by default; it holds for the inflated size too.
 ---@field id? integer Bytes. 255 by default.
 ---@field nesting? integer Of JSON and of headers. 64 by default.

@@ -54,6 +54,24 @@ function text.line(bytes)
   return (line:gsub("\xC2([\x80-\x9F])", escape))
 end
 
+---A value with all its texts made valid UTF-8, so that it can be written as JSON.
+---@param value any
+---@return any
+function text.printable(value)
+  if type(value) == "string" then
+    return text.utf8(value)
+  elseif type(value) == "number" and (value ~= value or math.abs(value) == math.huge) then
+    return tostring(value)
+  elseif type(value) ~= "table" then
+    return value
+  end
+  local copy = setmetatable({}, getmetatable(value))
+  for key, inner in pairs(value) do
+    copy[type(key) == "string" and text.utf8(key):gsub("%z", "\\x00") or key] = text.printable(inner)
+  end
+  return copy
+end
+
 ---A value as an error message quotes it.
 ---@param value any
 ---@return string

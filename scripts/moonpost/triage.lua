@@ -141,7 +141,7 @@ function triage.replay(worker, record, step, dry_run)
   elseif envelope.due then
     worker.producer:hand_on(envelope)
   else
-    worker.producer:dispatch(envelope --[[@as moonpost.Sending]])
+    worker.producer:dispatch(envelope)
   end
   return true
 end
@@ -158,31 +158,13 @@ function triage.discard(worker, record, dry_run)
   return true
 end
 
----A value with all its texts made valid UTF-8, so that it can be written as JSON.
----@param value any
----@return any
-local function printable(value)
-  if type(value) == "string" then
-    return text.utf8(value)
-  elseif type(value) == "number" and (value ~= value or math.abs(value) == math.huge) then
-    return tostring(value)
-  elseif type(value) ~= "table" then
-    return value
-  end
-  local copy = setmetatable({}, getmetatable(value))
-  for key, inner in pairs(value) do
-    copy[type(key) == "string" and text.utf8(key):gsub("%z", "\\x00") or key] = printable(inner)
-  end
-  return copy
-end
-
 ---A record or a whole failure as JSON shows it. A body that is not UTF-8 comes as `body_base64` instead.
 ---@param failure moonpost.FailureRecord|moonpost.Failure
 ---@return table
 function triage.printable(failure)
   local body, data = failure.body, failure.data
   failure.body, failure.data = nil, nil
-  local shown = printable(failure)
+  local shown = text.printable(failure)
   failure.body, failure.data = body, data
   shown.consumer, shown.data = shown.consumer or json.null, data
   if body then

@@ -23,6 +23,8 @@ local COMMANDS = {
   { "reload", "Make every worker load the app again" },
   { "pause", "Stop consumers from starting messages, on every worker" },
   { "resume", "Let paused consumers go on" },
+  { "trace", "Tell what is known of a message" },
+  { "doctor", "Check the servers, the topology and the workers, and say what to mend" },
   { "validate", "Check app.lua and what it requires" },
   { "declare", "Create the app's exchanges, queues and bindings" },
   { "schema", "Print the SQL that creates the message tables, or run it" },

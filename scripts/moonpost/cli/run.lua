@@ -3,6 +3,7 @@
 local Signal = require "moonpost.signal"
 local Worker = require "moonpost.worker"
 local common = require "moonpost.cli.common"
+local redis_checks = require "moonpost.doctor.redis"
 local reload = require "moonpost.reload"
 
 local run = {}
@@ -41,6 +42,11 @@ function run.serve(worker, options)
       worker.log:info("ready", { app = worker.app.name, roles = table.concat(worker.roles, ","), worker = worker.id })
       if options.on_ready then
         options.on_ready()
+      end
+      for _, finding in ipairs(redis_checks.durability(worker)) do
+        if finding.level == "warn" or finding.level == "fail" then
+          worker.log:warn(("%s (%s)"):format(finding.message, finding.advice))
+        end
       end
     end
   end)

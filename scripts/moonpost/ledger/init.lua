@@ -145,6 +145,21 @@ function Ledger:call(script, partition, ...)
   return (self:send(self:command(script, partition, ...)))
 end
 
+---What the server of a partition says of itself. `INFO` works where `CONFIG` is denied.
+---@param partition integer
+---@param deadline number
+---@return table<string, string>?
+---@return moonpost.Error?
+function Ledger:info(partition, deadline)
+  local reply, err =
+    self.redis:call { command = { "INFO" }, key = self:prefix(partition), deadline = deadline, once = true }
+  local info = reply and {}
+  for name, value in (reply or ""):gmatch "([%w_]+):([^\r\n]*)" do
+    info[name] = value
+  end
+  return info, err
+end
+
 ---One batch for each partition.
 ---@param run fun(entries: any[], partition: integer)
 ---@return table<integer, moonpost.Batch>

@@ -11,11 +11,11 @@ local CLAIM_BYTES = 4 * 1024 * 1024
 ---@field limit integer
 ---@field in_flight table<string, true> Tokens that this process is publishing or deleting; its scanner skips them.
 ---@field forgetting integer
----@field private ledger moonpost.Ledger
----@field private puts table<integer, moonpost.Batch>
----@field private parks table<integer, moonpost.Batch>
----@field private forgets table<integer, moonpost.Batch>
----@field private replaces table<integer, moonpost.Batch>
+---@field package ledger moonpost.Ledger
+---@field package puts table<integer, moonpost.Batch>
+---@field package parks table<integer, moonpost.Batch>
+---@field package forgets table<integer, moonpost.Batch>
+---@field package replaces table<integer, moonpost.Batch>
 local Outbox = {}
 Outbox.__index = Outbox
 
@@ -33,7 +33,7 @@ end
 
 ---@alias moonpost.Put { deadline: number, [any]: any }
 
----@private
+---@package
 ---@param entries moonpost.Envelope[]|moonpost.Put[]
 ---@param partition integer
 ---@param on_put fun(envelope: any, err: moonpost.Error?)
@@ -162,6 +162,40 @@ function Outbox:cancel(route, id, deadline)
     until count < 1000
   end
   return total
+end
+
+---@class moonpost.WaitingRecord
+---@field envelope moonpost.Envelope Without its body.
+---@field due_at number Unix seconds.
+---@field delayed boolean
+
+---Looks through the outbox, which has no index of ids, a stretch at a time.
+---@param id string
+---@param seconds number How long to look.
+---@param deadline number
+---@return moonpost.WaitingRecord[] found
+---@return boolean complete
+function Outbox:search(id, seconds, deadline)
+  local ledger, found, seen = self.ledger, {}, {}
+  local give_up = ledger.loop.now() + seconds
+  for partition = 0, ledger.partitions - 1 do
+    local cursor = "0"
+    repeat
+      local reply = errors.check(ledger:send(ledger:command("outbox_search", partition, cursor, id), deadline))
+      for at = 2, #reply, 4 do
+        local envelope = not seen[reply[at]] and wire.open_record(reply[at + 1])
+        if envelope and envelope.id == id then
+          found[#found + 1] = { envelope = envelope, due_at = reply[at + 2] / 1000, delayed = reply[at + 3] == 1 }
+        end
+        seen[reply[at]] = true
+      end
+      cursor = reply[1]
+      if cursor ~= "0" and ledger.loop.now() > give_up then
+        return found, false
+      end
+    until cursor == "0"
+  end
+  return found, true
 end
 
 ---Frees the done marks and `success` records whose time is over.

@@ -1,0 +1,103 @@
+-- `moonpost trace`.
+
+local common = require "moonpost.cli.common"
+local json = require("moonpost.native").json
+local output = require "moonpost.cli.output"
+local text = require "moonpost.text"
+local trace = require "moonpost.trace"
+
+local STATUS = {
+  done = "done",
+  running = "running now",
+  retrying = "waiting for a retry",
+  waiting = "waiting for a worker",
+  failed = "failed",
+  replaying = "replayed, and waiting for a worker",
+}
+
+local command = {}
+
+---@param parser any
+function command.define(parser)
+  common.define(parser)
+  parser:argument("id", "The message's id."):argname "ID"
+  parser
+    :option("--routing-key", "For another sender's message, if app.lua has only a pattern for its key.")
+    :argname "KEY"
+end
+
+---@param seen moonpost.Trace
+---@param add fun(subject: string, format: string, ...: any)
+local function describe_consumers(seen, add)
+  for _, entry in ipairs(seen.consumers) do
+    local key = entry.routing_key and (" (%s)"):format(entry.routing_key) or ""
+    add(
+      entry.consumer,
+      "%s%s%s",
+      STATUS[entry.status],
+      entry.retry_in and " in " .. output.span(entry.retry_in) or "",
+      key
+    )
+    for _, name in ipairs(text.keys(entry.steps)) do
+      add("", "step %s is done: %s", name, text.clip(json.encode(entry.steps[name], 255) or "", 200))
+    end
+    if entry.uncertain then
+      add("", "step %s has started, and its outcome is not known", entry.uncertain)
+    end
+    for _, attempt in ipairs(entry.errors) do
+      add("", "attempt %d failed at %s: %s", attempt.attempt, output.time(attempt.at), text.clip(attempt.error, 300))
+    end
+  end
+end
+
+---@param seen moonpost.Trace
+local function describe(seen)
+  local rows = {}
+  local function add(subject, format, ...)
+    rows[#rows + 1] = { subject, format:format(...) }
+  end
+  for _, record in ipairs(seen.outbox) do
+    local refused = record.attempts > 0 and (", refused by the broker %s"):format(output.count(record.attempts, "time"))
+      or ""
+    local how = record.delayed and "delayed until" or "waiting, due at"
+    add("outbox", "%s: %s %s%s", record.route or record.queue, how, output.time(record.due_at), refused)
+  end
+  if not seen.outbox_complete then
+    add("outbox", "too large to search whole")
+  end
+  describe_consumers(seen, add)
+  for _, entry in ipairs(seen.receipts) do
+    local missing = entry.missing[1] and "; none yet from " .. table.concat(entry.missing, ", ") or ""
+    add("receipts", "%s: from %s%s", entry.route, table.concat(entry.received, ", "), missing)
+  end
+  for _, record in ipairs(seen.failures) do
+    local owner = record.consumer or record.route or ""
+    add("failed store", "%s, stage %s: %s (%s)", owner, record.stage, record.status, text.clip(record.error, 300))
+  end
+  for index, event in ipairs(seen.timeline) do
+    local at = ("%s.%03d"):format(output.time(event.at), math.floor(event.at % 1 * 1000 + 0.5) % 1000)
+    local detail = event.detail and ": " .. text.clip(event.detail, 300) or ""
+    add(index == 1 and "timeline" or "", "%s  %s %s%s", at, event.consumer or event.route, event.event, detail)
+  end
+  output.table(rows)
+end
+
+---@param loop moonpost.Loop
+---@param args table
+---@return integer status 1 if nothing is known.
+function command.run(loop, args)
+  local worker <close> = common.open(loop, args)
+  local seen = trace.read(worker, args.id, args.routing_key)
+  if args.json then
+    output.json(seen)
+  elseif seen.known then
+    describe(seen)
+  else
+    output.line("Nothing is known of %s.", text.quote(args.id))
+    output.line "It may be waiting in a queue (see `moonpost status`), be older than the dedupe window, or never have"
+    output.line "been sent. For a message from another sender, try --routing-key."
+  end
+  return seen.known and 0 or 1
+end
+
+return command

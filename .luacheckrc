@@ -7,7 +7,7 @@ exclude_files = { "build/", "build-*/", "**/node_modules/" }
 
 files["**/*_spec.lua"] = { std = "+busted" }
 files["spec/"] = { std = "+busted" }
-files["scripts/moonpost/types/"] = { ignore = { "221" } }
+files["scripts/moonpost/types/"] = { ignore = { "111", "221" } }
 
 -- Redis runs these, on Lua 5.1.
 files["scripts/moonpost/ledger/redis/"] = {

@@ -40,6 +40,7 @@ end
 ---@param code string
 ---@param format string
 ---@param ... any
+---@return any never So that it can stand after an `or`.
 function errors.raise(code, format, ...)
   error(errors.new(code, format:format(...)), 0)
 end

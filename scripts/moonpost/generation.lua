@@ -15,10 +15,10 @@ local LOAD_SECONDS, LOAD_CPU_SECONDS = 10, 1
 ---@field files table<string, true> The paths of the app's files that it has loaded.
 ---@field busy integer Handlers and hooks that are running on it.
 ---@field state "loaded"|"active"|"retired"
----@field private worker moonpost.Worker
----@field private scopes table<moonpost.Scope, integer> Its tasks, by age.
----@field private started integer
----@field private held function[] Tasks that wait for `activate`.
+---@field package worker moonpost.Worker
+---@field package scopes table<moonpost.Scope, integer> Its tasks, by age.
+---@field package started integer
+---@field package held function[] Tasks that wait for `activate`.
 local Generation = {}
 Generation.__index = Generation
 
@@ -42,7 +42,7 @@ function Generation:compile(path, name)
 end
 
 ---Loads the app's own modules afresh for each generation; any other is the process's.
----@private
+---@package
 ---@param loaded table<string, any>
 ---@return fun(name: string): any
 function Generation:private_require(loaded)

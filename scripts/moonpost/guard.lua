@@ -34,7 +34,7 @@ local guard = {}
 ---@type thread[]
 local spare = {}
 
----@param fn function
+---@param fn any
 ---@param argument any
 local function work(fn, argument)
   while true do

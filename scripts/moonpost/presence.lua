@@ -21,11 +21,11 @@ local BEAT_SECONDS, LASTS_SECONDS = 1, 6
 ---@class moonpost.Presence
 ---@field heard boolean It has heard from Redis, and so knows what is paused.
 ---@field paused table<string, true>
----@field private worker moonpost.Worker
----@field private wanted moonpost.Signal
----@field private started_at number
----@field private reload? { token: string, done: boolean, error: string? }
----@field private changed? boolean
+---@field package worker moonpost.Worker
+---@field package wanted moonpost.Signal
+---@field package started_at number
+---@field package reload? { token: string, done: boolean, error: string? }
+---@field package changed? boolean
 local Presence = {}
 Presence.__index = Presence
 
@@ -66,7 +66,7 @@ function Presence:refresh()
   self.wanted:notify()
 end
 
----@private
+---@package
 ---@param request { token: string, test: boolean? }
 function Presence:take_reload(request)
   local answer = { token = request.token, done = false }
@@ -78,7 +78,7 @@ function Presence:take_reload(request)
   end)
 end
 
----@private
+---@package
 ---@param deadline? number
 function Presence:beat(deadline)
   local worker = self.worker

@@ -16,14 +16,14 @@ local NOT_FOUND, PRECONDITION_FAILED = 404, 406
 ---@field title string
 
 ---@class moonpost.Topology
----@field private worker moonpost.Worker
----@field private declared_on? moonpost.AmqpConnection
----@field private waits table<string, table> The wait queues that exist, or are being declared.
----@field private unwanted moonpost.Declaration[]
----@field private running? moonpost.Signal
----@field private err? moonpost.Error
----@field private wanted moonpost.Signal
----@field private stale? boolean
+---@field package worker moonpost.Worker
+---@field package declared_on? moonpost.AmqpConnection
+---@field package waits table<string, table> The wait queues that exist, or are being declared.
+---@field package unwanted moonpost.Declaration[]
+---@field package running? moonpost.Signal
+---@field package err? moonpost.Error
+---@field package wanted moonpost.Signal
+---@field package stale? boolean
 local Topology = {}
 Topology.__index = Topology
 
@@ -195,7 +195,7 @@ function Topology:apply(plan, stop_early)
   return not refusal or nil, refusal
 end
 
----@private
+---@package
 function Topology:run()
   local running, worker, before = self.running, self.worker, self.err
   local plan, unwanted, wanted = Topology.plan(worker.app), self.unwanted, {}

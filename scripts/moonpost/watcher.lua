@@ -13,7 +13,8 @@ local watcher = {}
 ---@param root string
 ---@param on_save fun(paths: table<string, true>) Runs in a task; saves made meanwhile cause another call.
 function watcher.start(loop, root, on_save)
-  local files, stirred, saved, folders, watch = loop.host.files, Signal.new(), {}, 0, nil
+  local files, stirred, saved, folders = loop.host.files, Signal.new(), {}, 0
+  local watch ---@type moonpost.FileWatch
 
   local function add(folder)
     folders = folders + 1

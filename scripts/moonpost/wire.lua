@@ -26,6 +26,9 @@ local SPRING_ID = "spring_returned_message_correlation"
 ---@field token? string
 ---@field partition? integer
 ---@field due? integer Milliseconds from now, or Unix milliseconds from 1e12 up. Absent: publish at once.
+---@field deadline? number
+---@field reserved? boolean It has its place among the publisher's unconfirmed messages.
+---@field confirming? moonpost.Waiter
 
 ---@class moonpost.Extras
 ---@field check? { after: number[], expect: string[] } Check delivery, as the route stood at the send.
@@ -188,7 +191,7 @@ end
 ---@param depth integer
 function wire.read(delivery, depth)
   local id, more = amqp.peek(delivery.properties)
-  delivery.id = id ~= "" and id or nil
+  delivery.id = id ~= "" and id or nil --[[@as any]]
   if not more then
     return
   end
@@ -218,14 +221,15 @@ function wire.read(delivery, depth)
   delivery.decoded = properties
 end
 
----Properties as users see them: always with `headers`, and without ours.
+---Properties as users see them: always with `headers`, and without those that our own hops have added.
 ---@param properties moonpost.Properties?
 ---@return moonpost.Properties
 function wire.visible(properties)
   properties = properties or {}
   local headers = properties.headers or {}
+  local copied = headers[ROUTING_KEY] ~= nil
   for name in pairs(headers) do
-    if text.starts(name, OURS) then
+    if text.starts(name, OURS) or (copied and transient(name)) then
       headers[name] = nil
     end
   end
@@ -238,6 +242,7 @@ end
 ---@param queue string
 ---@return moonpost.Envelope
 function wire.copy(message, queue)
+  ---@type table<string, any>
   local ours = { [ROUTING_KEY] = message.routing_key, [ROUND] = message.round, [REPLAY_OF] = message.replay_of }
   local id = short(message.id)
   local properties, encoded = amqp.decode_properties(message.properties, true), nil

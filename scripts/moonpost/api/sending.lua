@@ -47,7 +47,7 @@ function sending.send(route, data, options)
   local confirm, direct = options and options.wait == "confirm", envelope.extras and not envelope.due
   local _ <close> = scope.attempt and not direct and outage.watch(scope, worker.ledger.redis.link)
   local _ <close> = scope.attempt and (direct or confirm) and outage.watch(scope, worker.publisher.link)
-  check(scope, worker.producer:send(envelope --[[@as moonpost.Sending]], confirm))
+  check(scope, worker.producer:send(envelope, confirm))
   return envelope.id
 end
 
@@ -104,7 +104,7 @@ function sending.transaction(route, id, fn, options)
   -- The commit has happened. From here on nothing may look like its failure, and the check covers what goes wrong.
   local fields, late = { id = hollow.id, route = route }, worker.loop.now() - started > spec.check_after[1]
   local built, message = pcall(outgoing.envelope, worker, app, route, data, options, scope.traceparent)
-  local sent, reason = nil, message
+  local sent, reason = nil, message --[[@as any]]
   if built and late then
     -- The hook may have answered ROLLED_BACK for the last time, so the message gets checks of its own.
     worker.log:warn(

@@ -92,7 +92,7 @@ local function settle_consumers(spec)
     end
     consumer.name, consumer.queue = name, consumer.queue or Topology.queue(spec.name, name)
     consumer.queue_type = consumer.queue_type or spec.queue_type
-    consumer.prefetch = consumer.prefetch or 2 * consumer.concurrency
+    consumer.prefetch = consumer.prefetch or (2 * consumer.concurrency)
     if owners[consumer.queue] then
       refuse(path, "its queue %s is used by %s (choose another name)", consumer.queue, owners[consumer.queue])
     end

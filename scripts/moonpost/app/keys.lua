@@ -22,6 +22,7 @@ local queue_type = schema.choice("quorum", "classic")
 ---@field trace boolean
 ---@field extras? moonpost.Extras
 ---@field receipt_to? string
+
 local route = record {
   exchange = { schema.text(0, 255), required = '"orders"' },
   routing_key = { schema.text(0, 255) },
@@ -53,6 +54,7 @@ local route = record {
 ---@field rate? { limit: integer, per: number }
 ---@field breaker? { failures: integer, cooldown: number }
 ---@field trace boolean
+
 local consumer = record {
   handler = { callable, required = 'require "handlers.name"' },
   exchange = { schema.text(1, 255) },
@@ -85,6 +87,7 @@ local consumer = record {
 ---@field missed "once"|"skip"
 ---@field timeout number
 ---@field schedule? { next: fun(self: any, time: number): integer? }
+
 local timer = record {
   handler = { callable, required = "function() ... end" },
   every = { duration "10ms" },
@@ -99,6 +102,7 @@ local timer = record {
 ---@field table string
 ---@field keep number
 ---@field poll number
+
 local message_table = record {
   table = { schema.text(1, 127), default = "moonpost_messages" },
   keep = { duration "1s", default = "7d" },
@@ -108,6 +112,7 @@ local message_table = record {
 ---@class moonpost.ExchangeSpec
 ---@field type string
 ---@field declare boolean
+
 local exchange = record {
   type = { schema.choice("topic", "direct", "fanout"), default = "topic" },
   declare = { boolean, default = true },
@@ -121,6 +126,7 @@ local exchange = record {
 ---@field cpu number
 ---@field outbox integer
 ---@field unconfirmed integer
+
 local limits = record {
   body = { size(1, 120 * MIB), default = "8MiB" },
   id = { integer(36, 255), default = 255 },
@@ -147,6 +153,7 @@ local limits = record {
 ---@field keep_recovered number
 ---@field limits moonpost.Limits
 ---@field checked? number The longest run of checks, if any route has check delivery.
+
 return record {
   name = { schema.name, required = '"shop"' },
   routes = { map(schema.text(1, 200), route), default = {} },

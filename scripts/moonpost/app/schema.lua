@@ -13,8 +13,9 @@ local schema = {}
 ---@param path string
 ---@param format string
 ---@param ... any
+---@return any never
 function schema.refuse(path, format, ...)
-  errors.raise("invalid", "%s%s", path ~= "" and path .. ": " or "", format:format(...))
+  return errors.raise("invalid", "%s%s", path ~= "" and path .. ": " or "", format:format(...))
 end
 local refuse = schema.refuse
 

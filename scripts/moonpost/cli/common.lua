@@ -82,13 +82,11 @@ end
 ---@param callback fun(name: string) Must not wait.
 function common.on_signal(loop, names, callback)
   for _, name in ipairs(names) do
-    local watcher
-    watcher = loop.host.system.signal(
-      loop:watch(function()
-        return watcher and callback(name) -- The mention keeps the watcher from being collected.
-      end),
-      name
-    )
+    local watch = {} -- The callback holds this, which keeps the watcher from being collected.
+    local id = loop:watch(function()
+      callback(watch.name)
+    end)
+    watch.name, watch.watcher = name, loop.host.system.signal(id, name)
   end
 end
 

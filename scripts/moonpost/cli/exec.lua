@@ -36,7 +36,7 @@ function exec.run(loop, args)
   local generation = worker.generation
   local chunk, reason = generation:compile(args.script, args.script)
   if not chunk then
-    errors.raise("invalid", "%s", reason)
+    return errors.raise("invalid", "%s", reason)
   end
   generation.env.arg = table.move(args.arguments, 1, #args.arguments, 1, { [0] = args.script })
   ---@type moonpost.Scope

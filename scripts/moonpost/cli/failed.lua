@@ -60,7 +60,8 @@ local function selection(worker, args)
   local status = args.status or (args.all and (args.action == "replay" or args.action == "discard") and "failed")
   local filter = { statuses = status and { status } or nil, consumer = args.consumer, error = args.error }
   filter.since = args.since and since_of(args.since, worker.host.time())
-  local pages, page, index, left = triage.pages(worker, filter), {}, 0, args.limit or math.huge
+  local pages, index, left = triage.pages(worker, filter), 0, args.limit or math.huge
+  local page = {} ---@type any
   local seen = {}
   for _, id in ipairs(args.ids) do
     local count = #page
@@ -194,7 +195,7 @@ function failed.run(loop, args)
     errors.raise("usage", "give ids or --all, not both")
   elseif args.action ~= "list" and not (args.all or args.ids[1]) then
     errors.raise("usage", "say which records to %s: give their ids, or --all", args.action)
-  elseif args.limit and not args.limit:find "^%d+$" then
+  elseif args.limit and not tostring(args.limit):find "^%d+$" then
     errors.raise("usage", "--limit takes a whole number, not %s", text.quote(args.limit))
   end
   args.limit = tonumber(args.limit)

@@ -50,7 +50,7 @@ local function lines(loop, limit)
       if bytes == false then
         task.wait(waiter)
       end
-      buffer, from, ended = bytes or "", 1, bytes == nil
+      buffer, from, ended = bytes --[[@as string?]] or "", 1, bytes == nil
     end
   end
 end

@@ -17,6 +17,7 @@ return {
       end
       error(worker, 0)
     end
+    ---@type table, string[]
     local report, parts = { valid = true, app = worker.app.name }, {}
     for _, kind in ipairs { "route", "consumer", "timer", "table" } do
       local names = json.array(text.keys(worker.app[kind .. "s"]))

@@ -31,16 +31,16 @@ local wake, milliseconds = task.wake, duration.milliseconds
 ---@class moonpost.Claims
 ---@field spec moonpost.ConsumerSpec
 ---@field held table<string, moonpost.Delivery> By digest.
----@field private ledger moonpost.Ledger
----@field private claims table<integer, moonpost.Batch>
----@field private commits table<integer, moonpost.Batch>
----@field private fails table<integer, moonpost.Batch>
----@field private renewals table<integer, moonpost.Batch>
----@field private renewal? moonpost.Timer
+---@field package ledger moonpost.Ledger
+---@field package claims table<integer, moonpost.Batch>
+---@field package commits table<integer, moonpost.Batch>
+---@field package fails table<integer, moonpost.Batch>
+---@field package renewals table<integer, moonpost.Batch>
+---@field package renewal? moonpost.Timer
 local Claims = {}
 Claims.__index = Claims
 
----@private
+---@package
 function Claims:renew()
   self.renewal = nil
   local renewals, ledger, waiting = self.renewals, self.ledger, {}
@@ -57,7 +57,7 @@ function Claims:renew()
   self:keep_renewing()
 end
 
----@private
+---@package
 function Claims:keep_renewing()
   if not self.renewal and next(self.held) then
     local loop = self.ledger.loop
@@ -70,7 +70,7 @@ function Claims:keep_renewing()
   end
 end
 
----@private
+---@package
 ---@param deliveries moonpost.Delivery[]
 ---@param partition integer
 function Claims:claim_batch(deliveries, partition)
@@ -118,7 +118,7 @@ local function append_staged(command, index, delivery)
   end
 end
 
----@private
+---@package
 ---@param deliveries moonpost.Delivery[]
 ---@param partition integer
 function Claims:commit_batch(deliveries, partition)
@@ -173,7 +173,7 @@ function Claims:claim(delivery)
   return self.claims[self.ledger:partition(delivery.digest)]:call(delivery)
 end
 
----@private
+---@package
 ---@param delivery moonpost.Delivery
 function Claims:let_go(delivery)
   if self.held[delivery.digest] == delivery then

@@ -107,7 +107,7 @@ function Failures:store(notice, parcel)
   local check = notice.extras and notice.extras.check
   local cause = ("%s\n%s\n%s"):format(notice.consumer or notice.route or "", notice.stage, likeness(notice.error))
   local entry = {
-    (notice.consumer or "@" .. notice.stage) .. ":" .. notice.digest,
+    (notice.consumer or ("@" .. notice.stage)) .. ":" .. notice.digest,
     cause,
     notice.id,
     notice.consumer or "",
@@ -146,6 +146,7 @@ function Failures:read(keys, deadline)
   for _, key in ipairs(keys) do
     local values = found[key]
     if values then
+      ---@type table
       local record = { ref = Failures.ref(key:sub(1, -16), key:sub(-14)) }
       for index, name in ipairs(FIELDS) do
         record[name] = values[index] ~= "" and values[index] or nil

@@ -21,7 +21,7 @@ function Timeline.new(ledger)
 end
 
 ---@param id string
----@param event { event: string, [string]: string|number }
+---@param event { event: string, [string]: string? }
 function Timeline:add(id, event)
   local encoded = native.json.encode(event)
   if encoded and not self.ledger.redis.link.trouble then

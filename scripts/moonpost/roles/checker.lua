@@ -14,16 +14,16 @@ local DOWNTIME_SECONDS, SETTLE_SECONDS, RETRY_SECONDS = 86400, 0.1, 1
 
 ---@class moonpost.Checker: moonpost.Part
 ---@field counts { verified: integer, resent: integer }
----@field private worker moonpost.Worker
----@field private store moonpost.Receipts
----@field private receipts? moonpost.Station
----@field private checks? moonpost.Station
----@field private next_round? moonpost.Signal
----@field private catching_up? boolean
+---@field package worker moonpost.Worker
+---@field package store moonpost.Receipts
+---@field package receipts? moonpost.Station
+---@field package checks? moonpost.Station
+---@field package next_round? moonpost.Signal
+---@field package catching_up? boolean
 local Checker = {}
 Checker.__index = Checker
 
----@private
+---@package
 ---@param body string
 ---@return string? defect
 function Checker:take_receipts(body)
@@ -48,26 +48,22 @@ function Checker:take_receipts(body)
 end
 
 ---Waits until the receipts that are in the queue now are stored, by this checker or another.
----@private
+---@package
 function Checker:drain_receipts()
-  local station, target, empty =
-    self.receipts, --[[@as moonpost.Station]]
-    nil,
-    0
+  local station, target = assert(self.receipts), nil
   while not self.worker.stopping do
     local depth = self.worker.topology:depth(station.queue)
     local backlog = depth and depth.messages + station.active
     target = target or (backlog and station.handled + backlog)
     task.wait({}, SETTLE_SECONDS, not depth)
-    empty = backlog == 0 and station.active == 0 and empty + 1 or 0
-    if empty > 0 or (target and station.handled >= target) then
+    if (backlog == 0 and station.active == 0) or (target and station.handled >= target) then
       return
     end
   end
 end
 
 ---Waits for a draining that starts after now. All checks that wait share one.
----@private
+---@package
 function Checker:catch_up()
   self.next_round = self.next_round or Signal.new()
   local round = self.next_round --[[@as moonpost.Signal]]
@@ -86,7 +82,7 @@ function Checker:catch_up()
   round:wait()
 end
 
----@private
+---@package
 ---@param publish fun(): true?, moonpost.Error?
 function Checker:insist(publish)
   local sent, err = publish()
@@ -97,7 +93,7 @@ function Checker:insist(publish)
   end
 end
 
----@private
+---@package
 ---@param parcel string
 ---@return string? defect
 function Checker:take_check(parcel)

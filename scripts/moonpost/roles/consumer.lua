@@ -23,7 +23,7 @@ local NEARLY_DUE, BUSY_SECONDS, OUTAGE_SECONDS = 1, 1, 1
 ---@field body string
 ---@field decoded? moonpost.Properties
 ---@field defect? string Why no handler can be given it.
----@field id? string
+---@field id string Empty until it is identified, as is `digest`.
 ---@field anonymous? boolean Its id was made up here, and is not yet in the message.
 ---@field name? string What the consumer's `id` function calls it.
 ---@field digest string Its identity.
@@ -188,7 +188,7 @@ end
 ---@param delivery moonpost.Delivery
 ---@return number? again Seconds after which to claim it again; nil once it is acked.
 function consumer.process(intake, delivery)
-  if not delivery.digest then
+  if delivery.digest == "" then
     attempts.identify(intake, delivery)
     if delivery.anonymous and delivery.redelivered and not delivery.name then
       -- Without an id in the message itself, one that kills its worker would count as new each time.

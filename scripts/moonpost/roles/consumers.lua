@@ -10,9 +10,9 @@ local text = require "moonpost.text"
 ---@field tallies table<string, moonpost.Tally>
 ---@field running integer Deliveries between their claim and the end of their lease, in all consumers.
 ---@field solos integer Suspects that run or wait to.
----@field private worker moonpost.Worker
----@field private leaving moonpost.Intake[] Those that a reload has removed, until their last message is settled.
----@field private turns moonpost.Signal
+---@field package worker moonpost.Worker
+---@field package leaving moonpost.Intake[] Those that a reload has removed, until their last message is settled.
+---@field package turns moonpost.Signal
 local Consumers = {}
 Consumers.__index = Consumers
 
@@ -53,7 +53,7 @@ function Consumers:leave(delivery)
   end
 end
 
----@private
+---@package
 ---@return moonpost.Intake[]
 function Consumers:all()
   local all, leaving = {}, {}

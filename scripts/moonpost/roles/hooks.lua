@@ -13,21 +13,21 @@ local AT_ONCE, WITHOUT_HOOKS, TIMEOUT_SECONDS = 16, 500, 30
 local RETRY = { 1, 10, 60, 300, 1800, 3600 }
 
 ---@class moonpost.Hooks: moonpost.Part
----@field private worker moonpost.Worker
----@field private patrol moonpost.Patrol
----@field private active integer
----@field private finished moonpost.Signal
+---@field package worker moonpost.Worker
+---@field package patrol moonpost.Patrol
+---@field package active integer
+---@field package finished moonpost.Signal
 local Hooks = {}
 Hooks.__index = Hooks
 
----@private
+---@package
 ---@param owed moonpost.OwedHook
 function Hooks:call(owed)
   local worker, retry_in = self.worker, nil
   local generation = worker.generation
   local hook = owed.hook and generation.app[owed.hook]
   local record = hook and worker.failures:get(owed.ref)
-  if record then
+  if hook and record then
     local failure = triage.detail(worker, record)
     failure.status = owed.hook == "on_failed" and "failed" or "success"
     local fault = blame.outcome(generation:call(generation:scope(TIMEOUT_SECONDS), hook, failure))
@@ -42,7 +42,7 @@ function Hooks:call(owed)
   self.finished:notify()
 end
 
----@private
+---@package
 ---@return number? next_due
 function Hooks:look()
   local worker, soonest = self.worker, nil

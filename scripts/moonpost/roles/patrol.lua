@@ -7,11 +7,11 @@ local POLL_SECONDS = 1
 
 ---@class moonpost.Patrol
 ---@field looking boolean
----@field private loop moonpost.Loop
----@field private wanted moonpost.Signal
----@field private alarm? moonpost.Timer
----@field private rung? boolean
----@field private stopped? boolean
+---@field package loop moonpost.Loop
+---@field package wanted moonpost.Signal
+---@field package alarm? moonpost.Timer
+---@field package rung? boolean
+---@field package stopped? boolean
 local Patrol = {}
 Patrol.__index = Patrol
 
@@ -38,7 +38,7 @@ function Patrol.start(loop, look)
   return self
 end
 
----@private
+---@package
 function Patrol:disarm()
   if self.alarm then
     self.alarm:cancel()
@@ -46,7 +46,7 @@ function Patrol:disarm()
   end
 end
 
----@private
+---@package
 function Patrol:ring()
   self.rung, self.alarm = true, nil
   self.wanted:notify()

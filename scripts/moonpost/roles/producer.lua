@@ -15,19 +15,14 @@ local wire = require "moonpost.wire"
 -- For our own hops, whose last wait repeats for ever, and for a route that the app no longer has.
 local OWN_RETRY = { 1, 3, 10 }
 
----@class moonpost.Sending: moonpost.Envelope
----@field deadline? number
----@field reserved? boolean It has its place among the publisher's unconfirmed messages.
----@field confirming? moonpost.Waiter
-
 ---@class moonpost.Producer
 ---@field outbox moonpost.Outbox
 ---@field on_due? fun(seconds: number) Tells this process's scanner of a record that it will have to take.
 ---@field counts { accepted: integer, confirmed: integer, refused: integer }
----@field private worker moonpost.Worker
----@field private publisher moonpost.Publisher
----@field private chores integer
----@field private settled fun(envelope: moonpost.Sending, outcome: moonpost.Outcome, reason: string?)
+---@field package worker moonpost.Worker
+---@field package publisher moonpost.Publisher
+---@field package chores integer
+---@field package settled fun(envelope: moonpost.Envelope, outcome: moonpost.Outcome, reason: string?)
 local Producer = {}
 Producer.__index = Producer
 
@@ -60,7 +55,7 @@ function Producer:trace(envelope, event, detail)
 end
 
 ---Starts work on a record that a clean stop waits for.
----@private
+---@package
 ---@param fn fun()
 function Producer:chore(fn)
   self.chores = self.chores + 1
@@ -83,7 +78,7 @@ function Producer:transmit(envelope, deadline)
 end
 
 ---Publishes a message that has its record in the outbox. Does not wait.
----@param envelope moonpost.Sending
+---@param envelope moonpost.Envelope
 function Producer:dispatch(envelope)
   self.outbox.in_flight[envelope.token], envelope.settled = true, self.settled
   if not (envelope.extras and envelope.extras.check) then
@@ -91,7 +86,7 @@ function Producer:dispatch(envelope)
   end
   self:chore(function()
     local _, err = self:transmit(envelope, self.worker:deadline())
-    self:settle(envelope, not err and "confirmed" or err.code == "refused" and "refused" or "away", err and err.message)
+    self:settle(envelope, err and (err.code == "refused" and "refused" or "away") or "confirmed", err and err.message)
   end)
 end
 
@@ -100,15 +95,15 @@ end
 function Producer:hand_on(envelope)
   local due = envelope.due
   if not due and self.publisher:usable() and self.publisher:has_room() then
-    self:dispatch(envelope --[[@as moonpost.Sending]])
+    self:dispatch(envelope)
   elseif self.on_due then
     due = due or Outbox.GRACE_MILLISECONDS
     self.on_due(due >= 1e12 and due / 1000 - self.worker.host.time() or due / 1000)
   end
 end
 
----@private
----@param envelope moonpost.Sending
+---@package
+---@param envelope moonpost.Envelope
 ---@param err moonpost.Error?
 function Producer:recorded(envelope, err)
   if envelope.reserved then
@@ -126,8 +121,8 @@ function Producer:recorded(envelope, err)
   task.wake(envelope, not err or nil, err)
 end
 
----@private
----@param envelope moonpost.Sending
+---@package
+---@param envelope moonpost.Envelope
 ---@return true?
 ---@return moonpost.Error?
 function Producer:await_confirm(envelope)
@@ -151,7 +146,7 @@ function Producer:await_confirm(envelope)
 end
 
 ---Waits until a new message is accepted.
----@param envelope moonpost.Sending
+---@param envelope moonpost.Envelope
 ---@param confirm? boolean Also wait for the broker.
 ---@return true?
 ---@return moonpost.Error?
@@ -229,7 +224,7 @@ function Producer:readdress(token, partition, envelope, wait)
   self:hand_on(envelope)
 end
 
----@private
+---@package
 ---@param envelope moonpost.Envelope
 ---@param reason string
 function Producer:charge(envelope, reason)
@@ -253,8 +248,8 @@ function Producer:charge(envelope, reason)
   end
 end
 
----@private
----@param envelope moonpost.Sending
+---@package
+---@param envelope moonpost.Envelope
 ---@param outcome moonpost.Outcome
 ---@param reason? string
 function Producer:settle(envelope, outcome, reason)

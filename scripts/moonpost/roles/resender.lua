@@ -10,13 +10,13 @@ local wire = require "moonpost.wire"
 local HOOK_SECONDS = 30
 
 ---@class moonpost.Resender: moonpost.Part
----@field private worker moonpost.Worker
----@field private station? moonpost.Station
+---@field package worker moonpost.Worker
+---@field package station? moonpost.Station
 local Resender = {}
 Resender.__index = Resender
 
 ---Asks the route's `resend` hook for the message.
----@private
+---@package
 ---@param check moonpost.CheckNote
 ---@param properties string
 ---@return moonpost.Envelope? message
@@ -41,7 +41,7 @@ function Resender:ask(check, properties)
   return built and message or nil, not built and "the `resend` hook's result: " .. tostring(message) or nil
 end
 
----@private
+---@package
 ---@param parcel string
 ---@return string? defect
 function Resender:take(parcel)
@@ -50,9 +50,7 @@ function Resender:take(parcel)
     return properties
   end
   local worker, extras = self.worker, check.extras
-  local plan, fields =
-    extras.check, --[[@as table]]
-    { id = check.id, route = check.route }
+  local plan, fields = assert(extras.check), { id = check.id, route = check.route }
   local fresh, reason, rolled_back = self:ask(check, properties)
   ---@type moonpost.Envelope
   local message = fresh
@@ -68,7 +66,7 @@ function Resender:take(parcel)
 
   if check.number < #plan.after then
     -- Whatever goes wrong here, the next check is already confirmed.
-    local sent, err = nil, reason
+    local sent, err = nil, reason --[[@as any]]
     if whole then
       sent, err = worker.publisher:send(message)
     end

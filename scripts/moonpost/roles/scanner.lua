@@ -8,13 +8,13 @@ local wire = require "moonpost.wire"
 local BATCH = 500
 
 ---@class moonpost.Scanner: moonpost.Part
----@field private worker moonpost.Worker
----@field private scans moonpost.Patrol
----@field private sweeps moonpost.Patrol
+---@field package worker moonpost.Worker
+---@field package scans moonpost.Patrol
+---@field package sweeps moonpost.Patrol
 local Scanner = {}
 Scanner.__index = Scanner
 
----@private
+---@package
 ---@param partition integer
 ---@param token string
 ---@param record string
@@ -23,14 +23,14 @@ function Scanner:publish(partition, token, record)
   local envelope, defect = wire.open_record(record)
   if envelope then
     envelope.token, envelope.partition = token, partition
-    producer:dispatch(envelope --[[@as moonpost.Sending]])
+    producer:dispatch(envelope)
   else
     local remains = { id = hex(token), exchange = "", routing_key = "", properties = "", body = record }
     producer:readdress(token, partition, producer:notice(remains, "publish", tostring(defect)), 0)
   end
 end
 
----@private
+---@package
 ---@return number? next_due
 function Scanner:scan()
   local worker, soonest = self.worker, nil
@@ -51,7 +51,7 @@ function Scanner:scan()
   return soonest
 end
 
----@private
+---@package
 ---@return number? next_due
 function Scanner:sweep()
   local worker, more = self.worker, false

@@ -11,9 +11,9 @@ local text = require "moonpost.text"
 local MISSED_MILLISECONDS, LONGEST_SLEEP = 5000, 60
 
 ---@class moonpost.Schedules: moonpost.Part
----@field private worker moonpost.Worker
----@field private loops table<string, moonpost.Signal>
----@field private running table<string, moonpost.Scope>
+---@field package worker moonpost.Worker
+---@field package loops table<string, moonpost.Signal>
+---@field package running table<string, moonpost.Scope>
 local Schedules = {}
 Schedules.__index = Schedules
 
@@ -28,7 +28,7 @@ local function tick_after(spec, last)
   return (last // every + 1) * every
 end
 
----@private
+---@package
 ---@param name string
 ---@param tick number
 ---@param missed boolean
@@ -47,7 +47,7 @@ function Schedules:fire(name, tick, missed)
   end
 end
 
----@private
+---@package
 ---@param name string
 function Schedules:follow(name)
   local worker, changed = self.worker, self.loops[name]
@@ -82,7 +82,7 @@ function Schedules.start(worker)
   return setmetatable({ worker = worker, loops = {}, running = {} }, Schedules)
 end
 
----@private
+---@package
 function Schedules:wake()
   for _, name in ipairs(text.keys(self.loops)) do
     self.loops[name]:notify()

@@ -11,8 +11,8 @@ local PREFETCH = 256
 ---@field queue string
 ---@field active integer
 ---@field handled integer
----@field private worker moonpost.Worker
----@field private subscription moonpost.Subscription
+---@field package worker moonpost.Worker
+---@field package subscription moonpost.Subscription
 local Station = {}
 Station.__index = Station
 
@@ -40,7 +40,7 @@ function Station.new(worker, purpose, handle)
 end
 
 ---Keeps a message that is not ours, or is damaged, in the failed store.
----@private
+---@package
 ---@param properties string
 ---@param body string
 ---@param defect string

@@ -15,11 +15,11 @@ local digest = require("moonpost.native").digest
 
 ---@class moonpost.Confirms
 ---@field channel moonpost.Channel
----@field private report fun(message: moonpost.Publish, outcome: moonpost.Outcome, reason: string?)
----@field private pending table<integer, moonpost.Publish>
----@field private lowest integer
----@field private highest integer
----@field private returns? table<string, { highest: integer, reason: string }>
+---@field package report fun(message: moonpost.Publish, outcome: moonpost.Outcome, reason: string?)
+---@field package pending table<integer, moonpost.Publish>
+---@field package lowest integer
+---@field package highest integer
+---@field package returns? table<string, { highest: integer, reason: string }>
 local Confirms = {}
 Confirms.__index = Confirms
 
@@ -31,7 +31,7 @@ local function likeness(exchange, routing_key, body)
   return string.pack("s1s1", exchange, routing_key) .. digest(body)
 end
 
----@private
+---@package
 ---@param tag integer
 ---@param multiple boolean
 ---@param accepted boolean

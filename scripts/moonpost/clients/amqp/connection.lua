@@ -25,15 +25,15 @@ local CAPABILITIES = {
 ---@field closed? moonpost.Error
 ---@field blocked? string Why the broker has stopped reading what we publish.
 ---@field on_change? fun() After it closed, or was blocked or unblocked.
----@field private id integer
----@field private channels table<integer, moonpost.Channel>
----@field private channel_max integer
----@field private control moonpost.Waiter
----@field private pulse? moonpost.Timer
----@field private interval number
----@field private received integer
----@field private silent integer
----@field private opened? boolean
+---@field package id integer
+---@field package channels table<integer, moonpost.Channel>
+---@field package channel_max integer
+---@field package control moonpost.Waiter
+---@field package pulse? moonpost.Timer
+---@field package interval number
+---@field package received integer
+---@field package silent integer
+---@field package opened? boolean
 local Connection = {}
 Connection.__index = Connection
 
@@ -61,7 +61,7 @@ function Connection:drop(reason, code)
   end
 end
 
----@private
+---@package
 ---@param name string
 ---@param fields table
 function Connection:on_control(name, fields)
@@ -82,7 +82,7 @@ function Connection:on_control(name, fields)
   end
 end
 
----@private
+---@package
 ---@param channel moonpost.Channel
 ---@param name string
 ---@param fields table
@@ -101,7 +101,7 @@ function Connection:on_method(channel, name, fields)
   end
 end
 
----@private
+---@package
 function Connection:pull()
   local socket, channels = self.socket, self.channels
   while not self.closed do
@@ -132,7 +132,7 @@ function Connection:pull()
 end
 
 ---Runs four times per heartbeat. It counts beats, not seconds, so that a pause of ours is not taken for silence.
----@private
+---@package
 function Connection:beat()
   local received = self.socket:traffic()
   self.silent, self.received = received > self.received and 0 or self.silent + 1, received
@@ -143,7 +143,7 @@ function Connection:beat()
   self.pulse = self.loop:poll(self.interval, self.beat, self)
 end
 
----@private
+---@package
 ---@param method? string
 ---@param fields? table
 ---@return table? answer
@@ -161,7 +161,7 @@ function Connection:converse(method, fields)
   return not self.closed and answer or nil
 end
 
----@private
+---@package
 ---@param endpoint moonpost.Endpoint
 ---@param name string
 ---@return boolean?

@@ -14,18 +14,18 @@ local MAX_UNCONFIRMED, STALL_SECONDS = 2000, 1
 ---@field bytes integer
 ---@field max_bytes integer
 ---@field changed moonpost.Signal After the channel or the broker's state changed, or nothing is unconfirmed.
----@field private room moonpost.Signal
----@field private stall? moonpost.Timer
----@field private stalled? boolean
----@field private moved? boolean
----@field private loop moonpost.Loop
----@field private amqp moonpost.Amqp
----@field private topology moonpost.Topology
----@field private confirms? moonpost.Confirms
----@field private suspects moonpost.Publish[]
----@field private probing? boolean
----@field private started? boolean
----@field private freeing? boolean
+---@field package room moonpost.Signal
+---@field package stall? moonpost.Timer
+---@field package stalled? boolean
+---@field package moved? boolean
+---@field package loop moonpost.Loop
+---@field package amqp moonpost.Amqp
+---@field package topology moonpost.Topology
+---@field package confirms? moonpost.Confirms
+---@field package suspects moonpost.Publish[]
+---@field package probing? boolean
+---@field package started? boolean
+---@field package freeing? boolean
 local Publisher = {}
 Publisher.__index = Publisher
 
@@ -49,7 +49,7 @@ function Publisher.new(loop, amqp, topology, max_bytes)
   }, Publisher)
 end
 
----@private
+---@package
 function Publisher:offer_room()
   self.freeing, self.stalled, self.moved = false, false, true
   for _ = 1, self.bytes < self.max_bytes and MAX_UNCONFIRMED - self.count or 0 do
@@ -73,7 +73,7 @@ function Publisher:reserve(count, bytes)
   end
 end
 
----@private
+---@package
 ---@param message moonpost.Publish
 ---@param outcome moonpost.Outcome
 ---@param reason? string
@@ -93,7 +93,7 @@ function Publisher:settle(message, outcome, reason)
 end
 
 ---After a channel error, sends each unconfirmed message alone, so that only the one that caused it is charged.
----@private
+---@package
 function Publisher:probe()
   local waiter, confirms = {}, nil
   self.topology:declare()
@@ -119,7 +119,7 @@ function Publisher:probe()
   end
 end
 
----@private
+---@package
 function Publisher:maintain()
   local function report(message, outcome, reason)
     self:settle(message, outcome, reason)
@@ -170,7 +170,7 @@ function Publisher:has_room()
   return self.count < MAX_UNCONFIRMED and self.bytes < self.max_bytes
 end
 
----@private
+---@package
 function Publisher:look_for_stall()
   self.stall, self.stalled = nil, not self.moved
   self.room:notify_all()

@@ -9,18 +9,18 @@ local TAG, ACCESS_REFUSED = "moonpost", 403
 ---@class moonpost.Subscription
 ---@field queue string
 ---@field consuming boolean
----@field private obstacle? moonpost.Error Why the broker would not let us consume.
+---@field package obstacle? moonpost.Error Why the broker would not let us consume.
 ---@field changed moonpost.Signal
----@field private worker moonpost.Worker
----@field private prefetch integer
----@field private on_deliver moonpost.OnDeliver
----@field private channel? moonpost.Channel
----@field private wanted boolean
----@field private closed? boolean
+---@field package worker moonpost.Worker
+---@field package prefetch integer
+---@field package on_deliver moonpost.OnDeliver
+---@field package channel? moonpost.Channel
+---@field package wanted boolean
+---@field package closed? boolean
 local Subscription = {}
 Subscription.__index = Subscription
 
----@private
+---@package
 ---@return moonpost.Channel?
 ---@return moonpost.Error?
 function Subscription:open()
@@ -52,7 +52,7 @@ function Subscription:open()
   return channel
 end
 
----@private
+---@package
 ---@return moonpost.Error?
 function Subscription:subscribe()
   local channel, err = self:open()
@@ -65,7 +65,7 @@ function Subscription:subscribe()
   return err
 end
 
----@private
+---@package
 function Subscription:maintain()
   local worker, failures, subscribed = self.worker, 0, nil
   while not self.closed and worker.amqp:connected() do

@@ -10,17 +10,17 @@ local CONNECT_SECONDS, SILENT_SECONDS = 5, 5
 ---@field label string
 ---@field closed? moonpost.Error
 ---@field blocking? boolean Its commands may rightly stay unanswered.
----@field private loop moonpost.Loop
----@field private id integer
----@field private socket moonpost.RedisSocket
----@field private waiters table<integer, moonpost.Waiter>
----@field private head integer
----@field private tail integer
----@field private opening moonpost.Waiter
----@field private watch? moonpost.Timer
----@field private received integer
----@field private unsent integer
----@field private silent integer
+---@field package loop moonpost.Loop
+---@field package id integer
+---@field package socket moonpost.RedisSocket
+---@field package waiters table<integer, moonpost.Waiter>
+---@field package head integer
+---@field package tail integer
+---@field package opening moonpost.Waiter
+---@field package watch? moonpost.Timer
+---@field package received integer
+---@field package unsent integer
+---@field package silent integer
 local Connection = {}
 Connection.__index = Connection
 
@@ -44,7 +44,7 @@ function Connection:close(reason)
   self.waiters = {}
 end
 
----@private
+---@package
 function Connection:pull()
   while not self.closed do
     local event, value = self.socket:next()
@@ -67,7 +67,7 @@ function Connection:pull()
 end
 
 ---Counts looks, not seconds, so that a pause of this process is not taken for the server's silence.
----@private
+---@package
 function Connection:look()
   self.watch = nil
   local received, unsent = self.socket:traffic()
@@ -111,7 +111,7 @@ function Connection:call(command, seconds)
   return reply, err
 end
 
----@private
+---@package
 ---@param endpoint moonpost.Endpoint
 ---@return moonpost.Error?
 function Connection:log_in(endpoint)

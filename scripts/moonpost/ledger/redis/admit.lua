@@ -3,7 +3,7 @@
 -- Returns: how many, "breaker", "probe", "rate" or "", and ms until it is worth asking again.
 local ledger = ...
 local limits, log = ledger.prefix .. "limits:" .. ARGV[1], ledger.prefix .. "starts:" .. ARGV[1]
-local wanted, limit, window, now = tonumber(ARGV[2]), tonumber(ARGV[3]), tonumber(ARGV[4]), ledger.now
+local wanted, limit, window, now = ARGV[2] + 0, ARGV[3] + 0, ARGV[4] + 0, ledger.now
 
 local stored = redis.call("HMGET", limits, "open", "probe", "used")
 local open = ARGV[5] ~= "0" and tonumber(stored[1])

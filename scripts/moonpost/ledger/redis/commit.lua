@@ -50,7 +50,7 @@ end
 
 local at = 4 + count
 while at <= #ARGV do
-  local index, id, routing_key, sends = tonumber(ARGV[at]), ARGV[at + 1], ARGV[at + 2], tonumber(ARGV[at + 3])
+  local index, id, routing_key, sends = ARGV[at] + 0, ARGV[at + 1], ARGV[at + 2], ARGV[at + 3] + 0
   local first = not outcomes[index]
   if first then
     ledger.count("sent", ledger.put(at + 4, sends))

@@ -5,7 +5,7 @@
 local ledger = ...
 local owed = ledger.prefix .. "failures:owed"
 
-local reply = { -1 }
+local reply = { -1 } ---@type any[]
 for _, key in ipairs(redis.call("ZRANGEBYSCORE", owed, "-inf", ledger.whole(ledger.now), "LIMIT", 0, ARGV[1])) do
   local record = redis.call("HMGET", ledger.prefix .. "failure:" .. key, "owed", "paid", "hook_failures")
   local number, last = (tonumber(record[2]) or 0) + 1, #reply

@@ -6,10 +6,10 @@ local task = require "moonpost.task"
 
 ---@class moonpost.Gate
 ---@field waiting? "rate"|"breaker"
----@field private intake moonpost.Intake
----@field private outcomes moonpost.Batch
----@field private asking? boolean
----@field private changed moonpost.Signal
+---@field package intake moonpost.Intake
+---@field package outcomes moonpost.Batch
+---@field package asking? boolean
+---@field package changed moonpost.Signal
 local Gate = {}
 Gate.__index = Gate
 
@@ -36,7 +36,7 @@ function Gate.new(intake)
   return self
 end
 
----@private
+---@package
 ---@param waiting? "rate"|"breaker"
 function Gate:show(waiting)
   local before, intake = self.waiting, self.intake
@@ -49,7 +49,7 @@ function Gate:show(waiting)
 end
 
 ---While the breaker is open, messages go back to the broker, whose patience with unacked ones is limited.
----@private
+---@package
 ---@param seconds number
 function Gate:hold(seconds)
   self:show "breaker"
@@ -58,7 +58,7 @@ function Gate:hold(seconds)
   end
 end
 
----@private
+---@package
 function Gate:ask()
   local intake = self.intake
   while intake:startable() > 0 and (intake.spec.rate or intake.spec.breaker) do

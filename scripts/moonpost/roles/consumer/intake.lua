@@ -26,15 +26,15 @@ local guard = require "moonpost.guard"
 ---@field running integer Deliveries that hold one of the `concurrency` slots.
 ---@field active integer Deliveries that have a task, which includes those that are being passed on.
 ---@field aborted? boolean
----@field private group moonpost.Consumers
----@field private subscription moonpost.Subscription
----@field private line table<integer, moonpost.Delivery>
----@field private head integer
----@field private tail integer
----@field private attempts table<moonpost.Delivery, moonpost.Attempt>
----@field private paused boolean
----@field private suspension? moonpost.Timer
----@field private stopped? boolean
+---@field package group moonpost.Consumers
+---@field package subscription moonpost.Subscription
+---@field package line table<integer, moonpost.Delivery>
+---@field package head integer
+---@field package tail integer
+---@field package attempts table<moonpost.Delivery, moonpost.Attempt>
+---@field package paused boolean
+---@field package suspension? moonpost.Timer
+---@field package stopped? boolean
 local Intake = {}
 Intake.__index = Intake
 
@@ -62,7 +62,7 @@ function Intake.new(group, worker, spec, paused)
   }, Intake)
   self.gate = Gate.new(self)
   local function on_deliver(channel, tag, redelivered, exchange, routing_key, properties, body)
-    -- The nils make room for what the consumer adds, which spares the table a rehash.
+    -- With more than eight fields the table has room for all that the consumer adds, and is never rehashed.
     self:push {
       channel = channel,
       tag = tag,
@@ -71,21 +71,21 @@ function Intake.new(group, worker, spec, paused)
       routing_key = routing_key,
       properties = properties,
       body = body,
-      id = nil,
-      digest = nil,
+      id = "",
+      digest = "",
     }
   end
   self.subscription = Subscription.new(worker, spec.queue, spec.prefetch, on_deliver, not paused)
   return self
 end
 
----@private
+---@package
 ---@return boolean
 function Intake:taking()
   return not (self.paused or self.stopped or self.suspension)
 end
 
----@private
+---@package
 ---@param delivery moonpost.Delivery
 function Intake:push(delivery)
   if not self:taking() then
@@ -102,7 +102,7 @@ function Intake:startable()
   return room < waiting and room or waiting
 end
 
----@private
+---@package
 ---@param delivery moonpost.Delivery
 function Intake:work(delivery)
   local again
@@ -175,7 +175,7 @@ function Intake:outlast_block(delivery)
   end
 end
 
----@private
+---@package
 function Intake:review()
   local taking = self:taking()
   self.subscription:want(taking, self.spec.prefetch)

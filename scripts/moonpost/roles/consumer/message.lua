@@ -147,6 +147,7 @@ function LAZY.properties(_, attempt)
   return wire.visible(decoded)
 end
 
+---@param self any
 function LAZY.headers(self)
   return self.properties.headers
 end

@@ -8,13 +8,13 @@ local text = require "moonpost.text"
 local PROPERTIES = assert(native.amqp.encode_properties { content_type = "application/json", delivery_mode = 2 })
 
 ---@class moonpost.ReceiptSender
----@field private worker moonpost.Worker
----@field private consumer string
----@field private batch moonpost.Batch
+---@field package worker moonpost.Worker
+---@field package consumer string
+---@field package batch moonpost.Batch
 local Sender = {}
 Sender.__index = Sender
 
----@private
+---@package
 ---@param queue string
 ---@param deliveries moonpost.Delivery[]
 function Sender:publish(queue, deliveries)

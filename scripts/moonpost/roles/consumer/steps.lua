@@ -121,7 +121,14 @@ function steps.run(attempt, name, fn, options, stop)
   local encoded, reason = "null", nil ---@type string?, string?
   if not ok or result == false or (result == nil and err ~= nil) then
     local value = not ok and result or err == nil and ("step %s returned false"):format(text.quote(name)) or err
-    if once and (scope.uncertain or (errors.is(value) and value.uncertain)) then
+    if
+      once
+      and (
+        scope.uncertain or (
+          errors.is(value) and value --[[@as moonpost.Error]].uncertain
+        )
+      )
+    then
       stop(attempt, errors.new("uncertain", blame.describe(value)))
     elseif once then
       state.open[name] = "starting"

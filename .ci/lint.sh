@@ -38,8 +38,9 @@ lint_clang-tidy() {
 
 lint_lua-language-server() {
   install_conda types lua-language-server=3.17.1 &&
-    quietly "$TOOLS/types/bin/lua-language-server" --check="$PWD" --checklevel=Warning \
-      --logpath="$TOOLS/types/log" --metapath="$TOOLS/types/meta"
+    "$TOOLS/types/bin/lua-language-server" --check="$PWD" --checklevel=Warning \
+      --logpath="$TOOLS/types/log" --metapath="$TOOLS/types/meta" |
+    tr '\r' '\n' | sed -E 's/\x1b\[[0-9]*m//g; /^(Initializing|[>=]{20}| *$)/d'
 }
 
 # Runs the linters named, or all of them, and goes on after a failure so that one run shows everything.

@@ -24,13 +24,28 @@ local function await(worker, seconds, answered)
   end
 end
 
+---@class moonpost.ReloadAnswer
+---@field worker string
+---@field ok boolean
+---@field generation integer
+---@field error? string
+
 ---@param worker moonpost.Worker
 ---@param test? boolean Each worker runs the app's specs first.
----@return { worker: string, ok: boolean, generation: integer, error: string? }[]
+---@return moonpost.ReloadAnswer[]
 function fleet.reload(worker, test)
   local token, answers = worker:uuid(), {}
+  if not worker.control:workers(worker:deadline())[1] then
+    return answers
+  end
+  -- Workers answer only the newest request, and a load for a later one answers ours too.
+  local ours_or_later = { [token] = true }
   local function answered(report)
-    return report.reload and report.reload.token == token and report.reload.done
+    local seen = report.reload
+    if seen and seen.done and not ours_or_later[seen.token] then
+      ours_or_later[(worker.control:reload_request(worker:deadline()) or {}).token or token] = true
+    end
+    return seen and seen.done and ours_or_later[seen.token]
   end
   worker.control:request_reload({ token = token, test = test }, worker:deadline())
   for index, report in ipairs(await(worker, test and TESTED_RELOAD_SECONDS or RELOAD_SECONDS, answered)) do

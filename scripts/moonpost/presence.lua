@@ -11,6 +11,7 @@ local BEAT_SECONDS, LASTS_SECONDS = 1, 6
 ---@field host string
 ---@field pid integer
 ---@field version? string
+---@field file? string The absolute path of its app.lua.
 ---@field roles string[]
 ---@field generation integer
 ---@field started_at number
@@ -46,11 +47,14 @@ function Presence:report()
     links[link.name] =
       { up = not trouble, blocked = trouble and trouble.blocked, error = trouble and text.utf8(trouble.message) }
   end
+  local source, files = worker.options.app, worker.host.files
+  local file = files and type(source) == "string" and files.absolute(source)
   return {
     id = worker.id,
     host = text.utf8(worker.host.hostname),
     pid = worker.host.pid,
     version = worker.host.system and worker.host.system.version,
+    file = file and text.utf8(file) or nil,
     roles = json.array(worker.roles),
     generation = worker.generation.number,
     started_at = self.started_at,

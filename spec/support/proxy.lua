@@ -45,4 +45,9 @@ function Proxy:links()
   return self.order "links"
 end
 
+-- How many links there have ever been.
+function Proxy:accepted()
+  return self.order "accepted"
+end
+
 return Proxy.start

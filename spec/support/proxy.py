@@ -50,9 +50,11 @@ class Proxy:
         self.target = target
         self.refusing = False
         self.links = set()
+        self.accepted = 0
         self.up, self.down = Direction(), Direction()
 
     async def link(self, client_reader, client):
+        self.accepted += 1
         try:
             server_reader, server = await asyncio.open_connection(HOST, self.target)
         except OSError:
@@ -84,6 +86,8 @@ class Proxy:
                 each.allow(None)
         elif order == "held":
             return sum(each.held for each in directions)
+        elif order == "accepted":
+            return self.accepted
         return len(self.links)
 
     async def control(self, reader, writer):

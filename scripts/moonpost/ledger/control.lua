@@ -63,6 +63,13 @@ function Control:workers(deadline)
   return reports
 end
 
+---@param deadline number
+---@return { token: string, test: boolean? }? request The newest.
+function Control:reload_request(deadline)
+  local reply = self.ledger:send({ "GET", self.ledger:prefix(0) .. "reload" }, deadline)
+  return reply and json.decode(reply) or nil
+end
+
 ---@param request { token: string, test: boolean? }
 ---@param deadline number
 function Control:request_reload(request, deadline)

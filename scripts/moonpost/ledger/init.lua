@@ -105,6 +105,11 @@ function Ledger:open(deadline, once)
   return self.opened, self.refusal
 end
 
+---Skips that check, for a process that does not know the partition count and only talks to workers.
+function Ledger:keep_to_control()
+  self.opened = true
+end
+
 ---Sends a command from `command`, or a plain one whose second word is its key.
 ---@param command table
 ---@param deadline? number Without one it returns only with a reply: an outage just makes it wait.

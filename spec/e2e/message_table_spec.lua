@@ -111,11 +111,14 @@ for _, dialect in ipairs(databases.DIALECTS) do
         return broker:held "up" > 50
       end)
       broker:cut()
+      scanner:await "link=publish"
+      broker:restore()
+      await_rows { before = { 1, 0 }, ["in flight"] = { 1, 0 } }
+
       database:cut()
       insert "meanwhile"
       scanner:await "message table moonpost_messages: "
       database:restore()
-      broker:restore()
       await_rows { before = { 1, 0 }, ["in flight"] = { 1, 0 }, meanwhile = { 1, 0 } }
       assert.equal(0, scanner:stop())
     end)

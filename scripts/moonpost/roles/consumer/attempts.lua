@@ -129,7 +129,10 @@ function attempts.run(intake, delivery, spent)
   local history = spent and Claims.inspect(worker.ledger, intake.spec.name, delivery.digest)
   local attempt, spec = begin(intake, delivery, (spent or 0) + 1), intake.spec
   attempt.history = history
-  if history and history.uncertain then
+  if history and history.done then
+    -- The commit of a former holder has deleted the steps' results, so all of them would run again.
+    return attempt, { kind = "free", text = "another worker has finished it", trace = {} }
+  elseif history and history.uncertain then
     local reason = "uncertain: step %s may or may not have happened: its worker died or stalled"
     return attempt, { kind = "final", text = reason:format(text.quote(history.uncertain)), trace = {} }
   elseif delivery.defect then

@@ -263,8 +263,7 @@ function Worker:links()
   return { self.amqp.link, self.publisher.link, self.ledger.redis.link }
 end
 
----@private
----@return boolean
+---@return boolean idle Whether every part has finished the work that it had.
 function Worker:idle()
   for _, part in ipairs(self.part_list) do
     if part.idle and not part:idle() then

@@ -12,6 +12,7 @@ local PATIENCE_SECONDS = 86400
 ---@field roles string[]
 ---@field env table<string, string> With the servers' URLs.
 ---@field bindings table<string, { binding: fun(self: any, machine: moonpost.testing.Machine): any }> By the host's field.
+---@field connected? fun(member: moonpost.testing.Member) Called before the worker starts its roles.
 ---@field observer? fun(member: moonpost.testing.Member, event: moonpost.Event, consumer: string, delivery: moonpost.Delivery, detail: any)
 
 ---@class moonpost.testing.Member
@@ -82,7 +83,11 @@ function Fleet:start(place)
       worker.observer = options.observer and function(...)
         options.observer(member, ...)
       end
-      worker:connect():start()
+      worker:connect()
+      if options.connected then
+        options.connected(member)
+      end
+      worker:start()
     end)
     member.started = ok
     if not ok then

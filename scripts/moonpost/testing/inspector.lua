@@ -77,7 +77,6 @@ function Inspector:note(event, consumer, delivery, detail)
 end
 
 ---A stand-in for the worker whose ledger goes straight to Redis.
----@private
 ---@param worker moonpost.Worker
 ---@return moonpost.Worker
 function Inspector:reader(worker)

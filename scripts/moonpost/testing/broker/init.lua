@@ -22,8 +22,8 @@ local text = require "moonpost.text"
 ---@field outcome "confirmed"|"nacked"|"returned"
 
 ---Decides the fate of a publish. "nack" and "return" drop it; "nack-kept" queues it and still nacks, as a broker may;
----"duplicate" queues it twice.
----@alias moonpost.testing.Fate fun(message: moonpost.testing.Message): "nack"|"nack-kept"|"return"|"duplicate"|nil
+---"duplicate" queues it twice; "purge" confirms it, and drops it as a purge of its queues would.
+---@alias moonpost.testing.Fate fun(message: moonpost.testing.Message): "nack"|"nack-kept"|"return"|"duplicate"|"purge"|nil
 
 ---@class moonpost.testing.Broker: moonpost.testing.Server
 ---@field exchanges table<string, moonpost.testing.Exchange>
@@ -132,7 +132,7 @@ function Broker:take(message, machine)
     outcome = (fate == "nack" or fate == "nack-kept") and "nacked" or queues[1] and "confirmed" or "returned",
   }
   self.published[#self.published + 1] = record
-  for _, queue in ipairs(queues) do
+  for _, queue in ipairs(fate == "purge" and {} or queues) do
     if not queue:push(queued) then
       record.outcome = "nacked"
     else

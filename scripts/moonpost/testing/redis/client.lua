@@ -69,7 +69,7 @@ local function run(self, words)
   end
   local result = command.run(self.db, words, self)
   if redis.monitor and result ~= BLOCKED then
-    redis.monitor(words, result)
+    redis.monitor(words, result, script ~= nil)
   end
   return result
 end

@@ -1,9 +1,8 @@
--- The health of our way to one server: logs each change once, paces retries, and remembers when it last failed.
+-- The health of our way to one server: logs each cause once, paces retries, and remembers when it last failed.
 
 local Signal = require "moonpost.signal"
-local task = require "moonpost.task"
 
-local FIRST_BACKOFF, LAST_BACKOFF = 0.05, 3
+local FIRST_BACKOFF, LAST_BACKOFF, MOST_CAUSES = 0.05, 3, 8
 
 ---@class moonpost.Link
 ---@field name string
@@ -11,6 +10,8 @@ local FIRST_BACKOFF, LAST_BACKOFF = 0.05, 3
 ---@field troubled_at number When a try last failed.
 ---@field tried boolean Whether a first try has ended, either way.
 ---@field changed moonpost.Signal
+---@field private causes string[] What has been logged of this outage.
+---@field private pause moonpost.Signal
 ---@field private loop moonpost.Loop
 ---@field private log moonpost.Log
 local Link = {}
@@ -21,17 +22,28 @@ Link.__index = Link
 ---@param name string
 ---@return moonpost.Link
 function Link.new(loop, log, name)
-  return setmetatable(
-    { loop = loop, log = log, name = name, troubled_at = -math.huge, tried = false, changed = Signal.new() },
-    Link
-  )
+  return setmetatable({
+    loop = loop,
+    log = log,
+    name = name,
+    troubled_at = -math.huge,
+    tried = false,
+    changed = Signal.new(),
+    causes = {},
+    pause = Signal.new(),
+  }, Link)
 end
 
 ---@param err moonpost.Error
 function Link:fail(err)
-  local before = self.trouble
+  local causes = self.causes
+  local news = #causes < MOST_CAUSES
+  for _, cause in ipairs(causes) do
+    news = news and cause ~= err.message
+  end
   -- A refusal of the very first try ends the command, which reports it.
-  if (not before or before.code ~= err.code) and (self.tried or err.code ~= "refused") then
+  if news and (self.tried or err.code ~= "refused") then
+    causes[#causes + 1] = err.message
     self.log:warn(err.message, { link = self.name })
   end
   self.trouble, self.troubled_at, self.tried = err, self.loop.now(), true
@@ -44,7 +56,7 @@ function Link:recover()
   elseif self.tried then
     return
   end
-  self.trouble, self.tried = nil, true
+  self.trouble, self.tried, self.causes = nil, true, {}
   self.changed:notify_all()
 end
 
@@ -54,7 +66,12 @@ end
 function Link:back_off(failures, deadline)
   local chance = self.loop.host.random(1):byte() / 255
   local seconds = math.min(LAST_BACKOFF, FIRST_BACKOFF * 2 ^ (failures - 1)) * (0.5 + chance / 2)
-  task.wait({}, math.max(0, math.min(seconds, (deadline or math.huge) - self.loop.now())), true)
+  self.pause:wait(math.max(0, math.min(seconds, (deadline or math.huge) - self.loop.now())), true)
+end
+
+---Ends every wait in `back_off`.
+function Link:hurry()
+  self.pause:notify_all()
 end
 
 return Link

@@ -27,6 +27,7 @@ local OUTAGES =
 ---@field replicas integer
 ---@field private loop moonpost.Loop
 ---@field private spare table<moonpost.RedisNode, moonpost.RedisConnection[]>
+---@field package failing integer Calls that have met an outage, and are still trying.
 ---@field private closed? boolean
 local Redis = {}
 Redis.__index = Redis
@@ -43,6 +44,7 @@ function Redis.new(loop, log, seeds, name)
     nodes = Nodes.new(loop, seeds),
     replicas = seeds[1].replicas or 0,
     spare = {},
+    failing = 0,
   }, Redis)
 end
 
@@ -136,17 +138,30 @@ function Redis:try(node, request, asking)
   return reply, err
 end
 
+-- Counts a call as failing until it ends, also if its caller is stopped.
+local Failing = {
+  __close = function(self)
+    self.redis.failing = self.redis.failing - self.count
+  end,
+}
+
 ---@param request moonpost.RedisRequest
 ---@return any reply False for a nil reply.
 ---@return moonpost.Error? err Of code "redis" for an error reply; else the outage that outlasted the deadline.
 function Redis:call(request)
   local nodes, link = self.nodes, self.link
   local node, asking, failures, redirects, uncertain = nodes:of(request.key), false, 0, 0, nil
+  local failing <close> = setmetatable({ redis = self, count = 0 }, Failing)
   while true do
     local reply, err = self:try(node, request, asking)
     local redirect, slot, host, port = (err and err.message or ""):match "^(%u+) (%d+) (.*):(%d+)$"
     if not err or (err.code == "redis" and not redirect) then
-      link:recover()
+      -- A Redis that is full, or lacks a replica or a node, answers some calls; that does not end the outage.
+      if self.failing == failing.count then
+        link:recover()
+      elseif failures > 0 then
+        link:hurry()
+      end
       return reply, err
     end
     -- A script must not follow ASK: while a slot moves, neither node holds all the keys that it uses.
@@ -165,6 +180,9 @@ function Redis:call(request)
       end
       nodes:doubt(node)
       failures = failures + 1
+      if failures == 1 and not request.blocking then
+        failing.count, self.failing = 1, self.failing + 1
+      end
       local final = request.once
         or (uncertain and not request.repeatable)
         or (request.deadline and err.code == "refused")

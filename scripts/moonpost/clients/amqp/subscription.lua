@@ -39,7 +39,13 @@ function Subscription:open()
       channel:nack(tag, true)
     end
   end
-  function channel.on_close()
+  function channel.on_close(reason)
+    if self.consuming and reason.code == "refused" then
+      self.worker.log:warn(
+        "the broker closed our channel; subscribing again: " .. reason.message,
+        { queue = self.queue }
+      )
+    end
     self.consuming = false
     self.changed:notify_all()
   end

@@ -31,6 +31,16 @@ local REDIS = {
   options = { sentinel = "string", sentinel_user = "string", sentinel_password = "string", replicas = "integer" },
 }
 
+-- What OpenSSL says when trying again will not help, and the next step. An alert is the server's verdict on us.
+local TLS_ADVICE = {
+  { "^TLS cannot use", "check cacertfile, certfile and keyfile" },
+  { "^TLS.* alert .*certificate", "the server wants a client certificate that it trusts: set certfile and keyfile" },
+  { "^TLS.* alert unknown ca", "the server does not trust our certificate: check certfile" },
+  { "^TLS.* mismatch", "use the name in the server's certificate as the host, or set server_name_indication" },
+  { "^TLS handshake.*certificate", "check the server's certificate, and name its CA with cacertfile" },
+  { "^TLS handshake.*wrong version number", "that port does not speak TLS: check the port and the scheme" },
+}
+
 local endpoints = {}
 
 ---@param kind table
@@ -132,6 +142,17 @@ function endpoints.redis(setting)
     end
     endpoint.database = math.tointeger(tonumber(digits)) or 0
   end)
+end
+
+---@param reason string Why a socket closed.
+---@param variable string
+---@return string? refusal The reason and the next step, if it lies in how TLS is set up.
+function endpoints.tls_refusal(reason, variable)
+  for _, entry in ipairs(TLS_ADVICE) do
+    if reason:find(entry[1]) then
+      return ("%s (%s in %s)"):format(reason, entry[2], variable)
+    end
+  end
 end
 
 ---@param endpoint moonpost.Address

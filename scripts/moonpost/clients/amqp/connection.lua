@@ -44,6 +44,10 @@ function Connection:drop(reason, code)
     return
   end
   local verb = code == "refused" and "refused the login" or "is unavailable"
+  local refusal = endpoints.tls_refusal(reason, "MOONPOST_AMQP_URL")
+  if refusal then
+    verb, reason, code = "cannot be used", refusal, "refused"
+  end
   self.closed = errors.new(code or "unavailable", ("RabbitMQ at %s %s: %s"):format(self.label, verb, reason))
   self.socket:close()
   self.loop:unwatch(self.id)

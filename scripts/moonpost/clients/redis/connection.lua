@@ -31,7 +31,9 @@ function Connection:close(reason)
     return
   end
   local message = ("Redis at %s is unavailable: %s"):format(self.label, reason or "the connection was closed")
-  self.closed = errors.new("unavailable", message)
+  local refusal = reason and endpoints.tls_refusal(reason, "MOONPOST_REDIS_URL")
+  self.closed = refusal and errors.new("refused", ("Redis at %s cannot be used: %s"):format(self.label, refusal))
+    or errors.new("unavailable", message)
   self.socket:close()
   self.loop:unwatch(self.id)
   if self.watch then
@@ -123,7 +125,7 @@ function Connection:log_in(endpoint)
   for _, command in ipairs(commands) do
     local _, err = self:call(command, CONNECT_SECONDS)
     if err and err.code ~= "redis" then
-      return errors.new("unavailable", err.message)
+      return self.closed or errors.new("unavailable", err.message)
     elseif err and not (command[1] == "PING" and not err.message:find "^NOAUTH") then
       local passing = err.message:find "^LOADING" or err.message:find "^BUSY" or err.message:find "max number"
       local advice = command[1] == "SELECT" and not err.message:find "^NOAUTH" and "database number"

@@ -106,30 +106,56 @@ local function read_url(kind, written)
   return endpoint, url.path
 end
 
+---The URLs of one setting name one service, so what one of them leaves out is taken from the first that gives it.
+---@param kind table
+---@param list moonpost.Endpoint[]
+local function share(kind, list)
+  for _, giver in ipairs(list) do
+    for _, taker in ipairs(list) do
+      if (giver.tls == nil) ~= (taker.tls == nil) then
+        refuse(kind, "some of the URLs use TLS and some do not (give them all one scheme)")
+      elseif not (taker.user or taker.password) then
+        taker.user, taker.password = giver.user, giver.password
+      end
+      for name, value in pairs(giver) do
+        taker[name] = taker[name] or (name ~= "user" and name ~= "password" and value or nil)
+      end
+      for name, value in pairs(giver.tls or {}) do
+        taker.tls[name] = taker.tls[name] or value
+      end
+    end
+  end
+end
+
 ---@param kind table
 ---@param setting string? URLs, apart by commas or spaces.
----@param finish fun(endpoint: moonpost.Endpoint, path: string)
+---@param read_path fun(endpoint: moonpost.Endpoint, path: string)
 ---@return moonpost.Endpoint[]
-local function read_all(kind, setting, finish)
+local function read_all(kind, setting, read_path)
   local list = {}
   for written in (setting or ""):gsub("[,%s]+(%a+://)", "\n%1"):gmatch "[^\r\n]+" do
     local endpoint, path = read_url(kind, written:match "^%s*(.-)%s*$")
-    finish(endpoint, path)
+    read_path(endpoint, path)
     list[#list + 1] = endpoint
   end
   if not list[1] then
     refuse(kind, "not set (set it to a URL like %s, or start private servers with `moonpost dev`)", kind.example)
   end
+  share(kind, list)
   return list
 end
 
 ---@param setting string?
 ---@return moonpost.Endpoint[]
 function endpoints.amqp(setting)
-  return read_all(AMQP, setting, function(endpoint, path)
-    endpoint.vhost = path:find "^//?$" and "/" or native.url_decode(path:sub(2))
-    endpoint.user, endpoint.password = endpoint.user or "guest", endpoint.password or (endpoint.user and "" or "guest")
+  local list = read_all(AMQP, setting, function(endpoint, path)
+    endpoint.vhost = path ~= "/" and native.url_decode(path:sub(2)) or nil
   end)
+  for _, endpoint in ipairs(list) do
+    endpoint.vhost = endpoint.vhost or "/"
+    endpoint.user, endpoint.password = endpoint.user or "guest", endpoint.password or (endpoint.user and "" or "guest")
+  end
+  return list
 end
 
 ---@param setting string?
@@ -140,7 +166,7 @@ function endpoints.redis(setting)
     if not digits then
       refuse(REDIS, "the path must be a database number, as in %s", REDIS.example)
     end
-    endpoint.database = math.tointeger(tonumber(digits)) or 0
+    endpoint.database = math.tointeger(tonumber(digits))
   end)
 end
 

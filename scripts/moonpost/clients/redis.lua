@@ -115,8 +115,10 @@ function Redis:try(node, request, asking)
   local reply
   reply, err = connection:call(request.command, seconds)
   if err and request.source and err.message:find "^NOSCRIPT" then
-    connection:post { "SCRIPT", "LOAD", request.source }
-    reply, err = connection:call(request.command, seconds)
+    reply, err = connection:call({ "SCRIPT", "LOAD", request.source }, seconds)
+    if reply then
+      reply, err = connection:call(request.command, seconds)
+    end
   end
   if err and err.code == "redis" then
     local word = outage_word(err.message)
@@ -129,10 +131,11 @@ function Redis:try(node, request, asking)
   elseif not err and request.durable and self.replicas > 0 then
     -- WAIT covers this connection's last write, and a repeated script may have made none.
     connection:post { "SET", request.key .. "fence", "", "PX", REPLICA_MILLISECONDS }
-    local count = connection:call({ "WAIT", self.replicas, REPLICA_MILLISECONDS }, seconds)
+    local count, failure = connection:call({ "WAIT", self.replicas, REPLICA_MILLISECONDS }, seconds)
     if (count or 0) < self.replicas then
-      local message = "Redis at %s is unavailable: a write reached fewer than %d replicas"
-      return nil, errors.new("unavailable", message:format(connection.label, self.replicas), { uncertain = true })
+      local message = "Redis at %s is unavailable: a write reached fewer than %d replicas%s"
+      message = message:format(connection.label, self.replicas, failure and " (" .. failure.message .. ")" or "")
+      return nil, errors.new("unavailable", message, { uncertain = true })
     end
   end
   return reply, err

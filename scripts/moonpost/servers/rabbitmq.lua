@@ -14,6 +14,7 @@ local ERLANG_FLAGS = "-start_epmd false -kernel inet_dist_use_interface {127,0,0
   .. "+sbwt none +sbwtdcpu none +sbwtdio none"
 
 ---@class moonpost.RabbitMQServer: moonpost.Server
+---@field node string Its name in a cluster.
 ---@field private epmd_port integer
 ---@field private node_port integer
 local RabbitMQ = setmetatable({ name = "RabbitMQ", ready_text = "Server startup complete" }, Server)
@@ -27,24 +28,26 @@ function RabbitMQ.new(loop, options)
   local password = native.url_encode(options.password or "guest")
   self.url = ("amqp://guest:%s@127.0.0.1:%d"):format(password, self.port)
   self.tls_url = self.tls_port and ("amqps://guest:%s@localhost:%d"):format(password, self.tls_port)
-  self.epmd_port, self.node_port = loop.host.system.free_port(), loop.host.system.free_port()
+  self.node = ("moonpost%s@localhost"):format(options.cluster and self.port or "")
+  self.epmd_port = options.cluster and options.cluster.epmd_port or loop.host.system.free_port()
+  self.node_port = loop.host.system.free_port()
   return self
 end
 
 ---@private
 ---@return table<string, string|false>
 function RabbitMQ:environment()
-  local folder = self.folder
+  local folder, cluster = self.folder, self.options.cluster
   return {
     PATH = self.path,
     HOME = folder,
-    ERL_AFLAGS = ERLANG_FLAGS,
+    ERL_AFLAGS = ERLANG_FLAGS .. (cluster and " -setcookie " .. cluster.cookie or ""),
     ERL_CRASH_DUMP_SECONDS = "0",
     ERL_EPMD_PORT = tostring(self.epmd_port),
     -- With this the script becomes the node, instead of its parent, so our signals reach the node itself.
     RUNNING_UNDER_SYSTEMD = "true",
     NOTIFY_SOCKET = false,
-    RABBITMQ_NODENAME = "moonpost@localhost",
+    RABBITMQ_NODENAME = self.node,
     RABBITMQ_NODE_PORT = false,
     RABBITMQ_NODE_IP_ADDRESS = false,
     RABBITMQ_DIST_PORT = tostring(self.node_port),
@@ -113,6 +116,9 @@ function RabbitMQ:prepare()
   local password = self.options.password
   env.RABBITMQ_SERVER_START_ARGS = password ~= nil
     and ("-rabbit default_pass <<%s>>"):format(table.concat({ password:byte(1, -1) }, ","))
+  if self.options.cluster then
+    return { argv = { program }, env = env }
+  end
   self.helper, err = Child.start(self.loop, {
     argv = { epmd, "-port", tostring(self.epmd_port), "-address", "127.0.0.1" },
     cwd = self.folder,

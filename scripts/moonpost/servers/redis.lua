@@ -23,6 +23,7 @@ function Redis.new(loop, options)
   local login = options.password and ":" .. native.url_encode(options.password) .. "@" or ""
   self.url = ("redis://%s127.0.0.1:%d"):format(login, self.port)
   self.tls_url = self.tls_port and ("rediss://%slocalhost:%d"):format(login, self.tls_port)
+  self.ready_text = options.sentinel and "+monitor" or nil
   return self
 end
 
@@ -47,7 +48,7 @@ function Redis:prepare()
     lines[#lines + 1] = "tls-auth-clients " .. (tls.verify and "yes" or "no")
   end
   local file, err = self:configure("redis.conf", lines)
-  return file and { argv = { program, file } }, err
+  return file and { argv = { program, file, self.options.sentinel and "--sentinel" or nil } }, err
 end
 
 return Redis

@@ -21,6 +21,9 @@ local EXCERPT_BYTES = 1500
 ---@field password? string
 ---@field tls? moonpost.ServerTls Adds a TLS listener, named by `tls_url`.
 ---@field config? string[] More lines for its configuration file. They are read again at each start.
+---@field env? table<string, string> More variables for its process.
+---@field cluster? { epmd_port: integer, cookie: string } Lets RabbitMQ nodes find each other. The caller runs the epmd.
+---@field sentinel? boolean Runs Redis as a sentinel.
 ---@field prefix? string An installation with `bin/` and `lib/`; by default MOONPOST_SERVERS, or else the system's.
 
 ---@class moonpost.Server
@@ -126,6 +129,10 @@ function Server:launch()
   if process then
     -- In a group of its own, Ctrl-C reaches only us, and we stop our work before its servers.
     process.group, process.cwd, process.stdout, process.stderr = true, self.folder, self.log_file, self.log_file
+    process.env = process.env or {}
+    for name, value in pairs(self.options.env or {}) do
+      process.env[name] = value
+    end
     self.child, err = Child.start(self.loop, process)
   end
   if not self.child then

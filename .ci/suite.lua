@@ -10,14 +10,17 @@ local task = require "moonpost.task"
 local PROCESSES = tonumber(host.getenv "MOONPOST_TEST_PROCESSES") or 4
 local JOB_SECONDS = 600
 -- These take longest, so they go first, and each of their files is a job.
-local SLOW = { "spec/faults", "spec/simulation", "spec/e2e" }
+local SLOW = { "spec/faults", "spec/simulation", "spec/e2e", "spec/topologies" }
 local REPORT = assert(host.files.absolute "spec/support/report.lua")
 
 local loop = task.current().loop
 
+-- A folder named `slow` runs only when it is asked for.
 local function specs_in(path, found)
   for _, name in ipairs(host.files.list(path) or {}) do
-    specs_in(path .. "/" .. name, found)
+    if name ~= "slow" then
+      specs_in(path .. "/" .. name, found)
+    end
   end
   found[#found + 1] = path:find "_spec%.lua$" and path or nil
   return found

@@ -1,0 +1,88 @@
+local new_probe = require "spec.faults.probe"
+local support = require "spec.support"
+
+describe("a broker", function()
+  local rabbitmq
+  setup(function()
+    rabbitmq = support.servers.rabbitmq()
+  end)
+
+  it("with a memory alarm stops neither sends, acks nor SIGTERM, and the outbox drains afterwards", function()
+    local probe = new_probe { amqp = rabbitmq.url }
+    local worker = probe:start()
+    probe:publish("held", '{"hold":"gate"}')
+    probe:await_runs(1)
+    assert(rabbitmq:ctl("set_vm_memory_high_watermark", "0.0001"))
+    local function clear()
+      assert(rabbitmq:ctl("set_vm_memory_high_watermark", "0.4"))
+    end
+    local alarmed = true
+    support.cleanup(function()
+      return alarmed and clear()
+    end)
+
+    -- 24 MiB is more than the sockets' buffers hold, and more than may be unconfirmed.
+    local sender = probe.app:spawn(
+      "exec",
+      probe.app:script [[
+        for id = 1, 24 do moonpost.send("job", { padding = ("x"):rep(1 << 20) }, { id = id }) end
+        moonpost.log.info "all accepted"
+        moonpost.sleep "5m"
+      ]]
+    )
+    sender:await "all accepted"
+    sender:await "has blocked publishers"
+    support.eventually(function()
+      assert.matches("has blocked publishers", probe.app:run("status").stdout)
+    end)
+    assert.equal(24, probe.app:json("status", "--json").outbox.records)
+
+    probe:let_go "gate"
+    probe:await_commits "held"
+    assert.is_number(sender:stop(20))
+    assert.equal(0, worker:stop(20))
+    assert.equal(0, (support.amqp(rabbitmq.url):depth(probe.queue)))
+
+    worker = probe:start()
+    clear()
+    alarmed = false
+    local ids = { "held" }
+    for id = 1, 24 do
+      ids[#ids + 1] = id
+    end
+    probe:await_commits(table.unpack(ids))
+    probe:finish(worker)
+    assert.equal(1, probe:runs "held")
+  end)
+
+  it("that cancels the consumer, since its queue is deleted, is consumed from again", function()
+    local probe = new_probe { amqp = rabbitmq.url }
+    local worker = probe:start()
+    probe:broker():call("queue.delete", { queue = probe.queue })
+    worker:await "cancelled our consumer"
+    support.eventually(function()
+      probe:publish "after"
+    end, "the queue and its binding")
+    probe:await_commits "after"
+    probe:finish(worker)
+  end)
+
+  it("whose ack timeout fires is consumed from again, and the slow message commits once", function()
+    assert(
+      rabbitmq:ctl(
+        "eval",
+        "application:set_env(rabbit, consumer_timeout, 500), application:set_env(rabbit, channel_tick_interval, 100)."
+      )
+    )
+    local probe = new_probe { amqp = rabbitmq.url }
+    local worker = probe:start()
+    probe:publish("slow", '{"hold":"gate"}')
+    worker:await "the broker closed our channel[^\n]*timed out"
+    probe:publish "after"
+    probe:await_commits "after"
+    probe:let_go "gate"
+    probe:await_commits("slow", "after")
+    probe:finish(worker)
+    assert.equal(1, probe:runs "slow")
+  end)
+end)

@@ -1,0 +1,60 @@
+-- `./dev faults`: runs a storm, and prints its tally.
+
+local argparse = require "argparse"
+local errors = require "moonpost.errors"
+local storm = require "spec.faults.storm"
+local task = require "moonpost.task"
+
+local function whole(least, most)
+  return function(word)
+    local number = word:find "^%d+$" and math.tointeger(tonumber(word))
+    if number and number >= least and number <= most then
+      return number
+    end
+    return nil, ("%q is not a whole number from %d to %d"):format(word, least, most)
+  end
+end
+
+local function say(format, ...)
+  io.stdout:write(format:format(...), "\n"):flush()
+end
+
+local parser = argparse("./dev faults", "Sends messages through real workers and servers while faults strike them.")
+parser:option("--messages", "How many messages to send.", "100000"):convert(whole(1000, 10000000))
+parser:option("--faults", "How many faults strike.", "19"):convert(whole(0, 1000))
+parser:option("--seed", "Picks the faults and their order.", "1"):convert(whole(0, math.maxinteger))
+local parsed, options = parser:pparse { ... }
+if not parsed then
+  errors.raise("usage", "%s (see ./dev faults --help)", options)
+elseif options.messages < 10 * options.faults then
+  errors.raise("usage", "%d faults need at least %d messages", options.faults, 10 * options.faults)
+end
+
+local now = task.current().loop.now
+local started = now()
+function options.on_round(names, recovery)
+  local outcome = recovery and ("recovered in %4.1fs"):format(recovery) or "never recovered   "
+  say("%5.0fs  %s  %s", now() - started, outcome, names)
+end
+
+local tally = storm(options)
+local times = tally.recoveries
+table.sort(times)
+say("\nseed %d: %d faults in %.0fs", options.seed, tally.faults, now() - started)
+for _, row in ipairs {
+  { "accepted", tally.accepted },
+  { "committed once", tally.committed },
+  { "rejected as planned, and stored", tally.rejected },
+  { "failed otherwise, and stored", tally.failed },
+  { "lost", tally.lost },
+  { "double commits", tally.doubled },
+  { "repeated handler runs", tally.repeated },
+} do
+  say("%-32s %8d", row[1], row[2])
+end
+if times[1] then
+  say("time to recover, over %d rounds: median %.1fs, longest %.1fs", #times, times[(#times + 1) // 2], times[#times])
+end
+if tally.stuck or tally.examples[1] then
+  errors.raise("failed", "%s", tally.stuck and "the work did not resume" or table.concat(tally.examples, "\n"))
+end

@@ -1,0 +1,45 @@
+-- Sends the numbers up to the one in the file `limit`, and notes each that `send` accepted. It runs until it is stopped.
+
+local journal = require "journal"
+local mix = require "mix"
+local moonpost = require "moonpost"
+
+local TASKS = 200
+
+local function read(name)
+  local file <close> = io.open(name, "rb")
+  return file and file:read "a" or ""
+end
+
+local earlier, entries = {}, read "accepted"
+for at = 1, #entries, 4 do
+  earlier[string.unpack("I4", entries, at)] = true
+end
+
+local function send(number)
+  local options = { id = number, delay = mix.delayed(number) and "100ms" or nil }
+  while not pcall(moonpost.send, mix.checked(number) and "job.checked" or "job", { number = number }, options) do
+    moonpost.sleep "100ms"
+  end
+  journal("accepted", string.pack("I4", number))
+end
+
+local taken, busy = 0, 0
+while true do
+  local limit = tonumber(read "limit") or 0
+  for _ = 1, taken < limit and TASKS - busy or 0 do
+    busy = busy + 1
+    moonpost.spawn(function()
+      while taken < limit do
+        taken = taken + 1
+        if not earlier[taken] then
+          send(taken)
+        elseif taken % 10000 == 0 then
+          moonpost.sleep "0ms"
+        end
+      end
+      busy = busy - 1
+    end)
+  end
+  moonpost.sleep "20ms"
+end

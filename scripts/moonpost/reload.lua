@@ -5,6 +5,9 @@ local Signal = require "moonpost.signal"
 local Topology = require "moonpost.topology"
 local errors = require "moonpost.errors"
 local native = require "moonpost.native"
+local task = require "moonpost.task"
+
+local START_SECONDS = 0.05
 
 local FIXED = {
   name = "it names the queues and the Redis keys",
@@ -64,12 +67,15 @@ local function attempt(worker, test)
   return true
 end
 
----Reloads a worker's app, after any reload that is under way.
+---Reloads a worker's app, once it has started and any reload that is under way has ended.
 ---@param worker moonpost.Worker
 ---@param test? boolean Run the app's specs first.
 ---@return true?
 ---@return moonpost.Error? err Why the old generation stays.
 function reload.run(worker, test)
+  while not (worker.started or worker.stopping) do
+    task.sleep(START_SECONDS)
+  end
   while under_way[worker] do
     under_way[worker]:wait()
   end

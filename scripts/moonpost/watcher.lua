@@ -1,4 +1,4 @@
--- Watches an app's folder, and calls back once its Lua files have been saved.
+-- Watches an app's folder, and calls back once its files have been saved.
 
 local Signal = require "moonpost.signal"
 
@@ -11,14 +11,22 @@ local watcher = {}
 ---Folders are watched, not files, so that a save by rename is seen like any other.
 ---@param loop moonpost.Loop
 ---@param root string
----@param on_save fun(paths: table<string, true>) Runs in a task; saves made meanwhile cause another call.
-function watcher.start(loop, root, on_save)
-  local files, stirred, saved, folders = loop.host.files, Signal.new(), {}, 0
+---@param wanted fun(path: string): boolean Whether a file is one of the app's.
+---@param on_save fun() Runs in a task; saves made meanwhile cause another call.
+---@return string? trouble Why some folder is not watched.
+function watcher.start(loop, root, wanted, on_save)
+  local files, stirred, saved, folders = loop.host.files, Signal.new(), false, 0
   local watch ---@type moonpost.FileWatch
+  local trouble
 
   local function add(folder)
     folders = folders + 1
-    for _, name in ipairs(folders <= MOST_FOLDERS and watch:add(folder) and files.list(folder) or {}) do
+    local watched, reason = false, ("there are more than %d folders"):format(MOST_FOLDERS) ---@type boolean?, string?
+    if folders <= MOST_FOLDERS then
+      watched, reason = watch:add(folder)
+    end
+    trouble = trouble or reason
+    for _, name in ipairs(watched and files.list(folder) or {}) do
       if not (name:find "^%." or SKIPPED[name]) and files.kind(folder .. "/" .. name) == "folder" then
         add(folder .. "/" .. name)
       end
@@ -32,8 +40,8 @@ function watcher.start(loop, root, on_save)
       if visible and files.kind(path) == "folder" then
         add(path)
       end
-      if visible and (name:find "%.lua$" or files.kind(path) == "folder") then
-        saved[path] = true
+      if visible and (wanted(path) or files.kind(path) == "folder") then
+        saved = true
         stirred:notify()
       end
     end
@@ -42,17 +50,17 @@ function watcher.start(loop, root, on_save)
 
   loop:spawn(function()
     while true do
-      if not next(saved) then
+      if not saved then
         stirred:wait()
       end
       repeat
         local again = stirred:wait(QUIET_SECONDS)
       until not again
-      local paths = saved
-      saved = {}
-      on_save(paths)
+      saved = false
+      on_save()
     end
   end)
+  return trouble
 end
 
 return watcher

@@ -47,8 +47,9 @@ end
 ---Loads the app, and touches no server.
 ---@param loop moonpost.Loop
 ---@param args table
+---@param globals? table Further globals for the app's files.
 ---@return moonpost.Worker
-function common.load(loop, args)
+function common.load(loop, args, globals)
   local roles, path = {}, args.app
   for role in (args.roles or ""):gmatch "[^,%s]+" do
     roles[#roles + 1] = role
@@ -60,6 +61,7 @@ function common.load(loop, args)
   local worker = Worker.new(loop, {
     app = type(path) == "string" and loop.host.files.kind(path) == "folder" and path .. "/app.lua" or path,
     roles = roles,
+    globals = globals,
     server_timeout = not args.roles and PROMPT_SECONDS or nil,
     log_format = args.roles and args.json and "json" or nil,
     log_level = args.log_level or (not args.roles and not loop.host.getenv "MOONPOST_LOG_LEVEL" and "error" or nil),

@@ -7,6 +7,7 @@ local errors = require "moonpost.errors"
 local json = require("moonpost.native").json
 local reload = require "moonpost.reload"
 local run = require "moonpost.cli.run"
+local task = require "moonpost.task"
 local text = require "moonpost.text"
 local watcher = require "moonpost.watcher"
 
@@ -60,10 +61,56 @@ local function private_servers(worker, options)
   return closer
 end
 
+---An `io` library that notes the files which a load reads, such as templates: they are the app's files too.
+---@param files moonpost.Files
+---@param read table<string, true> By absolute path.
+---@return table
+local function noting_io(files, read)
+  local library = setmetatable({}, { __index = io })
+  for _, name in ipairs { "open", "lines" } do
+    library[name] = function(...)
+      local path, mode = ...
+      local scope = task.current().scope
+      local writes = name == "open" and tostring(mode):find "[wa+]"
+      local absolute = scope and not scope.generation.app and not writes and type(path) == "string"
+      absolute = absolute and files.absolute(path)
+      if absolute then
+        read[absolute] = true
+      end
+      return io[name](...)
+    end
+  end
+  return library
+end
+
+---@param worker moonpost.Worker
+---@param read table<string, true>
+---@param test? boolean
+local function reload_on_save(worker, read, test)
+  local folder = worker.generation.folder
+  local function wanted(path)
+    if path:find "%.lua$" then
+      return test or not text.starts(path, folder .. "/spec/")
+    end
+    return read[worker.host.files.absolute(path) or path] == true
+  end
+  local trouble = watcher.start(worker.loop, folder, wanted, function()
+    if not worker.stopping then
+      reload.run(worker, test)
+    end
+  end)
+  if trouble then
+    worker.log:warn(("some saves will go unseen: %s (use `moonpost reload`)"):format(trouble))
+  end
+end
+
 ---@param loop moonpost.Loop
 ---@param args table
 function dev.run(loop, args)
-  local loaded, options = common.load(loop, args), { test = args.test, stop = Signal.new() }
+  local read, options = {}, { test = args.test, stop = Signal.new() }
+  local loaded = common.load(loop, args, { io = noting_io(loop.host.files, read) })
+  -- Servers take seconds to start, and a save in that time counts.
+  reload_on_save(loaded, read, args.test)
   common.on_stop(loaded, function()
     options.stopped = true
     options.stop:notify()
@@ -76,18 +123,6 @@ function dev.run(loop, args)
     return
   end
   local worker <close> = loaded:connect()
-  local folder = worker.generation.folder
-  function options.on_ready()
-    watcher.start(loop, folder, function(paths)
-      local relevant = args.test
-      for path in pairs(paths) do
-        relevant = relevant or not text.starts(path, folder .. "/spec/")
-      end
-      if relevant and not worker.stopping then
-        reload.run(worker, args.test)
-      end
-    end)
-  end
   run.serve(worker, options)
 end
 

@@ -25,8 +25,12 @@ function run.serve(worker, options)
       stop:notify()
     end)
   end
+  local isatty = loop.host.system.isatty
+  local had_terminal = isatty(2)
   common.on_signal(loop, { "HUP" }, function()
-    if worker.started then
+    if had_terminal and not isatty(2) then
+      stop:notify() -- A real hang-up: the terminal was closed, and nobody is left to press Ctrl-C.
+    else
       loop:spawn(reload.run, worker, options.test)
     end
   end)

@@ -16,6 +16,7 @@ local NOT_FOUND, PRECONDITION_FAILED = 404, 406
 ---@field title string
 
 ---@class moonpost.Topology
+---@field subscriptions table<string, moonpost.Subscription> The one that last subscribed to each queue.
 ---@field package worker moonpost.Worker
 ---@field package declared_on? moonpost.AmqpConnection
 ---@field package waits table<string, table> The wait queues that exist, or are being declared.
@@ -148,7 +149,10 @@ end
 ---@param worker moonpost.Worker
 ---@return moonpost.Topology
 function Topology.new(worker)
-  return setmetatable({ worker = worker, waits = {}, unwanted = {}, wanted = Signal.new() }, Topology)
+  return setmetatable(
+    { worker = worker, waits = {}, subscriptions = {}, unwanted = {}, wanted = Signal.new() },
+    Topology
+  )
 end
 
 ---@param declaration moonpost.Declaration
@@ -183,7 +187,13 @@ function Topology:apply(plan, stop_early)
         return nil, err
       end
     end
-    local _, failure = channel:call(declaration.method, declaration.fields)
+    local subscription = self.subscriptions[declaration.fields.queue]
+    local consuming = subscription and subscription:taking()
+    local answer, failure = channel:call(declaration.method, declaration.fields)
+    -- RabbitMQ 3.10 may send no cancel for a quorum queue that is deleted and declared again at once.
+    if consuming and answer and answer.consumer_count == 0 and subscription:taking() then
+      subscription:cancelled()
+    end
     refusal = refusal or (failure and explain(declaration, failure))
     if refusal and (stop_early or refusal.code == "unavailable") then
       break

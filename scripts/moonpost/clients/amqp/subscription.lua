@@ -20,6 +20,20 @@ local TAG, ACCESS_REFUSED = "moonpost", 403
 local Subscription = {}
 Subscription.__index = Subscription
 
+---@return boolean
+function Subscription:taking()
+  return self.consuming and self.wanted
+end
+
+---The broker no longer counts us as a consumer of the queue.
+function Subscription:cancelled()
+  if self.channel and not self.channel.closed then
+    self.worker.log:warn("the broker cancelled our consumer; subscribing again", { queue = self.queue })
+    -- The deliveries of a queue that was deleted are void, so the channel goes too.
+    self.channel:close()
+  end
+end
+
 ---@package
 ---@return moonpost.Channel?
 ---@return moonpost.Error?
@@ -50,9 +64,7 @@ function Subscription:open()
     self.changed:notify_all()
   end
   function channel.on_cancel()
-    self.worker.log:warn("the broker cancelled our consumer; subscribing again", { queue = self.queue })
-    -- The deliveries of a queue that was deleted are void, so the channel goes too.
-    channel:close()
+    self:cancelled()
   end
   self.channel = channel
   return channel
@@ -67,6 +79,7 @@ function Subscription:subscribe()
     local answer
     answer, err = channel:call("basic.consume", { queue = self.queue, consumer_tag = TAG })
     self.consuming = answer ~= nil and not channel.closed
+    self.worker.topology.subscriptions[self.queue] = self
   end
   return err
 end

@@ -47,7 +47,7 @@ end
 function command.run(loop, args)
   -- An application in another language has no app.lua.
   if args.app == "app.lua" and (args.table or not loop.host.files.kind(args.app)) then
-    args.app = { name = "schema" }
+    args.app = { name = "schema" } --[[@as any]]
   end
   local worker = common.load(loop, args)
   local url, dialect = worker:setting "SQL_URL", target.DIALECTS[args.database]

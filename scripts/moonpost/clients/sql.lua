@@ -38,11 +38,11 @@ function sql.run(pool, prepared, scope)
   local loan <close> = pool:lend()
   errors.check(loan:connect(deadline))
   -- Until the answer is in, the task may be abandoned with the outcome unknown.
-  scope = scope or {} --[[@as moonpost.Scope]]
-  local was_uncertain = scope.uncertain
+  scope = scope or {} --[[@as any]]
+  local was_uncertain, sent = scope.uncertain, not loan.connection.closed
   scope.uncertain = true
   local result, err = loan:run(prepared, deadline)
-  if err and err.code ~= "refused" then
+  if err and sent and err.code ~= "refused" then
     err.uncertain = true
   else
     scope.uncertain = was_uncertain

@@ -83,10 +83,9 @@ end
 
 ---Only PostgreSQL can tell of a new row. Polling covers whatever this misses, so its failures are not reported.
 ---@private
-function Feed:listen()
-  local store, failures =
-    self.store, --[[@as moonpost.TableStore]]
-    0
+---@param store moonpost.TableStore
+function Feed:listen(store)
+  local failures = 0
   while not self.stopped do
     local connection <close> = store:listener()
     self.listener = connection
@@ -111,11 +110,11 @@ function Feed:listen()
 end
 
 ---@private
-function Feed:prune()
-  local store, complaint =
-    self.store, --[[@as moonpost.TableStore]]
-    nil
+---@param store moonpost.TableStore
+function Feed:prune(store)
+  local complaint
   while not self.stopped do
+    ---@type boolean, any
     local ok, result = pcall(store.prune, store, self.spec.keep)
     if not ok and result.code == "refused" and not self.refusal and result.message ~= complaint then
       complaint = result.message
@@ -152,9 +151,9 @@ function Feed:look()
   local due = store:next_due()
   if not self.found then
     self.found = true
-    worker.loop:spawn(self.prune, self)
+    worker.loop:spawn(self.prune, self, store)
     if store.dialect == "postgres" then
-      worker.loop:spawn(self.listen, self)
+      worker.loop:spawn(self.listen, self, store)
     end
   end
   if not due or due > 0 then

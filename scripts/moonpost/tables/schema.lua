@@ -55,7 +55,7 @@ schema.DEFAULT_TABLE = "moonpost_messages"
 ---The ways in which a table's name appears in SQL. On PostgreSQL it means what it would mean without quotes.
 ---@param dialect moonpost.SqlDialect
 ---@param name string "table" or "schema.table".
----@return { table: string, schema: string, index: string, channel: string }
+---@return table<string, string> names `table`, `schema` with its dot, `index` and `channel`.
 function schema.names(dialect, name)
   local folded = dialect == "postgres" and name:lower() or name
   local space, own = folded:match "^([%a_][%w_]*)%.([%a_][%w_]*)$"

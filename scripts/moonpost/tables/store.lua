@@ -15,6 +15,8 @@ local BATCH_ROWS, BATCH_BYTES = 1000, 4 << 20
 
 local STATEMENTS = {
   next = "SELECT {until_due} AS seconds FROM {table} WHERE status = 0 ORDER BY due_at LIMIT 1",
+  -- PostgreSQL's statistics know nothing of a sudden backlog, and would have it sort all of that for each batch.
+  steer = "SELECT set_config('enable_sort', 'off', true), set_config('jit', 'off', true)",
   lock = "SELECT seq, octet_length(body) AS size, coalesce(octet_length(headers), 0) AS headers_size "
     .. "FROM {table} {by_due} WHERE status = 0 AND due_at <= {now} "
     .. "ORDER BY due_at LIMIT {batch} FOR UPDATE SKIP LOCKED",
@@ -133,6 +135,9 @@ end
 function Store:claim(seconds, body_limit)
   local transaction <close> = Transaction.new(self.pool)
   transaction:begin()
+  if self.dialect == "postgres" then
+    transaction:run(self.pool:statement(self.texts.steer))
+  end
   local taken, bytes = {}, 0
   for index, row in ipairs(transaction:run(self.pool:statement(self.texts.lock)).rows) do
     if bytes < BATCH_BYTES then

@@ -158,7 +158,7 @@ function Connection:run(statement, deadline)
     self.busy, self.used_at = false, self.loop.now()
   end
   if event == "result" then
-    return details[1]
+    return details[1] --[[@as moonpost.SqlResult]]
   elseif event == "error" then
     return nil, errors.new("refused", "sql: " .. text.clip(details[1], 1000), { sqlstate = details[2] })
   end

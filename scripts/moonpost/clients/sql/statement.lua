@@ -103,7 +103,7 @@ local function find_marks(source, dialect)
     local after = skip(source, at) or source:match("^[%w_\128-\255][%w_$\128-\255]*()", at)
     local digits = not after and source:match("^%$(%d+)", at)
     if digits then
-      local number = math.floor(math.min(tonumber(digits), MAX_VALUES + 1))
+      local number = math.min(math.tointeger(tonumber(digits)) or math.maxinteger, MAX_VALUES + 1)
       marks[#marks + 1] = { from = at, to = at + #digits, number = number }
       highest, after = math.max(highest, number), at + #digits + 1
     elseif not after and source:sub(at, at) == "?" then

@@ -86,14 +86,14 @@ function target.parse(url)
     errors.raise("invalid", "MOONPOST_SQL_URL is not set (try postgres://user:password@host/database, or mysql://...)")
   end
   -- A URL that names a socket in its options has no host.
-  url = url:gsub("^(%a+://)/", "%1localhost/"):gsub("^(%a+://[^/]*@)/", "%1localhost/")
-  local parts, reason = native.parse_url(url)
+  local whole = tostring(url):gsub("^(%a+://)/", "%1localhost/"):gsub("^(%a+://[^/]*@)/", "%1localhost/")
+  local parts, reason = native.parse_url(whole)
   if not parts then
     return refuse("%s (%s)", reason, ENCODING_HINT) --[[@as any]]
   elseif parts.fragment or (parts.path .. parts.host .. (parts.query or "")):find "@" then
     -- A piece of the password has spilled into what follows it, so none of that may be quoted.
     refuse("not a valid URL (%s)", ENCODING_HINT)
-  elseif url:find "%%00" then
+  elseif whole:find "%%00" then
     refuse("a NUL byte (%%00) cannot be sent to the database")
   end
   local dialect = DIALECTS[parts.scheme] or refuse("the scheme must be postgres:// or mysql://")

@@ -24,8 +24,8 @@ local COLUMNS = { route = true, body = true, id = true, headers = true, due_at =
 ---@field rows moonpost.testing.TableRow[]
 ---@field private world moonpost.testing.World
 ---@field private last_seq integer
----@field private locks table<moonpost.testing.TableRow, moonpost.testing.SqlSession>
----@field private listeners moonpost.testing.SqlSession[]
+---@field package locks table<moonpost.testing.TableRow, moonpost.testing.SqlSession>
+---@field package listeners moonpost.testing.SqlSession[]
 local Table = {}
 Table.__index = Table
 
@@ -63,7 +63,7 @@ function Table:insert(given)
     errors.raise("invalid", "%s", fault)
   end
   self.last_seq = self.last_seq + 1
-  local id = stored(given.id) or "row-" .. self.last_seq
+  local id = stored(given.id) or ("row-%d"):format(self.last_seq)
   self.rows[#self.rows + 1] = {
     seq = self.last_seq,
     id = id,
@@ -124,6 +124,7 @@ Table.STATEMENTS = {
     end
     return { soonest < math.huge and { seconds = soonest - self:now() } or nil }
   end,
+  steer = function() end,
   lock = function(self, session)
     local found = {}
     for _, row in ipairs(self.rows) do

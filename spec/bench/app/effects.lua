@@ -5,7 +5,13 @@ local now = moonpost.clock
 
 local url, count = arg[1], tonumber(arg[2])
 local MAILS, ROUNDS, TICK = 32, 3, 0.005
-local replies, failure, delays = 0, nil, {}
+local replies, failure, delays, own = 0, nil, {}, {}
+
+-- Seconds for which the loop's thread was ready to run, and had no core.
+local function starved()
+  local file <close> = assert(io.open "/proc/thread-self/schedstat")
+  return select(2, file:read("n", "n")) / 1e9
+end
 
 for _ = 1, count > 0 and MAILS or 0 do
   moonpost.spawn(function()
@@ -24,9 +30,10 @@ end
 
 local started = now()
 while replies < count * ROUNDS or now() < started + ROUNDS do
-  local due = now() + TICK
+  local due, before = now() + TICK, starved()
   moonpost.sleep "5ms"
   delays[#delays + 1] = now() - due
+  own[#delays] = delays[#delays] - (starved() - before)
 end
 assert(not failure, failure)
-print(moonpost.json.encode { delays = delays })
+print(moonpost.json.encode { delays = delays, own = own })

@@ -12,9 +12,13 @@ local function run(bench)
         MOONPOST_HTTP_CA = support.certificates().ca,
       })
       local script = app:write("effects.lua", support.read "spec/bench/app/effects.lua")
-      local delays = bench:measure(app:command("exec", script, web.url, count)).delays
+      local result = bench:measure(app:command("exec", script, web.url, count))
       assert(count == 0 or smtp:last(), "no mail reached the SMTP server")
-      return { p99 = 1000 * bench.percentile(delays, 0.99), worst = 1000 * bench.percentile(delays, 1) }
+      return {
+        p99 = 1000 * bench.percentile(result.delays, 0.99),
+        worst = 1000 * bench.percentile(result.delays, 1),
+        own = 1000 * bench.percentile(result.own, 1),
+      }
     end
     return { name = name, run = measure }
   end
@@ -24,10 +28,11 @@ local function run(bench)
     contestant("HTTPS and stalled SMTP", "server", bench.count),
   }
   local medians = bench:interleave(contestants)
-  local rows = { { "Beside the timer", "99th percentile ms", "Worst ms" } }
+  local rows = { { "Beside the timer", "99th percentile ms", "Worst ms", "Worst ms, less waits for a core" } }
   for index, each in ipairs(contestants) do
     local figures = medians[each.name]
-    rows[index + 1] = { each.name, ("%.1f"):format(figures.p99), ("%.1f"):format(figures.worst) }
+    rows[index + 1] =
+      { each.name, ("%.1f"):format(figures.p99), ("%.1f"):format(figures.worst), ("%.1f"):format(figures.own) }
     if index > 1 then
       bench:target("Worst delay, " .. each.name, "%.1f ms", figures.worst, { at_most = 20 })
     end

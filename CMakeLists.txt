@@ -1,4 +1,4 @@
-cmake_minimum_required(VERSION 3.18)
+cmake_minimum_required(VERSION 3.19)
 project(moonpost VERSION 0.1.0 LANGUAGES C)
 
 option(MOONPOST_SANITIZE "Build with AddressSanitizer and UndefinedBehaviorSanitizer" OFF)
@@ -127,6 +127,4 @@ if(NOT EXISTS ${PROJECT_BINARY_DIR}/scripts/moonpost)
   file(CREATE_LINK ${PROJECT_SOURCE_DIR}/scripts ${PROJECT_BINARY_DIR}/scripts SYMBOLIC)
 endif()
 
-install(TARGETS moonpost DESTINATION bin)
-install(TARGETS native DESTINATION lib/lua/5.4/moonpost)
-install(DIRECTORY scripts/ DESTINATION share/lua/5.4)
+include(runtime/package/package.cmake)

@@ -1,6 +1,8 @@
 # shellcheck shell=bash
 # The linters and formatters of ./dev. Any warning fails.
 
+LANGUAGE_SERVER=lua-language-server=3.17.1
+
 # The project's files that match these patterns, new ones included, each ended by a zero byte.
 sources() {
   local file
@@ -37,7 +39,7 @@ lint_clang-tidy() {
 }
 
 lint_lua-language-server() {
-  install_conda types lua-language-server=3.17.1 &&
+  install_conda types "$LANGUAGE_SERVER" &&
     "$TOOLS/types/bin/lua-language-server" --check="$PWD" --checklevel=Warning \
       --logpath="$TOOLS/types/log" --metapath="$TOOLS/types/meta" |
     tr '\r' '\n' | sed -E 's/\x1b\[[0-9]*m//g; /^(Initializing|[>=]{20}| *$)/d'

@@ -9,11 +9,13 @@
 #include <netinet/in.h>
 #include <poll.h>
 #include <signal.h>
+#include <stddef.h>
 #include <stdio.h>
 #include <stdlib.h>
 #include <string.h>
 #include <sys/resource.h>
 #include <sys/socket.h>
+#include <sys/un.h>
 #include <unistd.h>
 
 #define SIGNAL "moonpost.Signal"
@@ -160,6 +162,34 @@ static int system_limit_memory(lua_State *L) {
   return 0;
 }
 
+// systemd's notification protocol: one datagram to a path, or to an abstract name, which is written with "@".
+static int system_notify(lua_State *L) {
+  size_t length = 0;
+  size_t size = 0;
+  const char *name = luaL_checklstring(L, 1, &length);
+  const char *state = luaL_checklstring(L, 2, &size);
+  struct sockaddr_un address = {.sun_family = AF_UNIX};
+  if (length >= sizeof address.sun_path || (name[0] != '/' && name[0] != '@')) {
+    return mp_fail(L, "%s is not a socket's address", name);
+  }
+  memcpy(address.sun_path, name, length);
+  if (name[0] == '@') {
+    address.sun_path[0] = '\0';
+  }
+  int sender = socket(AF_UNIX, SOCK_DGRAM | SOCK_CLOEXEC | SOCK_NONBLOCK, 0);
+  bool sent = sender >= 0 && sendto(sender, state, size, MSG_NOSIGNAL, (struct sockaddr *)&address,
+                                    (socklen_t)(offsetof(struct sockaddr_un, sun_path) + length)) >= 0;
+  int error = errno;
+  if (sender >= 0) {
+    close(sender);
+  }
+  if (!sent) {
+    return mp_fail(L, "%s: %s", name, strerror(error));
+  }
+  lua_pushboolean(L, true);
+  return 1;
+}
+
 static void set_text(lua_State *L, const char *name, const char *text) {
   lua_pushstring(L, text);
   lua_setfield(L, -2, name);
@@ -169,13 +199,10 @@ int mp_open_system(lua_State *L) {
   static const luaL_Reg signal_methods[] = {{"close", signal_close}, {NULL, NULL}};
   static const luaL_Reg reader_methods[] = {{"read", reader_read}, {"close", reader_close}, {NULL, NULL}};
   static const luaL_Reg functions[] = {
-      {"signal", system_signal},
-      {"stdin", system_stdin},
-      {"isatty", system_isatty},
-      {"usage", system_usage},
-      {"free_port", system_free_port},
-      {"limit_memory", system_limit_memory},
-      {NULL, NULL},
+      {"signal", system_signal},       {"stdin", system_stdin},
+      {"isatty", system_isatty},       {"usage", system_usage},
+      {"free_port", system_free_port}, {"limit_memory", system_limit_memory},
+      {"notify", system_notify},       {NULL, NULL},
   };
   mp_class(L, SIGNAL, signal_methods);
   mp_class(L, READER, reader_methods);

@@ -81,7 +81,13 @@ function reload.run(worker, test)
   end
   local done = Signal.new()
   under_way[worker] = done
+  if worker.systemd then
+    worker.systemd:reloading()
+  end
   local ok, err = attempt(worker, test)
+  if worker.systemd then
+    worker.systemd:reloaded(err)
+  end
   under_way[worker] = nil
   done:notify_all()
   if err then

@@ -70,6 +70,7 @@ local ROLES = {
 ---@field parts table<string, any>
 ---@field handlers integer How many of the users' handlers and hooks are running, on any generation.
 ---@field observer? moonpost.Observer
+---@field systemd? moonpost.Systemd
 ---@field started? boolean
 ---@field stopping? boolean
 ---@field private part_list moonpost.Part[]

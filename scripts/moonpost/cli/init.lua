@@ -29,6 +29,8 @@ local COMMANDS = {
   { "declare", "Create the app's exchanges, queues and bindings" },
   { "schema", "Print the SQL that creates the message tables, or run it" },
   { "test", "Run the app's specs with busted" },
+  { "completion", "Print the completion script for bash, zsh or fish" },
+  { "manual", "Print the man page, in roff" },
 }
 
 local cli = {}

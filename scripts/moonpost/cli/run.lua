@@ -1,6 +1,7 @@
 -- `moonpost run`: a worker, until it is told to stop.
 
 local Signal = require "moonpost.signal"
+local Systemd = require "moonpost.systemd"
 local Worker = require "moonpost.worker"
 local common = require "moonpost.cli.common"
 local redis_checks = require "moonpost.doctor.redis"
@@ -25,6 +26,7 @@ function run.serve(worker, options)
       stop:notify()
     end)
   end
+  worker.systemd = Systemd.start(worker)
   local isatty = loop.host.system.isatty
   local had_terminal = isatty(2)
   common.on_signal(loop, { "HUP" }, function()
@@ -43,6 +45,7 @@ function run.serve(worker, options)
       failure = ready
       stop:notify()
     elseif ready then
+      worker.systemd:ready()
       worker.log:info("ready", { app = worker.app.name, roles = table.concat(worker.roles, ","), worker = worker.id })
       if options.on_ready then
         options.on_ready()
@@ -60,6 +63,7 @@ function run.serve(worker, options)
   if failure then
     error(failure, 0)
   end
+  worker.systemd:stopping()
 end
 
 ---@param loop moonpost.Loop

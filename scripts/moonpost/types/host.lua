@@ -95,6 +95,7 @@
 ---@field isatty fun(descriptor: integer): boolean
 ---@field usage fun(): moonpost.Usage
 ---@field free_port fun(): integer A loopback TCP port that nothing listens on now.
+---@field notify fun(socket: string, state: string): boolean?, string? Sends a datagram to systemd's socket.
 ---@field limit_memory fun(bytes: integer) Past this, Lua allocations fail while the watchdog is entered.
 
 ---@class moonpost.ProcessOptions

@@ -95,7 +95,7 @@ end
 
 ---@package
 ---@param parcel string
----@return string? defect
+---@return string|false? defect
 function Checker:take_check(parcel)
   local check, properties, body = checks.read(parcel)
   if not (check and body) then
@@ -107,6 +107,10 @@ function Checker:take_check(parcel)
     -- The receipt may be waiting in the queue, as after any downtime of the checkers or of Redis.
     self:catch_up()
     complete = self.store:complete(digest, plan.expect)
+  end
+  if not complete and worker.stopping then
+    -- A stop cuts the draining short, so the receipt may still be there for the next checker.
+    return false
   end
   worker.producer:trace(check --[[@as any]], complete and "verified" or "unanswered", "check " .. check.number)
   if complete then

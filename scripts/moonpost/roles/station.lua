@@ -18,7 +18,7 @@ Station.__index = Station
 
 ---@param worker moonpost.Worker
 ---@param purpose string
----@param handle fun(body: string): string? Returns a reason if the message makes no sense.
+---@param handle fun(body: string): string|false? Returns a reason if the message makes no sense, or false to leave it with the broker.
 ---@return moonpost.Station
 function Station.new(worker, purpose, handle)
   local self = setmetatable(
@@ -32,7 +32,9 @@ function Station.new(worker, purpose, handle)
       if defect then
         self:set_aside(properties, body, defect)
       end
-      channel:ack(tag)
+      if defect ~= false then
+        channel:ack(tag)
+      end
       self.active, self.handled = self.active - 1, self.handled + 1
     end)
   end)

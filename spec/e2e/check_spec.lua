@@ -19,14 +19,19 @@ local function send(shop, count)
   return ids
 end
 
--- Runs a checker alone until it has dealt with every check that is due, and gives the number of resends it asked for.
-local function run_checker(shop, checks)
-  shop:await_depth("checks", checks)
-  local checker = shop.app:start("--roles", "checker")
-  shop:await_depth("checks", 0)
-  assert.equal(0, checker:stop())
-  assert.equal(0, shop:depth "checks")
-  return shop:depth "resend"
+-- Runs a checker alone until it has dealt with every check that is due, having asked for so many resends.
+local function run_checker(shop, resends)
+  support.eventually(function()
+    local checker = shop.app:start("--roles", "checker")
+    shop:await_depth("checks", 0)
+    shop:await_depth("receipts", 0)
+    support.eventually(function()
+      return shop:depth "resend" >= resends
+    end)
+    assert.equal(0, checker:stop())
+    return shop:depth "checks" == 0
+  end)
+  assert.equal(resends, shop:depth "resend")
 end
 
 local function consume(shop, consumer, ids)
@@ -52,16 +57,26 @@ describe("check delivery", function()
     local shop = watched(ONE_CHECK .. STOCK)
     local once = consume(shop, "stock", send(shop, 1))
     assert.equal(1, shop:purge "receipts")
-    assert.equal(1, run_checker(shop, 1))
+    shop:await_depth("checks", 1)
+    run_checker(shop, 1)
     shop.app:start("--roles", "producer,consumer")
     shop:await_depth("receipts", 1)
     assert.same({ 2, once, once }, { shop:depth "tap", shop:counts("runs", "stock"), shop:counts("commits", "stock") })
   end)
 
-  it("resends nothing for the checks that fell due while the checker was down", function()
-    local shop = watched(ONE_CHECK .. 'consumers = { stock = counting("stock", { concurrency = 1 }) },')
-    consume(shop, "stock", send(shop, 150))
-    assert.equal(0, run_checker(shop, 150))
+  it("resends nothing for checks that fell due while the checker was down, even if it is stopped at once", function()
+    local shop = watched(ONE_CHECK .. STOCK)
+    local ids = send(shop, 100)
+    -- More than a checker fetches at once, so that the receipts which matter are still in the queue when it starts.
+    local socket, older = support.amqp().socket, '{"consumer": "x.y", "receipts": [{"route": "order", "id": "0"}]}'
+    for _ = 1, 2000 do
+      socket:publish(1, "", shop:queue "receipts", "\0\0", older)
+    end
+    shop:await_depth("receipts", 2000)
+    consume(shop, "stock", ids)
+    shop:await_depth("checks", 100)
+    assert.equal(0, shop.app:start("--roles", "checker"):stop())
+    run_checker(shop, 0)
   end)
 
   it("resends for the one consumer that has not finished, and runs the other no more", function()
@@ -86,9 +101,11 @@ describe("check delivery", function()
     local ids = send(shop, 3)
     consume(crm, "contacts", ids)
     assert(redis:start())
-    assert.equal(0, run_checker(shop, 3))
+    shop:await_depth("checks", 3)
+    run_checker(shop, 0)
     shop.app:exec "moonpost.send('order', {})"
-    assert.equal(1, run_checker(shop, 1))
+    shop:await_depth("checks", 1)
+    run_checker(shop, 1)
   end)
 
   it("ends in the failed store if a consumer never answers, and takes a late receipt from another client", function()
@@ -121,7 +138,8 @@ describe("check delivery", function()
     local consumer = support.start(argv)
     send(shop, 3)
     consumer:await "handled 3\n"
-    assert.equal(0, run_checker(shop, 3))
+    shop:await_depth("checks", 3)
+    run_checker(shop, 0)
   end)
 
   it("runs a handler once although it outlasts its lease and the check delay", function()

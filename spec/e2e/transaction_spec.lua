@@ -9,6 +9,7 @@ local APP = [[
       delivery = "check",
       check_after = { "3s", "200ms" },
       resend = function(id)
+        moonpost.redis.call("HINCRBY", "$APP:asked:hook", id, 1)
         return moonpost.sql.one("SELECT id FROM orders WHERE id = ?", id) or moonpost.ROLLED_BACK
       end,
     },
@@ -51,6 +52,10 @@ describe("moonpost.transaction", function()
     shop:await_depth("checks", 4)
     local worker = shop.app:start()
     shop:await_commits("stock", committed)
+    support.eventually(function()
+      local asked = shop:counts("asked", "hook")
+      return asked["after the check"] >= 2 and asked["before the commit"] >= 2
+    end, "the last checks")
     -- A message between two of these queues is in neither, so all must stay empty while the worker is stopped.
     support.eventually(function()
       assert.equal(0, worker:stop())

@@ -73,13 +73,17 @@ describe("check delivery", function()
     local t = shop.launch { app = app { expect = { "crm.contacts" } } }
     t:stand_in "order"
     t:down "redis"
-    for _ = 1, 300 do
+    -- More than a checker fetches at once, so that the receipts which matter are still in the queue.
+    for _ = 1, 1000 do
+      t:publish { queue = "shop.receipts", body = '{"consumer": "x.y", "receipts": [{"route": "order", "id": "0"}]}' }
+    end
+    for _ = 1, 20 do
       t:send("order", {})
     end
     t:advance "1h"
     t:up "redis"
     t:advance "1h"
-    assert.same({ 300, {} }, { #t:sent "order", t:failed() })
+    assert.same({ 20, {} }, { #t:sent "order", t:failed() })
   end)
 
   it("keeps a receipt that it cannot read, and carries on", function()
@@ -108,12 +112,13 @@ describe("moonpost.transaction", function()
 
   it("asks again after ROLLED_BACK, so a commit that shows late still arrives", function()
     local answers = { moonpost.ROLLED_BACK, { n = 1 } }
-    local t =
-      shop.launch { app = app {
+    local t = shop.launch {
+      app = app {
         resend = function()
           return table.remove(answers, 1)
         end,
-      } }
+      },
+    }
     transact(t, error)
     t:advance "1h"
     assert.same({ { "done", 1, 1 }, {} }, { shop.outcome(t, 1), t:failed() })

@@ -145,7 +145,7 @@ function wire.record(envelope)
     RECORD,
     FORMAT,
     envelope.attempts or 0,
-    (envelope.at or 0) * 1000 // 1,
+    ((envelope.at or 0) * 1000 + 0.5) // 1,
     envelope.route or "",
     envelope.exchange,
     envelope.routing_key,
@@ -161,7 +161,10 @@ function wire.open_record(bytes)
   local ok, format, attempts, at, route, exchange, routing_key, encoded, properties, rest =
     pcall(string.unpack, RECORD, bytes)
   local extras = ok and encoded ~= "" and amqp.decode_table(encoded) or nil
-  local sound = extras and type(extras.failure or "") == "string" and (not extras.check or wire.has_check(extras))
+  local sound = extras
+    and type(extras.failure or "") == "string"
+    and math.type(extras.round or 0) == "integer"
+    and (not extras.check or wire.has_check(extras))
   if not ok or format ~= FORMAT or (encoded ~= "" and not sound) then
     return nil, "the outbox record is corrupt"
   elseif not amqp.decode_properties(properties, true, 255) then

@@ -57,6 +57,53 @@ targets.table = {
   end,
 }
 
+local ours = require "moonpost.wire"
+local PROPERTIES = amqp.encode_properties { message_id = "id", headers = { a = 1 } }
+local EXTRAS = { check = { after = { 1.5 }, expect = { "shop.email" } }, round = 1 }
+
+targets.record = {
+  seeds = {
+    ours.record { route = "order", exchange = "orders", routing_key = "key", properties = PROPERTIES, body = "{}" },
+    ours.record { exchange = "", routing_key = "queue", properties = PROPERTIES, body = "", extras = EXTRAS, at = 1e9 },
+  },
+  check = function(bytes)
+    local envelope = parsed(ours.open_record(bytes))
+    if envelope then
+      assert(same(envelope, ours.open_record(ours.record(envelope))), "a value changed")
+    end
+  end,
+}
+
+targets.parcel = {
+  seeds = {
+    ours.parcel(
+      { route = "r", id = "i", exchange = "e", routing_key = "k", number = 1, extras = EXTRAS },
+      PROPERTIES,
+      "{}"
+    ),
+  },
+  check = function(bytes)
+    parsed(ours.open_parcel(bytes))
+    parsed(require("moonpost.roles.producer.checks").read(bytes))
+  end,
+}
+
+-- Whatever a delivery's properties are, a copy of it can be published, and reads as the same message.
+targets.copy = {
+  seeds = {
+    PROPERTIES,
+    amqp.encode_properties { user_id = "u", headers = { ["x-moonpost-routing-key"] = "k", ["x-moonpost-round"] = 2 } },
+  },
+  check = function(bytes)
+    local delivery = { exchange = "", routing_key = "key", properties = bytes, body = "body" }
+    ours.read(delivery, 64)
+    local copy = ours.copy(delivery, "queue")
+    ours.read(copy, 64)
+    assert(copy.routing_key == delivery.routing_key and copy.round == delivery.round, "the identity changed")
+    assert(copy.body == "body" and (copy.id == delivery.id or delivery.defect), "the message changed")
+  end,
+}
+
 targets.json = {
   seeds = {
     '{"a":[],"b":{},"c":null,"d":199.99,"e":[-9223372036854775808,1e-7,true,null]}',

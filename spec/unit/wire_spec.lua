@@ -1,0 +1,50 @@
+local amqp = require("moonpost.native").amqp
+local wire = require "moonpost.wire"
+
+local PROPERTIES = amqp.encode_properties { message_id = "42" }
+
+describe("an outbox record", function()
+  local envelope = { route = "r", exchange = "ex", routing_key = "k", properties = PROPERTIES, body = "{}", at = 1.001 }
+
+  it("keeps format 1 byte for byte, and its time to the millisecond", function()
+    local stored = "\1\0\0\0\0\0\3\xE9\1r\2ex\1k\0\0\0\0\0\0\0\5\0\x80\00242{}"
+    assert.equal(stored, wire.record(envelope))
+    local opened = wire.open_record(stored)
+    assert.same({ "42", "r", "{}", 1.001, 0 }, { opened.id, opened.route, opened.body, opened.at, opened.attempts })
+  end)
+
+  it("is refused when it is cut off before its body, or of another format", function()
+    local stored = wire.record(envelope)
+    for length = 0, #stored - 3 do
+      assert.same({ nil, "the outbox record is corrupt" }, { wire.open_record(stored:sub(1, length)) })
+    end
+    assert.is_nil(wire.open_record("\2" .. stored:sub(2)))
+  end)
+end)
+
+describe("the copy of a delivery", function()
+  local function round_trip(properties)
+    local copy =
+      wire.copy({ id = "42", routing_key = "order", round = 3, properties = properties, body = "body" }, "queue")
+    assert.is_true(#copy.properties <= wire.MAX_PROPERTIES)
+    wire.read(copy, 64)
+    assert.same({ "42", "order", 3, "body" }, { copy.id, copy.routing_key, copy.round, copy.body })
+    return copy
+  end
+
+  it("keeps each header's type, and drops what the broker would act on", function()
+    local kept = { small = amqp.typed("b", 1), time = amqp.typed("T", 5) }
+    local headers = { small = kept.small, time = kept.time, CC = { "other" }, ["x-death"] = { { count = 99 } } }
+    local copy = round_trip(amqp.encode_properties { headers = headers, user_id = "ann", expiration = "1", type = "t" })
+    assert.same(
+      { headers = kept, message_id = "42", delivery_mode = 2, type = "t" },
+      wire.visible(amqp.decode_properties(copy.properties, true))
+    )
+  end)
+
+  it("carries properties that fill a frame, or that cannot be read, in its body", function()
+    local full = amqp.encode_properties { headers = { large = ("x"):rep(131000) } }
+    assert.equal(full, round_trip(full).properties)
+    assert.matches("the properties cannot be read", round_trip("\xFF\xFF").defect)
+  end)
+end)

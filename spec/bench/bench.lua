@@ -80,7 +80,7 @@ function Bench:interleave(contestants)
   return samples
 end
 
--- Runs a program whose last line is JSON, and returns that. The second result is what the program cost from start to
+-- Runs a program whose output, or its last line, is JSON, and returns that. The second result is what the program cost from start to
 -- exit: `client`, `broker` and `redis` in CPU seconds, and its `peak` resident bytes.
 function Bench:measure(argv, options)
   local usage = support.folder() .. "/usage"
@@ -96,7 +96,7 @@ function Bench:measure(argv, options)
     error(("`%s` ended with status %d"):format(table.concat(argv, " "), result.status), 0)
   end
   local user, system, kibibytes = support.read(usage):match "(%S+) (%S+) (%d+)"
-  return assert(json.decode(result.stdout:match "([^\n]*)\n?$")),
+  return assert(json.decode(result.stdout) or json.decode(result.stdout:sub(-1e6):match "\n([^\n]*)\n?$")),
     {
       client = tonumber(user) + tonumber(system),
       broker = broker_after - broker_before,

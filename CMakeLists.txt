@@ -29,7 +29,7 @@ find_package(PkgConfig REQUIRED)
 find_package(Threads REQUIRED)
 pkg_search_module(LUA REQUIRED IMPORTED_TARGET lua5.4 lua-5.4 lua54 lua>=5.4)
 pkg_check_modules(NATIVE REQUIRED IMPORTED_TARGET librabbitmq json-c libcurl libcrypto zlib glib-2.0>=2.68)
-pkg_check_modules(HOST REQUIRED IMPORTED_TARGET hiredis libssl)
+pkg_check_modules(HOST REQUIRED IMPORTED_TARGET hiredis libssl libmicrohttpd)
 find_library(EV_LIBRARY ev REQUIRED)
 find_path(EV_INCLUDE_DIR ev.h PATH_SUFFIXES libev REQUIRED)
 
@@ -67,6 +67,8 @@ add_library(moonpost_host OBJECT
   runtime/state.c
   runtime/thread.c
   runtime/tls.c
+  bindings/admin.c
+  bindings/admin_server.c
   bindings/amqp.c
   bindings/amqp_frames.c
   bindings/amqp_methods.c

@@ -21,6 +21,16 @@ lint_stylua() {
   stylua --check
 }
 
+prettier() {
+  install_npm "$TOOLS/prettier" '{ "dependencies": { "prettier": "3.6.2" } }' &&
+    sources 'scripts/*.js' spec/e2e/dashboard.mjs |
+    xargs -0 "$TOOLS/prettier/node_modules/.bin/prettier" --print-width 120 --log-level warn "$@"
+}
+
+lint_prettier() {
+  prettier --check
+}
+
 lint_luacheck() {
   luacheck --quiet --no-color --codes .
 }
@@ -48,7 +58,7 @@ lint_lua-language-server() {
 # Runs the linters named, or all of them, and goes on after a failure so that one run shows everything.
 lint() {
   local linter failed=()
-  (($#)) || set -- luacheck stylua shellcheck clang-format clang-tidy lua-language-server
+  (($#)) || set -- luacheck stylua prettier shellcheck clang-format clang-tidy lua-language-server
   for linter in "$@"; do
     say "$linter"
     "lint_$linter" || failed+=("$linter")
@@ -61,5 +71,6 @@ lint() {
 
 format() {
   stylua --verify
+  prettier --write
   sources '*.c' '*.h' | xargs -0 clang-format -i
 }

@@ -3,6 +3,7 @@
 // To add one, write bindings/name.c (resolver.c is a small example), add a line here and one in CMakeLists.txt.
 // The opener may run more than once in a process. This file is included once for each use of the list.
 
+MP_BINDING(admin)
 MP_BINDING(amqp)
 MP_BINDING(files)
 MP_BINDING(process)

@@ -76,10 +76,11 @@ end
 ---Never raises for a server that is away; it says so, and leaves out what that server knows.
 ---@param worker moonpost.Worker
 ---@param seconds number How long to wait for Redis.
+---@param broker_error? string Why RabbitMQ is not to be asked.
 ---@return moonpost.Overview
-function overview.read(worker, seconds)
+function overview.read(worker, seconds, broker_error)
   local app, control, deadline = worker.app, worker.control, worker.loop.now() + seconds
-  local servers = { rabbitmq = { up = true }, redis = { up = true } }
+  local servers = { rabbitmq = { up = not broker_error, error = broker_error }, redis = { up = true } }
   ---@type moonpost.Overview
   local status = { app = app.name, servers = servers, consumers = json.array {}, workers = json.array {} }
   local totals, paused = {}, {}

@@ -17,6 +17,7 @@ local BEAT_SECONDS, LASTS_SECONDS = 1, 6
 ---@field started_at number
 ---@field links table<string, { up: boolean, blocked: boolean?, error: string? }>
 ---@field consumers table<string, { running: integer, waiting: string? }>
+---@field settled { done: integer, retried: integer, failed: integer } By all its consumers, since it started.
 ---@field reload? { token: string, done: boolean, error: string? } The newest request that it has seen.
 
 ---@class moonpost.Presence
@@ -49,6 +50,12 @@ function Presence:report()
   end
   local source, files = worker.options.app, worker.host.files
   local file = files and type(source) == "string" and files.absolute(source)
+  local settled = { done = 0, retried = 0, failed = 0 }
+  for _, tally in pairs(worker.parts.consumers and worker.parts.consumers.tallies or {}) do
+    for outcome, count in pairs(settled) do
+      settled[outcome] = count + tally.outcomes[outcome]
+    end
+  end
   return {
     id = worker.id,
     host = text.utf8(worker.host.hostname),
@@ -60,6 +67,7 @@ function Presence:report()
     started_at = self.started_at,
     links = links,
     consumers = worker.parts.consumers and worker.parts.consumers:report() or {},
+    settled = settled,
     reload = self.reload,
   }
 end

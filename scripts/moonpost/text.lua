@@ -9,6 +9,14 @@ function text.starts(subject, prefix)
   return subject:sub(1, #prefix) == prefix
 end
 
+---@param digits string Hex.
+---@return string bytes
+function text.unhex(digits)
+  return (digits:gsub("%x%x", function(pair)
+    return string.char(tonumber(pair, 16))
+  end))
+end
+
 ---@param byte string
 ---@return string
 local function escape(byte)

@@ -67,6 +67,7 @@ local ROLES = {
 ---@field timeline moonpost.Timeline
 ---@field producer moonpost.Producer
 ---@field presence moonpost.Presence
+---@field admin? moonpost.Admin
 ---@field parts table<string, any>
 ---@field handlers integer How many of the users' handlers and hooks are running, on any generation.
 ---@field observer? moonpost.Observer
@@ -150,6 +151,18 @@ function Worker:connect()
     Failures.new(self.ledger), Control.new(self.ledger), Timeline.new(self.ledger)
   self.producer, self.presence = Producer.new(self), Presence.new(self)
   return self
+end
+
+---Turns the HTTP side on if MOONPOST_ADMIN asks for it. It answers from now on, whatever the servers do.
+---@param default? string An address for when it is not set; its port gives way to a free one.
+function Worker:open_admin(default)
+  local setting = self:setting "ADMIN"
+  local address = setting or default
+  if address then
+    self.admin = require("moonpost.admin").open(self, address, not setting)
+    self.part_list[#self.part_list + 1] = self.admin
+    self.log:info("the dashboard is at " .. self.admin.url)
+  end
 end
 
 ---Makes a generation the one that new work runs on.
@@ -303,6 +316,9 @@ function Worker:stop()
     return self.producer:flushed()
   end, math.max(0.5, math.min(FLUSH_SECONDS, deadline - self.loop.now())))
   self.presence:leave()
+  if self.admin then
+    self.admin:close()
+  end
   for _, name in ipairs(text.keys(self.services)) do
     self.services[name]:close()
   end

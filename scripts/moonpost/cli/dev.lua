@@ -11,6 +11,8 @@ local task = require "moonpost.task"
 local text = require "moonpost.text"
 local watcher = require "moonpost.watcher"
 
+local ADMIN = "127.0.0.1:8479"
+
 local dev = {}
 
 ---@param parser any
@@ -107,7 +109,7 @@ end
 ---@param loop moonpost.Loop
 ---@param args table
 function dev.run(loop, args)
-  local read, options = {}, { test = args.test, stop = Signal.new() }
+  local read, options = {}, { test = args.test, stop = Signal.new(), admin = ADMIN }
   local loaded = common.load(loop, args, { io = noting_io(loop.host.files, read) })
   -- Servers take seconds to start, and a save in that time counts.
   reload_on_save(loaded, read, args.test)

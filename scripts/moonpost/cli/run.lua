@@ -16,7 +16,7 @@ end
 
 ---Starts a connected worker, and returns when it is to stop.
 ---@param worker moonpost.Worker
----@param options { test?: boolean, stopped?: boolean, stop?: moonpost.Signal, on_ready?: fun() }
+---@param options { test?: boolean, stopped?: boolean, stop?: moonpost.Signal, on_ready?: fun(), admin?: string }
 function run.serve(worker, options)
   local loop, failure = worker.loop, nil
   local stop = options.stop or Signal.new()
@@ -36,6 +36,7 @@ function run.serve(worker, options)
       loop:spawn(reload.run, worker, options.test)
     end
   end)
+  worker:open_admin(options.admin)
   loop:spawn(function()
     local ok, ready = pcall(function()
       worker:start()

@@ -79,10 +79,7 @@ end
 ---@return string key
 local function key_of(ref)
   local owner, digits = ref:match("^(.*:)(" .. ("%x"):rep(28) .. ")$")
-  return (owner or ":")
-    .. (digits or ("0"):rep(28)):gsub("..", function(pair)
-      return string.char(tonumber(pair, 16))
-    end)
+  return (owner or ":") .. text.unhex(digits or ("0"):rep(28))
 end
 
 ---An error with what varies from message to message taken out: its place in the file stays.

@@ -3,9 +3,10 @@
 local duration = require "moonpost.duration"
 local errors = require "moonpost.errors"
 local native = require "moonpost.native"
+local text = require "moonpost.text"
 local wire = require "moonpost.wire"
 
-local CLAIM_BYTES = 4 * 1024 * 1024
+local CLAIM_BYTES, LIST_BYTES = 4 * 1024 * 1024, 512 * 1024
 
 ---@class moonpost.Outbox
 ---@field limit integer
@@ -162,6 +163,46 @@ function Outbox:cancel(route, id, deadline)
     until count < 1000
   end
   return total
+end
+
+---A place in the order of due times, as a text that sorts the same way.
+---@param due string
+---@param token string
+---@return string
+local function place(due, token)
+  return ("%015d-%s"):format(tonumber(due), native.hex(token))
+end
+
+---One page of the delayed sends, soonest first. It reads a bounded stretch, so a page may be short and not the last.
+---@param cursor string? From the page before.
+---@param most integer
+---@param deadline number
+---@return moonpost.Envelope[] sends With `due` in Unix milliseconds.
+---@return string? cursor
+function Outbox:delayed(cursor, most, deadline)
+  local due, digits = (cursor or place("0", "")):match("^(" .. ("%d"):rep(15) .. ")%-(%x*)$")
+  if not due then
+    errors.raise("invalid", "the cursor is not one that a page of delayed sends gave")
+  end
+  local ledger, records, reached = self.ledger, {}, nil
+  for partition = 0, ledger.partitions - 1 do
+    local command = ledger:command("outbox_delayed", partition, due, text.unhex(digits), most, LIST_BYTES)
+    local reply = errors.check(ledger:send(command, deadline))
+    for at = 3, #reply, 3 do
+      records[place(reply[at], reply[at + 1])] = reply[at + 2]
+    end
+    local stop = reply[1] ~= "" and place(reply[1], reply[2])
+    reached = stop and stop < (reached or "~") and stop or reached
+  end
+  local sends = {}
+  for index, key in ipairs(text.keys(records)) do
+    local envelope = key <= (reached or key) and wire.open_record(records[key])
+    if envelope then
+      envelope.due, sends[#sends + 1] = tonumber(key:sub(1, 15)), envelope
+    end
+    reached = index == most and key < (reached or "~") and key or reached
+  end
+  return sends, reached
 end
 
 ---@class moonpost.WaitingRecord

@@ -1,0 +1,136 @@
+-- The API for failures: their groups, pages and searches, one in full, and the jobs that replay or discard them.
+
+local Request = require "moonpost.admin.request"
+local Selection = require "moonpost.admin.selection"
+local errors = require "moonpost.errors"
+local native = require "moonpost.native"
+local reply = require "moonpost.admin.reply"
+local text = require "moonpost.text"
+local triage = require "moonpost.triage"
+
+local json = native.json
+
+local REDIS_SECONDS, SEARCH_SECONDS, SEARCH_PAGE, SHOWN_BYTES = 5, 0.2, 200, 64 * 1024
+local LIST = { status = "text", cause = "text", consumer = "text", q = "text", cursor = "number", limit = "number" }
+local JOB = {
+  action = "string",
+  step = "string",
+  refs = "table",
+  all = "boolean",
+  cause = "string",
+  consumer = "string",
+  q = "string",
+  before = "number",
+}
+
+local failures = {}
+
+---@param worker moonpost.Worker
+---@return number
+local function soon(worker)
+  return worker.loop.now() + REDIS_SECONDS
+end
+
+---@param record moonpost.FailureRecord|moonpost.Failure
+---@return table
+local function shown(record)
+  local printable = triage.printable(record)
+  printable.cause = record.cause and native.hex(record.cause)
+  return printable
+end
+
+---@type moonpost.Answer
+function failures.causes(admin, request)
+  local given = request:parameters { q = "text", cause = "text", limit = "number" }
+  local words, rows, causes, total = (given.q or ""):lower(), Request.rows(given.limit), json.array {}, 0
+  local records, last_at = 0, 0
+  local only = given.cause and Selection.new(admin.worker, given).query.cause
+  for _, group in ipairs(admin.worker.failures:causes(soon(admin.worker))) do
+    if (only or group.cause) == group.cause and group.cause:lower():find(words, 1, true) then
+      total, records, last_at = total + 1, records + group.count, math.max(last_at, group.last_at)
+      if total <= rows then
+        group.cause, group.owner, group.error = native.hex(group.cause), text.utf8(group.owner), text.utf8(group.error)
+        causes[total] = group
+      end
+    end
+  end
+  return reply.json { causes = causes, total = total, count = records, last_at = last_at }
+end
+
+---A search looks for a fifth of a second, and gives a cursor to go on from. A whole id is found at once, by its index.
+---@type moonpost.Answer
+function failures.list(admin, request)
+  local worker, given = admin.worker, request:parameters(LIST)
+  local selection, rows, records = Selection.new(worker, given), Request.rows(given.limit), json.array {}
+  for _, record in ipairs(given.q and not given.cursor and worker.failures:find(given.q, soon(worker)) or {}) do
+    records[#records + 1] = selection:matches(record) and shown(record) or nil
+  end
+  local began, most = worker.loop.now(), rows
+  repeat
+    for _, record in ipairs(selection:page(most)) do
+      records[#records + 1] = record.id ~= given.q and shown(record) or nil
+    end
+    most = SEARCH_PAGE
+  until selection.finished or #records >= rows or worker.loop.now() - began > SEARCH_SECONDS
+  local cursor = selection.query.cursor
+  return reply.json { failures = records, cursor = cursor and tostring(cursor), scanned = selection.scanned }
+end
+
+---@param worker moonpost.Worker
+---@param ref string
+---@return moonpost.Failure
+local function read(worker, ref)
+  local record = worker.failures:get(ref, soon(worker))
+    or errors.raise("missing", "there is no failure record %s; it may have been discarded", text.quote(ref))
+  return triage.detail(worker, record, soon(worker))
+end
+
+---@param bytes string
+---@return string start Cut between characters, if it is text.
+local function start_of(bytes)
+  local is_long_text = #bytes > SHOWN_BYTES and utf8.len(bytes)
+  return bytes:sub(1, is_long_text and utf8.offset(bytes, 0, SHOWN_BYTES + 1) - 1 or SHOWN_BYTES)
+end
+
+---@type moonpost.Answer
+function failures.show(admin, _, ref)
+  local failure = read(admin.worker, ref)
+  local body, data = failure.body, failure.data
+  failure.body, failure.data = body and start_of(body), nil
+  local printable = shown(failure)
+  local inflated = data ~= nil and printable.body_base64 and json.encode(data, 255)
+  printable.body_size, printable.inflated = body and #body, inflated and start_of(inflated) or nil
+  return reply.json(printable)
+end
+
+---@type moonpost.Answer
+function failures.body(admin, _, ref)
+  local body = read(admin.worker, ref).body or errors.raise("missing", "this failure record holds no message")
+  local answer = reply.bytes(200, "application/octet-stream", body)
+  answer.headers["Content-Disposition"] = "attachment"
+  return answer
+end
+
+---@type moonpost.Answer
+function failures.start_job(admin, request)
+  return reply.json(admin.jobs:start(request:fields(JOB)), 202)
+end
+
+---@type moonpost.Answer
+function failures.list_jobs(admin)
+  return reply.json { jobs = admin.jobs.recent }
+end
+
+---@type moonpost.Answer
+function failures.show_job(admin, _, id)
+  return reply.json(admin.jobs:get(id))
+end
+
+---@type moonpost.Answer
+function failures.stop_job(admin, _, id)
+  local job = admin.jobs:get(id)
+  job.stopping = job.state == "running" or nil
+  return reply.json(job)
+end
+
+return failures

@@ -1,0 +1,184 @@
+-- Replays or discards many failure records in the background, and tells how far it has come.
+--
+-- A job lives in one worker's memory. Each record changes in one script, so a job that is cut short loses nothing.
+
+local Crew = require "moonpost.crew"
+local Selection = require "moonpost.admin.selection"
+local errors = require "moonpost.errors"
+local json = require("moonpost.native").json
+local reply = require "moonpost.admin.reply"
+local text = require "moonpost.text"
+local triage = require "moonpost.triage"
+
+local AT_ONCE, PAGE, MOST_RUNNING, MOST_KEPT, MOST_REFUSALS = 50, 200, 4, 20, 100
+
+---@class moonpost.JobOrder
+---@field action? string
+---@field step? "happened"|"rerun"
+---@field refs? string[]
+---@field all? boolean
+---@field cause? string
+---@field consumer? string
+---@field q? string
+---@field before? number Leaves alone what failed after this time.
+
+---@class moonpost.Job
+---@field id string
+---@field action "replay"|"discard"
+---@field state "running"|"finished"|"stopped"|"failed"
+---@field total? integer Unknown for a search; for a group, as it stood at the start.
+---@field done integer
+---@field refused integer
+---@field refusals { ref: string, id: string?, error: string }[] The first of them.
+---@field started_at number
+---@field ended_at? number
+---@field error? string
+---@field stopping? boolean
+
+---@class moonpost.Jobs
+---@field recent moonpost.Job[] Newest first.
+---@field running integer
+---@field private worker moonpost.Worker
+local Jobs = {}
+Jobs.__index = Jobs
+
+---@param worker moonpost.Worker
+---@return moonpost.Jobs
+function Jobs.new(worker)
+  return setmetatable({ worker = worker, recent = json.array {}, running = 0 }, Jobs)
+end
+
+---@param order moonpost.JobOrder
+local function check(order)
+  local filtered = order.cause or order.consumer or order.q
+  if order.action ~= "replay" and order.action ~= "discard" then
+    errors.raise("invalid", 'action must be "replay" or "discard"')
+  elseif order.step and order.step ~= "happened" and order.step ~= "rerun" then
+    errors.raise("invalid", 'step must be "happened" or "rerun"')
+  elseif order.q == "" or (order.refs and 1 or 0) + (order.all and 1 or 0) + (filtered and 1 or 0) ~= 1 then
+    errors.raise("invalid", "say which records in one way: `refs`, `all`, or any of `cause`, `consumer` and `q`")
+  elseif order.refs and not order.refs[1] then
+    errors.raise("invalid", "refs must be a list that is not empty")
+  end
+  for _, ref in ipairs(order.refs or {}) do
+    if type(ref) ~= "string" then
+      errors.raise("invalid", "refs: %s is not a record's ref", text.quote(ref))
+    end
+  end
+end
+
+---@param worker moonpost.Worker
+---@param job moonpost.Job
+---@param order moonpost.JobOrder
+---@param ref string
+---@param record moonpost.FailureRecord?
+local function change(worker, job, order, ref, record)
+  local changed, err
+  if record and job.action == "replay" then
+    changed, err = triage.replay(worker, record, order.step)
+  elseif record then
+    changed, err = triage.discard(worker, record)
+  end
+  if changed then
+    job.done = job.done + 1
+    return
+  end
+  job.refused = job.refused + 1
+  if job.refused <= MOST_REFUSALS then
+    local reason = err and text.utf8(err.message) or "there is no such record"
+    job.refusals[job.refused] = { ref = text.clip(ref, 300), id = record and text.utf8(record.id), error = reason }
+  end
+end
+
+---@param worker moonpost.Worker
+---@param order moonpost.JobOrder
+---@param selection moonpost.Selection
+---@return integer?
+local function count(worker, order, selection)
+  if order.all then
+    return worker.control:counts(worker:deadline()).failed
+  end
+  for _, group in ipairs(not (order.q or order.consumer) and worker.failures:causes(worker:deadline()) or {}) do
+    if group.cause == selection.query.cause then
+      return group.count
+    end
+  end
+end
+
+---@param worker moonpost.Worker
+---@param job moonpost.Job
+---@param order moonpost.JobOrder
+---@param selection moonpost.Selection
+---@param crew moonpost.Crew
+---@return boolean whole False if it was told to stop.
+local function work(worker, job, order, selection, crew)
+  local function add(ref, record)
+    crew:add(function()
+      change(worker, job, order, ref, record or worker.failures:get(ref, worker:deadline()))
+    end)
+  end
+  if order.refs then
+    local seen, refs = {}, {}
+    for _, ref in ipairs(order.refs) do
+      refs[#refs + 1], seen[ref] = not seen[ref] and ref or nil, true
+    end
+    job.total = #refs
+    for _, ref in ipairs(refs) do
+      if job.stopping or worker.stopping then
+        return false
+      end
+      add(ref)
+    end
+    return true
+  end
+  job.total = count(worker, order, selection)
+  while not (selection.finished or job.stopping or worker.stopping) do
+    for _, record in ipairs(selection:page(PAGE)) do
+      add(record.ref, record)
+    end
+  end
+  return selection.finished
+end
+
+---Raises for an order that is wrong, and returns at once.
+---@param order moonpost.JobOrder
+---@return moonpost.Job
+function Jobs:start(order)
+  check(order)
+  local worker, recent, selection = self.worker, self.recent, Selection.new(self.worker, order --[[@as table]])
+  if self.running >= MOST_RUNNING then
+    reply.refuse(503, "busy", "%d jobs are running on this worker (wait for one to end)", MOST_RUNNING)
+  end
+  local job = { id = worker:uuid(), action = order.action, state = "running", done = 0, refused = 0 }
+  job.refusals, job.started_at, self.running = json.array {}, worker.host.time(), self.running + 1
+  table.insert(recent, 1, job)
+  for index = #recent, MOST_KEPT + 1, -1 do
+    if recent[index].state ~= "running" then
+      table.remove(recent, index)
+    end
+  end
+  worker.loop:spawn(function()
+    local crew = Crew.new(worker.loop, AT_ONCE)
+    local walked, whole = pcall(work, worker, job, order, selection, crew)
+    local settled, err = pcall(crew.finish, crew)
+    job.error = not (walked and settled) and text.utf8(tostring(err or whole)) or nil
+    job.state, job.stopping = job.error and "failed" or whole and "finished" or "stopped", nil
+    job.ended_at, self.running = worker.host.time(), self.running - 1
+    local fields = { action = job.action, state = job.state, done = job.done, refused = job.refused, error = job.error }
+    worker.log:info("an operator's job has ended", fields)
+  end)
+  return job
+end
+
+---@param id string
+---@return moonpost.Job
+function Jobs:get(id)
+  for _, job in ipairs(self.recent) do
+    if job.id == id then
+      return job
+    end
+  end
+  return errors.raise("missing", "this worker knows no job %s; it keeps its last %d", text.quote(id), MOST_KEPT)
+end
+
+return Jobs

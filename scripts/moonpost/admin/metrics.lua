@@ -1,0 +1,139 @@
+-- Writes the metrics as Prometheus text: those of this process, and then those of the whole app.
+
+local Tally = require "moonpost.roles.consumer.tally"
+local text = require "moonpost.text"
+
+local ESCAPES = { ["\\"] = "\\\\", ['"'] = '\\"', ["\n"] = "\\n" }
+
+---Adds one sample, with labels as name, value, name, value... An unknown value adds none.
+---@alias moonpost.AddSample fun(value: number|boolean|nil, ...: string)
+---@alias moonpost.Family fun(name: string, kind: string, help: string): moonpost.AddSample, fun(suffix: string): moonpost.AddSample
+
+local metrics = {}
+
+---@param lines string[]
+---@param app string
+---@return moonpost.Family
+local function families(lines, app)
+  return function(name, kind, help)
+    lines[#lines + 1] = ("# HELP moonpost_%s %s\n# TYPE moonpost_%s %s\n"):format(name, help, name, kind)
+    local function series(suffix)
+      return function(value, ...)
+        local words, labels = { "app", app, ... }, {}
+        for at = 1, #words, 2 do
+          labels[#labels + 1] = ('%s="%s"'):format(words[at], (text.utf8(words[at + 1]):gsub('[\\"\n]', ESCAPES)))
+        end
+        value = value == true and 1 or value == false and 0 or value
+        lines[#lines + 1] = value and ("moonpost_%s%s{%s} %s\n"):format(name, suffix, table.concat(labels, ","), value)
+      end
+    end
+    return series "", series
+  end
+end
+
+---@param family moonpost.Family
+---@param worker moonpost.Worker
+---@param lag number
+local function process(family, worker, lag)
+  local system = worker.host.system
+  local add = family("worker_info", "gauge", "This worker's version and roles.")
+  add(1, "version", system.version, "roles", table.concat(worker.roles, ","))
+  family("ready", "gauge", "Whether /readyz says that this worker is ready.")((worker:ready()))
+  family("generation", "gauge", "The generation of the app's code that new work runs on.")(worker.generation.number)
+  family("loop_lag_seconds", "gauge", "The longest that the loop was late in the last 30 to 60 seconds.")(lag)
+  family("resident_memory_bytes", "gauge", "This process's resident memory.")(system.usage().rss)
+  add = family("connection_up", "gauge", "Whether a connection to a server is open.")
+  for _, link in ipairs(worker:links()) do
+    add(link.tried and (not link.trouble or link.trouble.blocked == true), "link", link.name)
+  end
+  local trouble = worker.publisher.link.trouble
+  family("publisher_blocked", "gauge", "Whether a broker alarm blocks publishing.")(
+    trouble ~= nil and trouble.blocked == true
+  )
+  add = family(
+    "sends_total",
+    "counter",
+    "Sends that this worker accepted, and publishes that the broker confirmed or refused."
+  )
+  for _, outcome in ipairs(text.keys(worker.producer.counts)) do
+    add(worker.producer.counts[outcome], "outcome", outcome)
+  end
+end
+
+---@param family moonpost.Family
+---@param consumers moonpost.Consumers
+local function handlers(family, consumers)
+  local names = text.keys(consumers.intakes)
+  local add = family("messages_total", "counter", "Deliveries that this worker settled, by outcome.")
+  for _, name in ipairs(names) do
+    local outcomes = consumers:tally(name).outcomes
+    for _, outcome in ipairs(text.keys(outcomes)) do
+      add(outcomes[outcome], "consumer", name, "outcome", outcome)
+    end
+  end
+  add = family("handlers_running", "gauge", "Handlers that run in this worker now.")
+  for _, name in ipairs(names) do
+    add(consumers.intakes[name].running, "consumer", name)
+  end
+  local _, series = family("handler_duration_seconds", "histogram", "How long each attempt's handler ran.")
+  for _, name in ipairs(names) do
+    local tally, count = consumers:tally(name), 0
+    for index, runs in ipairs(tally.buckets) do
+      count = count + runs
+      series "_bucket"(count, "consumer", name, "le", tostring(Tally.BOUNDS[index] or "+Inf"))
+    end
+    series "_sum"(tally.seconds, "consumer", name)
+    series "_count"(count, "consumer", name)
+  end
+end
+
+---@param family moonpost.Family
+---@param seen moonpost.Overview
+local function app(family, seen)
+  local outbox, failed = seen.outbox, seen.failed
+  local add = family("queue_depth", "gauge", "Messages that wait in a consumer's queue, or for a retry.")
+  for _, consumer in ipairs(seen.consumers) do
+    add(consumer.ready, "consumer", consumer.name, "state", "ready")
+    add(consumer.retrying, "consumer", consumer.name, "state", "retrying")
+  end
+  if not (outbox and failed) then
+    return
+  end
+  family("outbox_records", "gauge", "Accepted messages that the broker has not confirmed, less delayed sends.")(
+    outbox.records
+  )
+  family("outbox_age_seconds", "gauge", "The age of the outbox record that is due first.")(outbox.age or 0)
+  family("delayed_sends", "gauge", "Delayed sends that wait for their time.")(outbox.delayed)
+  add = family("failures_unresolved", "gauge", "Failure records that have not turned to success.")
+  add(failed.failed, "status", "failed")
+  add(failed.replaying, "status", "replaying")
+  family("failed_queue_depth", "gauge", "Failures that no worker has stored yet.")(failed.queued)
+  family("workers", "gauge", "Live workers of the app.")(#seen.workers)
+  add = family("consumer_workers", "gauge", "Live workers that run a consumer.")
+  for _, consumer in ipairs(seen.consumers) do
+    add(consumer.workers, "consumer", consumer.name)
+  end
+  add = family("consumer_waiting", "gauge", "Whether a consumer is held back, by reason.")
+  for _, consumer in ipairs(seen.consumers) do
+    for _, reason in ipairs { "breaker", "paused", "rate" } do
+      add(consumer.waiting == reason, "consumer", consumer.name, "reason", reason)
+    end
+  end
+end
+
+---@param worker moonpost.Worker
+---@param seen moonpost.Overview
+---@param lag number
+---@return string
+function metrics.render(worker, seen, lag)
+  local lines = {}
+  local family = families(lines, worker.app.name)
+  process(family, worker, lag)
+  if worker.parts.consumers then
+    handlers(family, worker.parts.consumers)
+  end
+  app(family, seen)
+  return table.concat(lines)
+end
+
+return metrics

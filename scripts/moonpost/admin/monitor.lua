@@ -1,0 +1,126 @@
+-- Watches the app for the HTTP side: one overview at a time for all who ask, the last hour of them, and loop lag.
+
+local Signal = require "moonpost.signal"
+local json = require("moonpost.native").json
+local overview = require "moonpost.overview"
+local task = require "moonpost.task"
+
+local REDIS_SECONDS, BROKER_SECONDS = 1.5, 3
+local SAMPLE_SECONDS, CLOSEST_SECONDS, KEEP_SECONDS = 10, 1.5, 3600
+local TICK_SECONDS, LAG_SECONDS = 0.1, 30
+
+---The whole app at one time. The first four count up; a field is absent while its server is away.
+---@class moonpost.Sample
+---@field at number
+---@field sent? integer
+---@field done? integer
+---@field retried? integer
+---@field failed? integer
+---@field outbox? integer
+---@field ready? integer
+---@field retrying? integer
+
+---@class moonpost.Monitor
+---@field package worker moonpost.Worker
+---@field package samples moonpost.Sample[]
+---@field package reading? moonpost.Signal
+---@field package lags number[] The worst of this stretch of time, and of the one before.
+---@field package stopped moonpost.Signal
+local Monitor = {}
+Monitor.__index = Monitor
+
+---@param worker moonpost.Worker
+---@return moonpost.Monitor
+function Monitor.start(worker)
+  local self = setmetatable({ worker = worker, samples = {}, lags = { 0, 0 }, stopped = Signal.new() }, Monitor)
+  worker.loop:spawn(self.measure_lag, self)
+  worker.loop:spawn(function()
+    while not worker.stopping do
+      if worker.started then
+        pcall(self.read, self) -- Whoever asks next is told of a fault.
+      end
+      self.stopped:wait(worker.started and SAMPLE_SECONDS or TICK_SECONDS)
+    end
+  end)
+  return self
+end
+
+---@package
+function Monitor:measure_lag()
+  local now = self.worker.loop.now
+  local since = now()
+  while not self.worker.stopping do
+    local due = now() + TICK_SECONDS
+    task.sleep(TICK_SECONDS)
+    if now() - since > LAG_SECONDS then
+      self.lags, since = { 0, self.lags[1] }, now()
+    end
+    self.lags[1] = math.max(self.lags[1], now() - due)
+  end
+end
+
+---@return number seconds The latest that a timer has fired in the last 30 to 60 seconds.
+function Monitor:lag()
+  return math.max(self.lags[1], self.lags[2])
+end
+
+---@package
+---@param seen moonpost.Overview
+---@return table seen With its time, and the worker that read it.
+function Monitor:note(seen)
+  local samples, now = self.samples, self.worker.host.time()
+  local sample = { at = now, sent = seen.sent, outbox = seen.outbox and seen.outbox.records }
+  for name, server in pairs {
+    done = "redis",
+    retried = "redis",
+    failed = "redis",
+    ready = "rabbitmq",
+    retrying = "rabbitmq",
+  } do
+    for _, consumer in ipairs(seen.servers[server].up and seen.consumers or {}) do
+      sample[name] = (sample[name] or 0) + (consumer[name] or 0)
+    end
+  end
+  if not samples[1] or math.abs(now - samples[#samples].at) >= CLOSEST_SECONDS then
+    samples[#samples + 1] = sample
+  end
+  while math.abs(now - samples[1].at) > KEEP_SECONDS do
+    table.remove(samples, 1)
+  end
+  local noted = seen --[[@as table]]
+  noted.at, noted.served_by = now, self.worker.id
+  return noted
+end
+
+---Answers within a few seconds, even if a server has fallen silent.
+---@return moonpost.Overview
+function Monitor:read()
+  local worker = self.worker
+  if not self.reading then
+    self.reading = Signal.new()
+    worker.loop:spawn(function(reading)
+      local outcome = table.pack(pcall(overview.read, worker, REDIS_SECONDS))
+      self.reading = nil
+      reading:notify_all(outcome)
+    end, self.reading)
+  end
+  local outcome = self.reading:wait(BROKER_SECONDS)
+    or { true, overview.read(worker, REDIS_SECONDS, "RabbitMQ did not answer in time") }
+  return self:note(outcome[1] and outcome[2] or error(outcome[2], 0))
+end
+
+---@param since number
+---@return moonpost.Sample[]
+function Monitor:history(since)
+  local later = json.array {}
+  for _, sample in ipairs(self.samples) do
+    later[#later + 1] = sample.at > since and sample or nil
+  end
+  return later
+end
+
+function Monitor:stop()
+  self.stopped:notify_all()
+end
+
+return Monitor

@@ -1,0 +1,119 @@
+// One failure in full: its error, its attempts, its finished steps, and the message.
+
+import { get, request } from "./api.js";
+import { attempt } from "./dialog.js";
+import { h } from "./dom.js";
+import { count, dateTime, hexDump, indented, visible } from "./format.js";
+import { triageButtons } from "./jobs.js";
+import { attempts, button, card, empty, facts, heading, link, statusBadge, steps } from "./widgets.js";
+
+const DUMPED_BYTES = 4096;
+const STAGES = {
+  consume: "Its handler failed",
+  write: "Redis refused a staged write; the message itself is committed",
+  publish: "RabbitMQ refused to take it",
+  check: "A consumer's receipt never came",
+};
+
+const download = (path) =>
+  attempt("download the body", async () => {
+    const href = URL.createObjectURL(await (await request("GET", `api/${path}/body`)).blob());
+    h("a", { href, download: "body.bin" }).click();
+    URL.revokeObjectURL(href);
+  });
+
+function bodyCard({ body, body_base64: base64, body_size: size, inflated }, path) {
+  if (size === undefined) return card("Body", [], empty("This record holds no copy of the message."));
+  const bytes = base64 && atob(base64).slice(0, DUMPED_BYTES);
+  const shown = bytes ? bytes.length : new TextEncoder().encode(body).length;
+  const kind = inflated
+    ? ", gzip, shown inflated"
+    : `${bytes ? ", not text" : ""}${shown < size ? "; this is the start" : ""}`;
+  const text = inflated ?? body;
+  return card(
+    "Body",
+    [h("span.muted", count(size, "byte"), kind), button("plain", "Download", () => download(path))],
+    h(
+      text === undefined ? "pre.body.dump" : "pre.body",
+      { tabindex: 0 },
+      text === undefined ? hexDump(bytes) : visible(indented(text)),
+    ),
+  );
+}
+
+function valuesCard(title, values) {
+  const pairs = Object.entries(values).map(([name, value]) => [
+    visible(name),
+    h("code", visible(typeof value === "string" ? value : JSON.stringify(value))),
+  ]);
+  return card(title, [], pairs.length ? facts(pairs) : h("p.none", "None."));
+}
+
+function content(failure, path) {
+  const { headers, ...properties } = failure.properties;
+  const buttons = triageButtons({
+    which: { refs: [failure.ref] },
+    amount: 1,
+    about: visible(failure.id),
+    uncertain: failure.uncertain,
+    replayable: failure.stage !== "write" && failure.status !== "success",
+    lead: true,
+  });
+  const summary = facts([
+    [failure.consumer ? "Consumer" : "Route", failure.consumer ?? failure.route],
+    ["Routing key", failure.routing_key],
+    ["First failed", dateTime(failure.first_failed_at)],
+    ["Last failed", dateTime(failure.failed_at)],
+    ["Attempts", failure.attempts],
+    ["Replays", failure.round],
+  ]);
+  const uncertain = h(
+    "span",
+    h("strong", "Step ", h("code", failure.uncertain), " is uncertain."),
+    " It began, and its outcome was never recorded. A replay will ask you what happened.",
+  );
+  return [
+    heading([visible(failure.id), " ", statusBadge(failure.status)], STAGES[failure.stage], buttons),
+    h("div", failure.uncertain && h("div.banner.warn", uncertain)),
+    h(
+      "div.columns",
+      h(
+        "div.stack",
+        card(
+          "Error",
+          failure.status === "failed" &&
+            h("a", { href: link("failures", { cause: failure.cause }) }, "All with this cause"),
+          h("pre.body", visible(failure.error)),
+        ),
+        bodyCard(failure, path),
+        failure.errors.length > 0 && card("Attempts", [], attempts(failure.errors)),
+      ),
+      h(
+        "div.stack",
+        card("Summary", h("a", { href: link("trace", { id: failure.id }) }, "Trace this id"), summary),
+        card("Finished steps", [], Object.keys(failure.steps).length ? steps(failure.steps) : h("p.none", "None.")),
+        valuesCard("Headers", headers),
+        valuesCard("Properties", properties),
+      ),
+    ),
+  ];
+}
+
+export function failureView({ ref }) {
+  const path = `failures/${encodeURIComponent(ref)}`;
+  let failure;
+  return {
+    async load() {
+      failure = await get(path).catch((error) => (error.code === "missing" ? null : Promise.reject(error)));
+    },
+    draw: () => [
+      h("a.back", { href: link("failures") }, "← All failures"),
+      failure && content(failure, path),
+      failure === null &&
+        h("div.card", empty("This record is gone.", "It was discarded, or it recovered and has expired.")),
+    ],
+    get polls() {
+      return failure?.status === "replaying";
+    },
+  };
+}

@@ -1,0 +1,88 @@
+// What stands around every view: the navigation, the look-up, and the banners that say what is away.
+
+import { h, render } from "./dom.js";
+import { clock, compact } from "./format.js";
+import { showKeys } from "./keys.js";
+import { live } from "./live.js";
+import { button, link } from "./widgets.js";
+
+const root = document.documentElement;
+if (localStorage.theme) root.dataset.theme = localStorage.theme;
+
+function switchTheme() {
+  const dark = root.dataset.theme ? root.dataset.theme === "dark" : matchMedia("(prefers-color-scheme: dark)").matches;
+  root.dataset.theme = localStorage.theme = dark ? "light" : "dark";
+}
+
+function lookUp(event) {
+  event.preventDefault();
+  const id = new FormData(event.target).get("id").trim();
+  if (id) location.hash = link("trace", { id });
+}
+
+function banners({ overview, error }) {
+  const banner = (title, text, detail) =>
+    h("div.banner.bad", h("span", h("strong", title), " ", text, detail && h("small", detail)));
+  if (error) {
+    const stale = overview ? `What you see is from ${clock(overview.at)}.` : "";
+    return banner("No news from the worker.", `${stale} The page keeps trying.`, error.message);
+  }
+  const { redis, rabbitmq } = overview?.servers ?? {};
+  const blocked = overview?.workers.find((worker) => worker.links.publish.blocked)?.links.publish;
+  return [
+    redis?.error && banner("Redis is away.", "Messages wait in their queues, and no attempts are spent.", redis.error),
+    rabbitmq?.error &&
+      banner("RabbitMQ is away.", "Sends wait in the outbox, and no attempts are spent.", rabbitmq.error),
+    blocked && banner("RabbitMQ blocks publishing.", "Sends wait in the outbox until its alarm clears.", blocked.error),
+  ];
+}
+
+export function drawFrame(view) {
+  const seen = live.overview;
+  const tab = (name, title, amount, tone) =>
+    h(
+      "a",
+      { href: link(name), "aria-current": name.startsWith(view) && "page" },
+      title,
+      amount > 0 && h(`span.count.${tone}`, compact(amount)),
+    );
+  const failed = seen?.failed?.failed;
+  document.title = seen ? `${failed ? `(${compact(failed)}) ` : ""}${seen.app} · Moonpost` : "Moonpost";
+  render(
+    document.getElementById("top"),
+    h(
+      "a.brand",
+      { href: link("overview") },
+      h("img", { src: "page/icon.svg", alt: "" }),
+      "Moonpost",
+      h("span.muted", seen?.app),
+    ),
+    h(
+      "nav",
+      { "aria-label": "Views" },
+      tab("overview", "Overview"),
+      tab("failures", "Failures", failed, "bad"),
+      tab("delayed", "Delayed", seen?.outbox?.delayed, ""),
+    ),
+    h(
+      "form",
+      { role: "search", onsubmit: lookUp },
+      h("input", {
+        id: "look-up",
+        name: "id",
+        type: "search",
+        placeholder: "Look up a message id",
+        "aria-label": "Look up a message id",
+      }),
+    ),
+    h(
+      "div.tools",
+      button("quiet", h("span.contrast"), switchTheme, {
+        "aria-label": "Switch between light and dark",
+        title: "Light or dark",
+      }),
+      button("quiet", "?", showKeys, { "aria-label": "Keyboard shortcuts", title: "Keyboard shortcuts" }),
+    ),
+  );
+  render(document.getElementById("banners"), banners(live));
+}

@@ -1,0 +1,48 @@
+// Keyboard shortcuts. Each does what a control that Tab reaches does too.
+
+import { ask } from "./dialog.js";
+import { h } from "./dom.js";
+import { facts, link } from "./widgets.js";
+
+const row = () => document.activeElement.closest("tbody tr");
+const press = (selector) =>
+  (row()?.querySelector(selector) ?? document.querySelector(`:is(.heading, .card-head) ${selector}`))?.click();
+
+function move(by) {
+  const rows = [...document.querySelectorAll("main tbody tr")].filter((one) => one.querySelector("a, button"));
+  rows[row() ? rows.indexOf(row()) + by : 0]?.querySelector("a, button").focus();
+}
+
+const KEYS = {
+  1: ["Overview", () => (location.hash = link("overview"))],
+  2: ["Failures", () => (location.hash = link("failures"))],
+  3: ["Delayed sends", () => (location.hash = link("delayed"))],
+  "/": [
+    "Search, or look up an id",
+    () => (document.getElementById("search") ?? document.getElementById("look-up")).focus(),
+  ],
+  j: ["Next row", () => move(1)],
+  k: ["Previous row", () => move(-1)],
+  x: ["Select the row", () => row()?.querySelector("[type=checkbox]")?.click()],
+  r: ["Replay, after a confirmation", () => press(".replay")],
+  d: ["Discard, after a confirmation", () => press(".discard")],
+  "?": ["This list", showKeys],
+};
+
+export function showKeys() {
+  ask({
+    title: "Keyboard shortcuts",
+    content: facts(Object.entries(KEYS).map(([key, [what]]) => [h("kbd", key), what])),
+  });
+}
+
+export function listenToKeys() {
+  addEventListener("keydown", (event) => {
+    const typing = event.target.matches("input:not([type=checkbox])");
+    if (document.querySelector("dialog") || event.ctrlKey || event.metaKey || event.altKey) return;
+    if (typing && event.key === "Escape") document.getElementById("view").focus();
+    if (typing || !Object.hasOwn(KEYS, event.key)) return;
+    event.preventDefault();
+    KEYS[event.key][1]();
+  });
+}

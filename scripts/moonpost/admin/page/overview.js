@@ -1,0 +1,212 @@
+// The overview: whether the app works, its charts, its consumers and its workers.
+
+import { call } from "./api.js";
+import { chart } from "./chart.js";
+import { ask, attempt, notify } from "./dialog.js";
+import { h } from "./dom.js";
+import { count, number, span } from "./format.js";
+import { changed, live } from "./live.js";
+import { badge, button, card, empty, link, table } from "./widgets.js";
+
+const STUCK_OUTBOX_SECONDS = 60;
+const RANGES = [
+  [60, "1 min"],
+  [300, "5 min"],
+  [3600, "1 hour"],
+];
+const WAITING = { paused: ["warn", "Paused"], breaker: ["bad", "Breaker open"], rate: ["info", "Rate limited"] };
+const CHARTS = [
+  {
+    title: "Throughput",
+    unit: "per second",
+    isRate: true,
+    series: [
+      ["done", "Handled", "info"],
+      ["sent", "Sent", "good"],
+    ],
+  },
+  {
+    title: "Failures",
+    unit: "per second",
+    isRate: true,
+    series: [
+      ["failed", "Failed", "bad"],
+      ["retried", "Retried", "warn"],
+    ],
+  },
+  {
+    title: "Backlog",
+    unit: "messages",
+    series: [
+      ["ready", "Queued", "info"],
+      ["retrying", "Retrying", "warn"],
+      ["outbox", "Outbox", "good"],
+    ],
+  },
+];
+let range = 300;
+
+/** The one sentence that an operator needs first. */
+function verdict({ servers, consumers, outbox, failed }) {
+  const first = (test) => consumers.find(test)?.name;
+  const idle = first((one) => one.workers === 0);
+  const broken = first((one) => one.waiting === "breaker");
+  const paused = first((one) => one.waiting === "paused");
+  if (live.error) return ["", "The state is unknown"];
+  if (!servers.redis.up || !servers.rabbitmq.up) return ["bad", "Waiting for a server"];
+  if (idle) return ["bad", `No worker runs ${idle}`];
+  if (broken) return ["bad", `The breaker of ${broken} is open`];
+  if (outbox.records > 0 && outbox.age > STUCK_OUTBOX_SECONDS) return ["bad", "The outbox is not draining"];
+  if (paused) return ["warn", `${paused} is paused`];
+  if (failed.failed) return ["warn", `Working, with ${count(failed.failed, "failure")} to look at`];
+  return ["good", "Everything is working"];
+}
+
+function tiles({ consumers, outbox, failed, servers }) {
+  const sum = (field) => consumers.reduce((total, one) => total + (one[field] ?? 0), 0);
+  const tile = (title, value, note, href, tone = "") =>
+    h(
+      `${href ? "a" : "div"}.card.tile`,
+      { href },
+      h("span.muted", title),
+      h(`strong.${tone}`, number(value)),
+      h("small", value === undefined ? "unknown" : note),
+    );
+  const unstored = failed?.queued ? `, ${number(failed.queued)} arriving` : "";
+  return h(
+    "div.tiles",
+    tile("Handled", outbox && sum("done"), `${number(sum("duplicate"))} duplicates dropped`),
+    tile("Queued", servers.rabbitmq.up ? sum("ready") : undefined, `${number(sum("running"))} running now`),
+    tile(
+      "Outbox",
+      outbox?.records,
+      outbox?.records && outbox.age ? `waiting for ${span(outbox.age)}` : "awaiting a confirm",
+    ),
+    tile("Delayed", outbox?.delayed, "to be sent later", link("delayed")),
+    tile(
+      "Failed",
+      failed?.failed,
+      `${number(failed?.replaying)} replaying${unstored}`,
+      link("failures"),
+      failed?.failed ? "bad-text" : "",
+    ),
+  );
+}
+
+const togglePause = ({ name, waiting }) => {
+  const verb = waiting === "paused" ? "resume" : "pause";
+  return attempt(`${verb} ${name}`, async () => {
+    await call("POST", `api/consumers/${encodeURIComponent(name)}/${verb}`);
+    notify(
+      verb === "pause" ? `${name} is paused on every worker. Its messages wait in the queue.` : `${name} is resumed.`,
+    );
+    changed();
+  });
+};
+
+async function reload() {
+  const content = h("p", "Each worker loads the app's files again. One whose load fails keeps the code that it has.");
+  if (!(await ask({ title: "Reload every worker?", content, confirm: "Reload" }))) return;
+  await attempt("reload", async () => {
+    const { workers } = await call("POST", "api/reload");
+    const refused = workers.find((one) => !one.ok);
+    notify(
+      refused ? `${refused.worker} kept its code: ${refused.error}` : `Reloaded ${count(workers.length, "worker")}.`,
+      refused,
+    );
+    changed();
+  });
+}
+
+function consumersCard({ consumers, servers }) {
+  const known = servers.redis.up && !live.error;
+  const total = (field) => (one) => number(servers.redis.up ? one[field] : undefined);
+  const state = (one) => {
+    if (!known) return ["", "Unknown"];
+    if (WAITING[one.waiting]) return WAITING[one.waiting];
+    return one.workers === 0 ? ["bad", "No worker"] : servers.rabbitmq.up ? ["good", "Working"] : ["warn", "Waiting"];
+  };
+  const pause = (one) => {
+    const verb = one.waiting === "paused" ? "Resume" : "Pause";
+    return button("plain", verb, () => togglePause(one), { "aria-label": `${verb} ${one.name}`, disabled: !known });
+  };
+  const columns = [
+    ["Consumer", "main", (one) => [h("strong", one.name), h("small", one.queue)]],
+    ["State", "", (one) => badge(...state(one))],
+    ["Queued", "number", (one) => number(one.ready)],
+    ["Running", "number", total("running")],
+    ["Retrying", "number", (one) => number(one.retrying)],
+    ["Handled", "number", total("done")],
+    [
+      "Failed",
+      "number",
+      (one) =>
+        one.failed ? h("a", { href: link("failures", { q: one.name }) }, number(one.failed)) : total("failed")(one),
+    ],
+    ["Workers", "number", total("workers")],
+    ["Actions", "act", pause],
+  ];
+  return card(
+    "Consumers",
+    [],
+    consumers.length ? table(columns, consumers, (one) => one.name) : empty("The app has no consumers."),
+  );
+}
+
+function workersCard({ workers, servers, served_by: serving, at }) {
+  const state = ({ links, reload }) => {
+    const trouble = Object.values(links).find((one) => !one.up);
+    if (trouble) return [badge("bad", trouble.blocked ? "Blocked" : "Disconnected"), h("small", trouble.error)];
+    return reload?.error ? [badge("warn", "Reload failed"), h("small", reload.error)] : badge("good", "Working");
+  };
+  const columns = [
+    [
+      "Worker",
+      "main",
+      (one) => [
+        h("strong", one.id),
+        one.id === serving && h("span.muted", " · this one"),
+        h("small", one.roles.join(", ")),
+      ],
+    ],
+    ["State", "", state],
+    ["Generation", "number", (one) => one.generation],
+    ["Handled", "number", (one) => number(one.settled.done)],
+    ["Failed", "number", (one) => number(one.settled.failed)],
+    ["Up for", "number", (one) => span(at - one.started_at)],
+    ["Version", "number", (one) => one.version],
+  ];
+  const none = empty(servers.redis.up ? "No worker has reported yet." : "The workers are unknown while Redis is away.");
+  return card(
+    "Workers",
+    button("plain", "Reload code", reload, { disabled: !servers.redis.up }),
+    workers.length ? table(columns, workers, (one) => one.id) : none,
+  );
+}
+
+export function overviewView(_, page) {
+  const charts = CHARTS.map((options) => chart(options, page.draw));
+  const choice = ([seconds, title]) =>
+    button("", title, () => ((range = seconds), page.draw()), { "aria-pressed": String(range === seconds) });
+  return {
+    draw() {
+      const seen = live.overview;
+      if (!seen) return empty("Loading…");
+      const [tone, sentence] = verdict(seen);
+      return [
+        h(
+          "div.heading",
+          h(`h1.verdict.${tone}`, sentence),
+          h("div.choices", { role: "group", "aria-label": "Time range" }, RANGES.map(choice)),
+        ),
+        tiles(seen),
+        h(
+          "div.charts",
+          charts.map((draw) => draw(live.samples, range)),
+        ),
+        consumersCard(seen),
+        workersCard(seen),
+      ];
+    },
+  };
+}

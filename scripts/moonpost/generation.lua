@@ -37,6 +37,8 @@ function Generation:compile(path, name)
   source = source:gsub("^\xEF\xBB\xBF", ""):gsub("^#!", "--")
   if source:find "^\xFF\xFE" or source:find "^\xFE\xFF" then
     return nil, name .. ": the file is saved as UTF-16 (save it as UTF-8)"
+  elseif source:find "^\27" then
+    return nil, name .. ": the file is not Lua source (precompiled chunks are not loaded)"
   end
   return load(source, "@" .. name, "t", self.env)
 end

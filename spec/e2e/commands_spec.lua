@@ -100,7 +100,9 @@ describe("the command line", function()
       { MOONPOST_AMQP_URL = false, MOONPOST_REDIS_URL = false }
     )
     local dev = app:spawn "dev"
-    dev:await("ready", 120)
+    dev:await "starting a private RabbitMQ"
+    app:ok("send", "job", "{}", "--id", "early")
+    dev:await("got early", 120)
     app:ok("send", "job", "{}", "--id", "hello")
     dev:await "got hello"
     local broker = tonumber(app:read ".moonpost/rabbitmq/pid")

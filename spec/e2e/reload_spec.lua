@@ -125,6 +125,7 @@ describe("a reload", function()
       { "handlers/work.lua", leak .. 'error "boom"', "handlers/work.lua:2: boom" },
       { "handlers/work.lua", "\nwhile true do pcall(pairs, {}) end", "handlers/work.lua:2: used the CPU" },
       { "handlers/work.lua", '\nrequire "absent"', 'handlers/work.lua:2: module "absent" not found' },
+      { "handlers/work.lua", "\27Lua", "handlers/work.lua: the file is not Lua source" },
       { "app.lua", app_text "}", "app.lua:6: " },
       { "app.lua", app_text "timer = {}", "app.lua: timer: unknown key" },
       { "app.lua", app_text "partitions = 2", "partitions cannot change in a reload, since" },

@@ -39,7 +39,9 @@ end
 function common.dev_servers(worker)
   local file <close> = io.open(select(2, common.dev_paths(worker)), "rb")
   local note = file and json.decode(file:read "a" or "")
-  if type(note) == "table" and math.type(note.pid) == "integer" and worker.host.process.alive(note.pid) then
+  local pid = type(note) == "table" and note.pid
+  -- In a container, a `dev` that was killed may well have had this very pid.
+  if math.type(pid) == "integer" and pid ~= worker.host.pid and worker.host.process.alive(pid) then
     return note.settings
   end
 end

@@ -21,6 +21,20 @@ function dev.define(parser)
   parser:flag("--test", "Run the specs before each reload, and keep the old code if they fail.")
 end
 
+---@param worker moonpost.Worker
+---@param settings table<string, string>
+local function write_note(worker, settings)
+  local folder, note_path = common.dev_paths(worker)
+  worker.host.files.make_folder(folder, true)
+  for name, value in pairs {
+    [note_path] = json.encode { pid = worker.host.pid, settings = settings },
+    [folder .. "/.gitignore"] = "*",
+  } do
+    local file <close>, reason = io.open(name, "wb")
+    errors.check(file, reason and errors.new("unavailable", reason)):write(value, "\n")
+  end
+end
+
 ---Starts those of the two servers that no variable names. Closing the result stops them.
 ---@param worker moonpost.Worker
 ---@param options { stopped?: boolean, servers?: moonpost.Servers }
@@ -36,30 +50,29 @@ local function private_servers(worker, options)
       end
     end,
   })
-  options.servers = servers
+  local needed = {}
   for _, pair in ipairs { { "REDIS_URL", servers.redis }, { "AMQP_URL", servers.rabbitmq } } do
-    local name, server = pair[1], pair[2]
-    if not (worker:setting(name) or options.stopped) then
+    if not worker:setting(pair[1]) then
+      settings[pair[1]], needed[#needed + 1] = pair[2].url, pair[2]
+    end
+  end
+  if needed[1] then
+    -- Written first, so that a `send` while RabbitMQ still starts finds the outbox.
+    write_note(worker, settings)
+    worker.options.settings = settings
+  end
+  options.servers = servers
+  for _, server in ipairs(needed) do
+    if not options.stopped then
       worker.log:info(("starting a private %s on port %d"):format(server.name, server.port), { folder = folder })
       local started, err = server:start()
       if not (started or options.stopped) then
-        servers:stop()
+        local _ <close> = closer
         error(err, 0)
       end
-      settings[name] = server.url
     end
   end
   options.servers = nil
-  if next(settings) then
-    for name, value in pairs {
-      [note_path] = json.encode { pid = worker.host.pid, settings = settings },
-      [folder .. "/.gitignore"] = "*",
-    } do
-      local file <close>, reason = io.open(name, "wb")
-      errors.check(file, reason and errors.new("unavailable", reason)):write(value, "\n")
-    end
-    worker.options.settings = settings
-  end
   return closer
 end
 

@@ -1,16 +1,109 @@
--- `moonpost test`: busted, run as a task so that specs may wait.
+-- `moonpost test`: busted, run as a task so that specs may wait. A few flags are its own, and steer simulations.
 
 local errors = require "moonpost.errors"
+local output = require "moonpost.cli.output"
+local text = require "moonpost.text"
+
+local BAR_WIDTH, BAR_SECONDS = 30, 0.2
+local LEAST = { ["--simulate"] = 1, ["--first-seed"] = 0, ["--replay"] = 0 }
+local HELP = [[
+Flags for the specs that call simulation.run:
+  --simulate N      Run N seeds of each, in place of its own
+  --first-seed S    With --simulate, begin at seed S and not at 1
+  --replay S        Run seed S alone, and print its whole trace
+
+All other flags are busted's.
+]]
+
+---@param words string[]
+---@return table<string, integer> flags Ours.
+---@return string[] rest
+local function split(words)
+  local flags, rest, index = {}, {}, 1
+  while words[index] and words[index] ~= "--" do
+    local name, value = words[index]:match "^([^=]*)=(.*)$"
+    name = name or words[index]
+    if LEAST[name] then
+      index, value = value and index or index + 1, value or words[index + 1] or ""
+      flags[name] = #value < 16 and value:find "^%d+$" and math.tointeger(tonumber(value)) or -1
+      if flags[name] < LEAST[name] then
+        errors.raise("usage", "%s takes a whole number from %d up, not %s", name, LEAST[name], text.quote(value))
+      end
+    else
+      rest[#rest + 1] = words[index]
+    end
+    index = index + 1
+  end
+  if flags["--replay"] and flags["--simulate"] then
+    errors.raise("usage", "--replay runs one seed, so it cannot go with --simulate")
+  elseif flags["--first-seed"] and not flags["--simulate"] then
+    errors.raise("usage", "--first-seed needs --simulate N (to run one seed, try --replay)")
+  end
+  return flags, table.move(words, index, #words, #rest + 1, rest)
+end
+
+---A simulation never lets the loop run, so the bar is drawn between seeds and not by a timer.
+---@param host moonpost.Host
+---@return fun(done: integer, total: integer, counts: table<string, integer>?)
+local function progress_bar(host)
+  local terminal, started, drawn = host.system.isatty(2), 0, 0
+  return function(done, total, counts)
+    local now = host.now()
+    started = done == 0 and now or started
+    if terminal and (done == 0 or now - drawn >= BAR_SECONDS) then
+      local filled, left = BAR_WIDTH * done // total, (now - started) * (total - done) / math.max(done, 1)
+      local bar = ("#"):rep(filled) .. ("-"):rep(BAR_WIDTH - filled)
+      host.log(("\r\27[K[%s] %d of %d seeds, %s left"):format(bar, done, total, output.span(left)))
+      drawn = now
+    end
+    if terminal and done == total then
+      host.log "\r\27[K"
+    end
+    if counts then
+      local parts = {}
+      for _, name in ipairs(text.keys(counts)) do
+        parts[#parts + 1] = ("%s %d"):format(name, counts[name])
+      end
+      output.line("%s held in %.1fs: %s", output.count(total, "seed"), now - started, table.concat(parts, ", "))
+    end
+  end
+end
+
+---@param host moonpost.Host
+---@param flags table<string, integer>
+---@return moonpost.simulation.Order
+local function order_of(host, flags)
+  if flags["--simulate"] then
+    return { first = flags["--first-seed"] or 1, count = flags["--simulate"], progress = progress_bar(host) }
+  end
+  local function show(seed, lines)
+    io.stdout:write(("seed %d:\n"):format(seed), table.concat(lines, "\n"), "\n")
+  end
+  return { first = flags["--replay"], count = 1, show = show }
+end
 
 ---@type moonpost.Command
 return {
-  run = function(_, words)
+  run = function(loop, words)
+    local flags, rest = split(words)
     local found, runner = pcall(require, "busted.runner")
     if not found then
       errors.raise("missing", "busted is not installed for Lua 5.4 (on Debian: apt-get install lua-busted)")
     end
-    _G.arg = table.move(words, 1, #words, 1, { [0] = "moonpost test" })
+    local order = next(flags) and order_of(loop.host, flags)
+    if order then
+      require("moonpost.simulation").order = order
+      -- A seed leaves nothing but garbage, and the heap is small.
+      collectgarbage("incremental", 400, 400)
+    elseif rest[1] == "--help" or rest[1] == "-h" then
+      io.stdout:write(HELP, "\n")
+    end
+    rest[0] = "moonpost test"
+    _G.arg = rest
     runner { standalone = false }
+    if order and not order.taken then
+      errors.raise("missing", 'no spec called `require("moonpost.simulation").run { ... }`, so no seed was run')
+    end
     return 0
   end,
 }

@@ -1,0 +1,314 @@
+-- One seed: starts the workers, lets the workload and the faults play out, replays failures as an operator would,
+-- waits for rest, and judges what happened.
+
+local Faults = require "moonpost.simulation.faults"
+local Fleet = require "moonpost.testing.fleet"
+local History = require "moonpost.simulation.history"
+local Inspector = require "moonpost.testing.inspector"
+local Sim = require "moonpost.simulation.sim"
+local Stubs = require "moonpost.testing.stubs"
+local Taps = require "moonpost.simulation.taps"
+local Trace = require "moonpost.simulation.trace"
+local Worker = require "moonpost.worker"
+local World = require "moonpost.testing.world"
+local duration = require "moonpost.duration"
+local errors = require "moonpost.errors"
+local foreign = require "moonpost.testing.foreign"
+local list = require "moonpost.testing.list"
+local outgoing = require "moonpost.outgoing"
+local promises = require "moonpost.simulation.promises"
+local text = require "moonpost.text"
+local triage = require "moonpost.triage"
+
+local START_SECONDS, LOOK_SECONDS, STRIDE_SECONDS = 10, 0.05, 0.2
+local MOST_REPLAYS, MOST_ITEMS = 3, 1000000
+
+---@class moonpost.simulation.Result
+---@field violations moonpost.simulation.Violation[]
+---@field trace? string[]
+---@field counts table<string, integer> Of faults by kind, of commits, and of messages that were replayed.
+
+---@class moonpost.simulation.Run
+---@field world moonpost.testing.World
+---@field broker moonpost.testing.Broker
+---@field redis moonpost.testing.Redis
+---@field stubs moonpost.testing.Stubs
+---@field fleet moonpost.testing.Fleet
+---@field history moonpost.simulation.History
+---@field trace moonpost.simulation.Trace
+---@field app moonpost.AppSpec
+---@field lease number The longest of the app's, which sets the length of faults.
+---@field private plan table The options, checked.
+---@field private sim moonpost.simulation.Sim
+---@field private faults moonpost.simulation.Faults
+---@field private random moonpost.testing.Random
+---@field private inspector moonpost.testing.Inspector
+---@field private reader moonpost.Worker
+---@field private jobs { machine: moonpost.testing.Machine? }[] Those that have not ended.
+---@field private replays integer
+---@field private violations moonpost.simulation.Violation[]
+local Run = {}
+Run.__index = Run
+
+---@param promise string
+---@param message string
+---@param id? string
+function Run:fail(promise, message, id)
+  self.violations[#self.violations + 1] = { promise = promise, message = message, id = id }
+end
+
+---@return number seconds A delay within the workload's spread.
+function Run:any_time()
+  return self.random:fraction() * self.plan.spread
+end
+
+---Runs `fn` after a while, as a task of any worker that is up.
+---@param seconds number
+---@param fn fun(worker: moonpost.Worker)
+function Run:schedule(seconds, fn)
+  local job = {}
+  local function begin()
+    local up = list.filter(self.fleet.members, function(member)
+      return member.started and not member.machine.paused and not member.worker.stopping
+    end)
+    if not (up[1] and self.world.transit) then
+      return self.world:after(math.max(LOOK_SECONDS, self.lease / 10), begin)
+    end
+    local member = self.random:pick(up)
+    job.machine = member.machine
+    member.machine.loop:spawn(function()
+      fn(member.worker)
+      list.remove(self.jobs, job)
+    end)
+  end
+  self.jobs[#self.jobs + 1] = job
+  self.world:after(seconds, begin)
+end
+
+---@param message moonpost.testing.Message
+---@return boolean checked Whether it is on a route with check delivery, and on no other.
+function Run:is_checked(message)
+  local checked = false
+  for _, route in pairs(self.app.routes) do
+    if route.exchange == message.exchange and route.routing_key == message.routing_key then
+      if not route.receipt_to or not message.properties:find(route.receipt_to, 1, true) then
+        return false
+      end
+      checked = true
+    end
+  end
+  return checked
+end
+
+---@return moonpost.Failure[]
+function Run:failures()
+  return self.inspector:failures(self.reader, {})
+end
+
+---@private
+---@param worker moonpost.Worker
+---@param failure moonpost.Failure
+function Run:replay(worker, failure)
+  local step = failure.uncertain and self.plan.uncertain and self.plan.uncertain(self.sim, failure) or nil
+  local story = failure.consumer and self.history:story(failure.consumer, failure.routing_key or "", failure.id)
+  local moment = self.history:moment()
+  if story and step == "rerun" then
+    story.reruns = story.reruns + 1
+  end
+  self.trace:add("operator", "replays %s of %s, %s", failure.id, failure.consumer or failure.route, failure.status)
+  local ok, replayed, err = pcall(triage.replay, worker, failure, step)
+  if not ok and not errors.is(replayed) then
+    error(replayed, 0)
+  elseif not (ok and replayed) then
+    self.trace:add("operator", "cannot replay %s: %s", failure.id, err or replayed)
+  elseif story then
+    story.replayed = math.max(moment, story.replayed or 0)
+  end
+end
+
+---Has the operator look into the failed store soon, and replay what is there.
+function Run:notice_failure()
+  if not self.plan.replay or self.replays >= MOST_REPLAYS or self.random:chance(0.3) then
+    return
+  end
+  self.replays = self.replays + 1
+  self:schedule(self.lease * self.random:fraction() ^ 4, function(worker)
+    for _, failure in ipairs(self:failures()) do
+      if failure.status == "failed" or (failure.status == "replaying" and self.random:chance(0.3)) then
+        self:replay(worker, failure)
+      end
+    end
+  end)
+end
+
+---@private
+---@return string? reason Nil once nothing is left to happen.
+function Run:unrest()
+  if self.faults.open > 0 or self.world.crossings:next_due() < math.huge then
+    return "a fault or a transfer is under way"
+  end
+  local waiting
+  for name, queue in pairs(self.broker.queues) do
+    waiting = queue:depth() + queue.unacked > 0 and name < (waiting or "\255") and name or waiting
+  end
+  if waiting then
+    return "a message is left in queue " .. waiting
+  end
+  for _, job in ipairs(self.jobs) do
+    if not job.machine or job.machine.alive then
+      return "a call of the workload has not returned"
+    end
+  end
+  for _, member in ipairs(self.fleet.members) do
+    local worker = member.worker
+    if not member.started or worker.stopping or worker.publisher.count > 0 or not worker:idle() then
+      return member.machine.name .. " is still at work"
+    end
+  end
+  local ledger = self.reader.ledger
+  for partition = 0, ledger.partitions - 1 do
+    if self.redis:call("HLEN", ledger:prefix(partition) .. "outbox") > 0 then
+      return "a record is left in the outbox"
+    elseif self.redis:call("ZCARD", ledger:prefix(partition) .. "failures:owed") > 0 then
+      return "a call of `on_failed` or `on_recovered` is still owed"
+    end
+  end
+end
+
+---@private
+---@param options table
+---@param redis moonpost.testing.Redis
+---@return moonpost.testing.Fleet
+function Run:new_fleet(options, redis)
+  local env = { MOONPOST_LOG_LEVEL = self.trace.lines and "info" or "error" }
+  for name, value in pairs(self.plan.env) do
+    env[name] = value
+  end
+  env.MOONPOST_AMQP_URL, env.MOONPOST_REDIS_URL = self.broker.url, redis.url
+  options.env, options.bindings = env, self.stubs.bindings
+  return Fleet.new(self.world, options)
+end
+
+---@private
+function Run:start()
+  local plan, taps = self.plan, Taps.new(self.world, self.history, self.trace)
+  self.fleet = self:new_fleet({
+    app = plan.app,
+    roles = Worker.ROLES,
+    connected = function(member)
+      function member.machine.host.log(line)
+        self.trace:log(member.machine.name, line)
+      end
+      taps:tap_worker(member.worker)
+    end,
+  }, self.redis)
+  for place = 1, plan.workers or self.random:pick { 2, 2, 2, 2, 3 } do
+    self.fleet:start(place)
+  end
+  self.fleet:await(START_SECONDS)
+  local worker = self.fleet.members[1].worker
+  self.app, self.reader, self.lease = worker.app, self.inspector:reader(worker), next(worker.app.consumers) and 0 or 1
+  for _, consumer in pairs(self.app.consumers) do
+    self.lease = math.max(self.lease, consumer.lease)
+  end
+  for _, route in ipairs(plan.stand_in) do
+    for _, other in ipairs(foreign.apps(self.app, outgoing.route(self.app, route))) do
+      local fleet = self:new_fleet({ app = other, roles = { "consumer" } }, self.world:redis "outside")
+      fleet:start(1)
+      fleet:await(START_SECONDS)
+    end
+  end
+  taps:tap_redis(self.redis)
+end
+
+---Polls are most of a run's cost, so they fire only when the clock stops anyway, and it stops ever more rarely while
+---nothing else happens. That makes them late, as they are on a busy machine.
+---@private
+---@return string? unrest
+function Run:await_rest()
+  local world, faults, within, unrest = self.world, self.faults, self.plan.within, nil
+  local function finished()
+    unrest = self:unrest()
+    return not unrest or self.violations[1] or faults.items > MOST_ITEMS
+  end
+  world.attention = 0
+  repeat
+    local stride = math.max(STRIDE_SECONDS, 2 * (world.now - faults.busy_at))
+  until world:advance(math.min(stride, within - world.now), finished) or world.now >= within
+  return unrest
+end
+
+---@private
+function Run:play()
+  local world, faults = self.world, self.faults
+  function world.transit(link, item, to_server)
+    return faults:transit(link, item, to_server)
+  end
+  function self.broker.fate(message)
+    return faults:fate(message)
+  end
+  local ok, unrest = pcall(self.await_rest, self)
+  self.stubs:verify()
+  if not ok then
+    self:fail("no worker breaks down", tostring(unrest))
+  elseif unrest and not self.violations[1] then
+    self:fail("all comes to rest", ("after %s, %s"):format(duration.format(math.ceil(world.now)), unrest))
+  end
+end
+
+---@private
+function Run:judge()
+  self.redis.monitor = nil
+  self.redis:call("DEL", Taps.WITNESS)
+  self.violations = promises.check {
+    app = self.app,
+    history = self.history,
+    published = self.broker.published,
+    failures = self:failures(),
+  }
+  for _, name in ipairs(text.keys(self.plan.invariants)) do
+    local ok, result, reason = pcall(self.plan.invariants[name], self.sim)
+    if not ok or result == false or (result == nil and reason ~= nil) then
+      local cause = not ok and result or reason or "it returned false"
+      self:fail(name, tostring(type(cause) == "table" and cause.message or cause))
+    end
+  end
+end
+
+---It raises for a mistake in the plan, such as an app that is not valid or I/O without a stub.
+---@param plan table The options of `simulation.run`, checked.
+---@param seed integer
+---@param traced boolean
+---@return moonpost.simulation.Result
+function Run.seed(plan, seed, traced)
+  local world = World.new { seed = seed }
+  local self = setmetatable({
+    plan = plan,
+    world = world,
+    broker = world:broker(),
+    redis = world:redis(),
+    stubs = Stubs.new(world),
+    history = History.new(),
+    trace = Trace.new(world, traced),
+    random = world.random:fork(),
+    jobs = {},
+    replays = 0,
+    lease = 0,
+    violations = {},
+  }, Run)
+  self.inspector, self.sim, self.faults = Inspector.new(self.redis), Sim.new(self, seed), Faults.new(self, plan.faults)
+  plan.workload(self.sim)
+  self:start()
+  self:play()
+  if not self.violations[1] then
+    self:judge()
+  end
+  local counts = self.faults.struck
+  counts.commits, counts.replays = 0, 0
+  for _, story in ipairs(self.history.stories) do
+    counts.commits, counts.replays = counts.commits + #story.commits, counts.replays + (story.replayed and 1 or 0)
+  end
+  return { violations = self.violations, trace = self.trace.lines, counts = counts }
+end
+
+return Run

@@ -1,0 +1,127 @@
+-- The `sim` that a workload and its invariants get: work to schedule, stubs, chance, and what came of it all.
+
+local errors = require "moonpost.errors"
+local foreign = require "moonpost.testing.foreign"
+local guard = require "moonpost.guard"
+local list = require "moonpost.testing.list"
+local moonpost = require "moonpost"
+local outgoing = require "moonpost.outgoing"
+local schema = require "moonpost.app.schema"
+local text = require "moonpost.text"
+
+-- What a call may raise because of a fault.
+local EXPECTED = { unavailable = true, refused = true }
+
+---@class moonpost.simulation.Sim
+---@field seed integer
+---@field random moonpost.testing.Random The only chance that a workload or a stub may use.
+---@field http moonpost.testing.Http
+---@field mail moonpost.testing.Mail
+---@field sql moonpost.testing.Sql
+---@field redis moonpost.testing.Redis
+---@field state table For the workload's own notes; empty at the start of each seed.
+---@field private owner moonpost.simulation.Run
+local Sim = {}
+Sim.__index = Sim
+
+---@param run moonpost.simulation.Run
+---@param seed integer
+---@return moonpost.simulation.Sim
+function Sim.new(run, seed)
+  local stubs = run.stubs.bindings
+  return setmetatable({
+    owner = run,
+    seed = seed,
+    random = run.world.random:fork(),
+    http = stubs.http,
+    mail = stubs.mail,
+    sql = stubs.sql,
+    redis = run.redis,
+    state = {},
+  }, Sim)
+end
+
+---Runs a function with the public API, on a worker and at a moment that the seed chooses. It is not run again if its
+---worker dies, or if it raises because a server is away or refuses; any other error fails the seed.
+---@param fn fun()
+function Sim:run(fn)
+  schema.callable(fn, "sim:run")
+  local run = self.owner
+  run:schedule(run:any_time(), function(worker)
+    local ok, fault = guard.call({ worker = worker, generation = worker.generation, pinned = true }, fn)
+    if not ok and not (errors.is(fault.value) and EXPECTED[fault.value.code]) then
+      run:fail("the workload runs", fault.text)
+    end
+  end)
+end
+
+---`moonpost.send`, as `run` would call it.
+---@param route string
+---@param data any
+---@param options? moonpost.SendOptions
+function Sim:send(route, data, options)
+  self:run(function()
+    moonpost.send(route, data, options)
+  end)
+end
+
+---`moonpost.transaction`, as `run` would call it. The message must arrive if `fn` commits, and not if it rolls back.
+---@param route string
+---@param id string|integer
+---@param fn fun(id: string): any, any
+function Sim:transaction(route, id, fn)
+  local run = self.owner
+  self:run(function()
+    local send, began = run.history:send(route, outgoing.id(run.app, id)), run.world.now
+    local offered = send.offered
+    send.withheld = "its transaction did not commit"
+    local sent = moonpost.transaction(route, id, function(...)
+      send.offered = true
+      local data, err = fn(...)
+      local committed = data and data ~= moonpost.ROLLED_BACK
+      -- A worker that dies now is covered only by a check that has yet to fall due.
+      local timely = run.world.now - began < run.app.routes[route].check_after[1]
+      send.offered, send.accepted = offered or data ~= moonpost.ROLLED_BACK, send.accepted or (committed and timely)
+      run.trace:add("workload", "transaction %s %s", send.id, committed and "commits" or "rolls back")
+      return data, err
+    end)
+    send.accepted = send.accepted or sent ~= nil
+  end)
+end
+
+---Publishes as a client that knows nothing of Moonpost, at a moment that the seed chooses.
+---@param message moonpost.testing.Foreign
+function Sim:publish(message)
+  local run = self.owner
+  run:schedule(run:any_time(), function()
+    local ok, err = pcall(foreign.publish, run.broker, message)
+    if not ok and not (errors.is(err) and EXPECTED[err.code]) then
+      run:fail("the workload runs", tostring(err))
+    end
+  end)
+end
+
+---For invariants: the ids that a consumer has committed, sorted.
+---@param consumer string
+---@return string[]
+function Sim:done(consumer)
+  local run, ids = self.owner, {}
+  if not run.app.consumers[consumer] then
+    errors.raise("invalid", "unknown consumer %s (%s)", text.quote(consumer), text.suggest(consumer, run.app.consumers))
+  end
+  for _, story in ipairs(run.history.stories) do
+    ids[#ids + 1] = story.consumer == consumer and story.commits[1] and story.id or nil
+  end
+  table.sort(ids)
+  return ids
+end
+
+---For invariants: the records that are left in the failed store, oldest first.
+---@return moonpost.Failure[]
+function Sim:failed()
+  return list.filter(self.owner:failures(), function(failure)
+    return failure.status ~= "success"
+  end)
+end
+
+return Sim

@@ -1,0 +1,19 @@
+-- `./dev simulate N` runs this file with N seeds.
+
+local shop = require "spec.simulation.shop"
+local simulation = require "moonpost.simulation"
+
+local QUICK = 200
+
+it("keeps the promises whatever the faults", function()
+  local seeds = {}
+  for seed = 1, QUICK do
+    seeds[seed] = seed
+  end
+  local counts = simulation.run(shop { seeds = seeds })
+  if not simulation.order then
+    for _, kind in ipairs { "commits", "replays", table.unpack(require("moonpost.simulation.faults").KINDS) } do
+      assert.is_true((counts[kind] or 0) >= 10, "too few of " .. kind)
+    end
+  end
+end)

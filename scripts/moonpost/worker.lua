@@ -74,6 +74,7 @@ local ROLES = {
 ---@field systemd? moonpost.Systemd
 ---@field started? boolean
 ---@field stopping? boolean
+---@field private held_bytes? integer
 ---@field private part_list moonpost.Part[]
 ---@field private publishing moonpost.Amqp
 ---@field private services table<string, any>
@@ -144,6 +145,9 @@ function Worker:connect()
   self.redis_endpoints = endpoints.redis(self:setting "REDIS_URL")
   self.amqp, self.publishing =
     Amqp.new(loop, log, brokers, "consume", owner), Amqp.new(loop, log, brokers, "publish", owner)
+  function self.amqp.on_weight(bytes)
+    self:allow_memory(bytes)
+  end
   self.topology = Topology.new(self)
   self.publisher = Publisher.new(loop, self.publishing, self.topology, self.app.limits.unconfirmed)
   self.ledger = Ledger.new(self, Redis.new(loop, log, self.redis_endpoints, "ledger"))
@@ -165,15 +169,23 @@ function Worker:open_admin(default)
   end
 end
 
+---The memory limit is for what handlers use, so a prefetch of large bodies must not count against them.
+---@private
+---@param bytes integer More or fewer that are held in deliveries.
+function Worker:allow_memory(bytes)
+  self.held_bytes = (self.held_bytes or 0) + bytes
+  if self.host.system then
+    self.host.system.limit_memory(self.app.limits.memory + self.held_bytes)
+  end
+end
+
 ---Makes a generation the one that new work runs on.
 ---@param generation moonpost.Generation
 function Worker:adopt(generation)
   local old, app = self.generation, generation.app
   self.generation, self.app = generation, app
   self.publisher.max_bytes, self.producer.outbox.limit = app.limits.unconfirmed, app.limits.outbox
-  if self.host.system then
-    self.host.system.limit_memory(app.limits.memory)
-  end
+  self:allow_memory(0)
   for _, part in ipairs(self.part_list) do
     if part.apply then
       part:apply(app)

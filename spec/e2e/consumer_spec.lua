@@ -130,6 +130,21 @@ describe("a consumer", function()
     shop:expect("runs", { "a" })
   end)
 
+  it("does not count the large bodies that it has prefetched against a handler's memory", function()
+    local shop = Shop.new {
+      handler = 'hold(); assert(#("x"):rep(1000000) > 0)',
+      consumer = "retry = {}, concurrency = 1, prefetch = 20,",
+      app = 'limits = { memory = "12MiB" },',
+    }
+    local worker, ids = shop:start(), Shop.numbered(20)
+    for _, id in ipairs(ids) do
+      shop:publish(("x"):rep(1000000), { message_id = id })
+    end
+    shop:release()
+    shop:expect("done", ids)
+    shop:finish(worker)
+  end)
+
   it("frees its done marks after the dedupe window", function()
     local shop = Shop.new { consumer = 'dedupe = "1s"' }
     local function marks()

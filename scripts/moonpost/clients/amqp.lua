@@ -8,6 +8,7 @@ local errors = require "moonpost.errors"
 ---@field link moonpost.Link
 ---@field connection? moonpost.AmqpConnection While one is open.
 ---@field closed? boolean
+---@field on_weight? fun(bytes: integer) For each of its connections.
 ---@field private loop moonpost.Loop
 ---@field private endpoints moonpost.Endpoint[]
 ---@field private title string
@@ -31,6 +32,7 @@ end
 ---@param connection moonpost.AmqpConnection
 function Amqp:hold(connection)
   local link = self.link
+  connection.on_weight = self.on_weight
   function connection.on_change()
     self.connection = not connection.closed and connection or nil
     if self.closed then

@@ -3,7 +3,7 @@
 local errors = require "moonpost.errors"
 local task = require "moonpost.task"
 
-local ANSWER_SECONDS = 30
+local ANSWER_SECONDS, LARGE_BODY = 30, 16384
 
 ---@class moonpost.Channel
 ---@field number integer
@@ -15,7 +15,7 @@ local ANSWER_SECONDS = 30
 ---@field on_cancel? fun()
 ---@field on_close? fun(err: moonpost.Error)
 ---@field private waiters moonpost.Waiter[]
----@field private unsettled table<integer, true>
+---@field private unsettled table<integer, integer> The size of each body, if it is a large one; else 0.
 ---@field private lowest integer No tag below this is unsettled.
 ---@field private highest integer
 ---@field private acks integer[]
@@ -75,9 +75,22 @@ function Channel:answered(fields)
   end
 end
 
+---@private
+---@param bytes integer
+function Channel:weigh(bytes)
+  if bytes ~= 0 and self.connection.on_weight then
+    self.connection.on_weight(bytes)
+  end
+end
+
 ---@param tag integer
-function Channel:received(tag)
-  self.unsettled[tag], self.highest = true, tag
+---@param size integer Of its body.
+function Channel:received(tag, size)
+  self.unsettled[tag], self.highest = 0, tag
+  if size > LARGE_BODY then
+    self.unsettled[tag] = size
+    self:weigh(size)
+  end
 end
 
 ---One multiple-ack covers the settled prefix; tags beyond a delivery that is still in hand are acked singly.
@@ -107,8 +120,11 @@ end
 
 ---@param tag integer
 function Channel:ack(tag)
-  if self.unsettled[tag] and not self.closed then
-    local acks = self.acks
+  local acks, size = self.acks, self.unsettled[tag]
+  if size and not self.closed then
+    if size > 0 then
+      self:weigh(-size)
+    end
     if not acks[1] then
       self.connection.loop:defer(self.flush_acks, self)
     end
@@ -120,6 +136,7 @@ end
 ---@param requeue boolean
 function Channel:nack(tag, requeue)
   if self.unsettled[tag] and not self.closed then
+    self:weigh(-self.unsettled[tag])
     self.unsettled[tag] = nil
     self.connection.socket:send(self.number, "basic.nack", { delivery_tag = tag, requeue = requeue })
   end
@@ -131,6 +148,9 @@ function Channel:ended(err)
     return
   end
   self.closed = err
+  for _, size in pairs(self.unsettled) do
+    self:weigh(-size)
+  end
   for _, waiter in ipairs(self.waiters) do
     task.wake(waiter, nil, err)
   end

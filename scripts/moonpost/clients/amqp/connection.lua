@@ -24,6 +24,7 @@ local CAPABILITIES = {
 ---@field server table What the broker says of itself, such as `version`.
 ---@field closed? moonpost.Error
 ---@field blocked? string Why the broker has stopped reading what we publish.
+---@field on_weight? fun(bytes: integer) Hears of each large body that arrives, and with a minus when it is settled.
 ---@field on_change? fun() After it closed, or was blocked or unblocked.
 ---@field package id integer
 ---@field package channels table<integer, moonpost.Channel>
@@ -121,14 +122,14 @@ function Connection:pull()
       self:on_method(channel, a, b)
     elseif channel and not channel.closed then
       if event == "deliver" then
-        channel:received(a)
+        channel:received(a, #f)
         channel.on_deliver(a, b, c, d, e, f)
       elseif event == "confirm" then
         channel.on_confirm(a, b, c)
       elseif event == "return" then
         channel.on_return(a, b, c, d, e)
       elseif event == "get" then
-        channel:received(a)
+        channel:received(a, #f)
         channel:answered { tag = a, redelivered = b, exchange = c, routing_key = d, properties = e, body = f }
       end
     end

@@ -2,7 +2,7 @@
 
 local Signal = require "moonpost.signal"
 
-local TAG, ACCESS_REFUSED = "moonpost", 403
+local ACCESS_REFUSED = 403
 
 ---@alias moonpost.OnDeliver fun(channel: moonpost.Channel, tag: integer, redelivered: boolean, exchange: string, routing_key: string, properties: string, body: string)
 
@@ -15,6 +15,7 @@ local TAG, ACCESS_REFUSED = "moonpost", 403
 ---@field package prefetch integer
 ---@field package on_deliver moonpost.OnDeliver
 ---@field package channel? moonpost.Channel
+---@field package tag? string
 ---@field package wanted boolean
 ---@field package closed? boolean
 local Subscription = {}
@@ -76,8 +77,10 @@ function Subscription:subscribe()
   local channel, err = self:open()
   if channel then
     channel:post("basic.qos", { prefetch_count = self.prefetch })
+    -- A quorum queue still knows a cancelled tag while it has unacked deliveries, so none is used twice.
+    self.tag = "moonpost-" .. self.worker:uuid()
     local answer
-    answer, err = channel:call("basic.consume", { queue = self.queue, consumer_tag = TAG })
+    answer, err = channel:call("basic.consume", { queue = self.queue, consumer_tag = self.tag })
     self.consuming = answer ~= nil and not channel.closed
     self.worker.topology.subscriptions[self.queue] = self
   end
@@ -105,7 +108,7 @@ function Subscription:maintain()
         worker.amqp.link:back_off(failures)
       end
     elseif self.consuming and not (self.wanted and subscribed == self.prefetch) then
-      self.channel:call("basic.cancel", { consumer_tag = TAG })
+      self.channel:call("basic.cancel", { consumer_tag = self.tag })
       self.consuming = false
       self.changed:notify_all()
     else

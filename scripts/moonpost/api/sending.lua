@@ -105,13 +105,14 @@ function sending.transaction(route, id, fn, options)
   local fields, late = { id = hollow.id, route = route }, worker.loop.now() - started > spec.check_after[1]
   local built, message = pcall(outgoing.envelope, worker, app, route, data, options, scope.traceparent)
   local sent, reason = nil, message --[[@as any]]
-  if built and late then
+  if late then
     -- The hook may have answered ROLLED_BACK for the last time, so the message gets checks of its own.
     worker.log:warn(
       ("the transaction outlasted its first check of %s"):format(duration.format(spec.check_after[1])),
       fields
     )
-    sent, reason = checks.send(worker, message)
+    worker.producer:entrust(built and message or hollow)
+    sent = built
   elseif built then
     sent, reason = worker.publisher:send(message, math.min(worker:deadline(), worker.loop.now() + 5))
   end

@@ -77,6 +77,15 @@ function Producer:transmit(envelope, deadline)
   return self.publisher:send(envelope, deadline)
 end
 
+---Transmits a message whose sender can no longer be told of a refusal, and leaves it to the outbox after one.
+---@param envelope moonpost.Envelope
+function Producer:entrust(envelope)
+  if not self:transmit(envelope) then
+    self.outbox:park(envelope)
+    self:hand_on(envelope)
+  end
+end
+
 ---Publishes a message that has its record in the outbox. Does not wait.
 ---@param envelope moonpost.Envelope
 function Producer:dispatch(envelope)

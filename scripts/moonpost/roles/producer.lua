@@ -243,7 +243,9 @@ function Producer:charge(envelope, reason)
   local notice = envelope.routing_key == Topology.queue(worker.app.name, "failed") and wire.open_parcel(envelope.body)
   envelope.attempts = math.min(attempts, 255)
   if not wait and envelope.route then
-    local note = self:notice(envelope, "publish", reason)
+    -- The replay of a failed check must end in the record that it came from, which else stays `replaying`.
+    local extras = envelope.extras or {}
+    local note = self:notice(envelope, extras.round and not extras.failure and "check" or "publish", reason)
     self:readdress(envelope.token, envelope.partition, note, 0)
   elseif not wait and notice then
     worker.failures:store(notice, envelope.body)

@@ -1,0 +1,86 @@
+-- Rare interleavings that the simulation has found, each made to happen without a seed.
+
+local moonpost = require "moonpost"
+local scripts = require "moonpost.ledger.scripts"
+local testing = require "moonpost.testing"
+
+local t
+
+local function start(route, handler, workers)
+  route.exchange = "shop"
+  local consumer = { exchange = "shop", bind = "#", handler = handler or function() end, lease = "1s" }
+  t = testing.start {
+    app = { name = "shop", routes = { order = route }, consumers = { billing = consumer } },
+    workers = workers,
+  }
+end
+
+local function refuse_all_but_failures(message)
+  return message.routing_key ~= "shop.failed" and "nack" or nil
+end
+
+after_each(function()
+  t:stop()
+end)
+
+it("does not run the steps of a message that is committed between its claim and the look at its history", function()
+  local charges, stalled = 0, false
+  start({}, function(msg)
+    msg:step("charge", function()
+      charges = charges + 1
+    end)
+  end, 2)
+  function t.world.transit(link, item)
+    if item[2] == scripts.commit.sha and not stalled then
+      stalled = true
+      link.machine:pause()
+      return 3
+    end
+    return item[2] == scripts.inspect.sha and 2 or nil
+  end
+  t.redis:call("SCRIPT", "LOAD", scripts.commit.source)
+  t.broker.fate = function()
+    return "duplicate"
+  end
+  t:send("order", {}, { id = 1 })
+  t:advance "10s"
+  assert.equal(1, charges)
+  assert.equal("done", t:outcome("billing", 1).status)
+end)
+
+for name, data in pairs { ["is refused"] = {}, ["cannot be sent"] = { print } } do
+  it("delivers a transaction that outlasts its checks, and whose data then " .. name, function()
+    local row
+    start {
+      delivery = "check",
+      check_after = { "1s", "1s" },
+      resend = function()
+        return row or moonpost.ROLLED_BACK
+      end,
+    }
+    t:run(function()
+      moonpost.transaction("order", 1, function()
+        moonpost.sleep "5s"
+        row, t.broker.fate = {}, refuse_all_but_failures
+        return data
+      end)
+    end)
+    t.broker.fate = nil
+    t:advance "1m"
+    assert.equal("done", t:outcome("billing", 1).status)
+  end)
+end
+
+it("lists a failed check as failed again when the broker refuses its replay", function()
+  start { delivery = "check", check_after = { "1s" } }
+  t.broker.fate = function(message)
+    return message.exchange == "shop" and "purge" or nil
+  end
+  t:send("order", {}, { id = 1 })
+  t:advance "1m"
+  t.broker.fate = refuse_all_but_failures
+  t:replay("order", 1)
+  t:advance "1m"
+  local failures = t:failed()
+  assert.same({ 1, "check", "failed" }, { #failures, failures[1].stage, failures[1].status })
+end)

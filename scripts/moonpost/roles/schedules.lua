@@ -55,7 +55,10 @@ function Schedules:follow(name)
   while worker.app.timers[name] and not worker.stopping do
     local spec = worker.app.timers[name]
     local tick, ours = tick_after(spec, last), false
-    if tick > now then
+    if spec.every and last > now then
+      -- Redis's clock has stepped back. An interval starts anew, whereas a cron tick must not come twice.
+      _, last, now = worker.control:tick(name, last)
+    elseif tick > now then
       local alarm = worker.loop:after((tick - now + 1) / 1000, changed.notify, changed)
       changed:wait(LONGEST_SLEEP, true)
       alarm:cancel()

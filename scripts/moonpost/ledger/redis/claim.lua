@@ -8,6 +8,8 @@ local ledger = ...
 local consumer, token, count = ARGV[1], ARGV[2], tonumber(ARGV[7])
 local claims, now = ledger.prefix .. "claims:" .. consumer, ledger.now
 local lease_end = now + tonumber(ARGV[3])
+-- A lease that ends this much later than a new one would was taken before Redis's clock stepped back.
+local STEP = 60000
 
 ---@param digest string
 ---@param state table
@@ -18,6 +20,10 @@ local function judge(digest, state, round)
   if round < state.round then
     return "stale", 0
   elseif state.lease > now and state.token ~= token then
+    if state.lease > lease_end + STEP then
+      state.lease = lease_end
+      ledger.save_state(consumer, digest, state)
+    end
     return "busy", state.lease - now
   end
   if state.lease > 0 and state.token ~= token then

@@ -36,7 +36,7 @@ lint_luacheck() {
 }
 
 lint_shellcheck() {
-  sources dev .ci/run '*.sh' | xargs -0 shellcheck --external-sources
+  sources dev .ci/run '*.sh' runtime/package/postinst runtime/package/prerm | xargs -0 shellcheck --external-sources
 }
 
 lint_clang-format() {

@@ -3,11 +3,13 @@
 
 package() {
   say "building the package"
-  rm -f build-package/*.deb
+  mkdir -p build
+  rm -f build/moonpost_*.deb
   quietly cmake -S . -B build-package -DCMAKE_BUILD_TYPE=Release
   quietly cmake --build build-package --parallel "$(nproc)"
   (umask 022 && cd build-package && quietly cpack)
-  ls build-package/*.deb
+  mv build-package/moonpost_*.deb build
+  ls build/moonpost_*.deb
 }
 
 # await_text FILE TEXT waits for as long as the worker lives, and for at most two minutes.
@@ -103,7 +105,7 @@ check_package() {
   local clone=$scratch/clone prefix="$scratch/a prefix" unpacked=$scratch/root/usr deb=$scratch/moonpost.deb
   quietly git clone "file://$PWD" "$clone"
   "$clone/dev" package >/dev/null
-  mv "$clone"/build-package/*.deb "$deb"
+  mv "$clone"/build/moonpost_*.deb "$deb"
   quietly cmake --install "$clone/build-package" --prefix "$prefix"
   rm -rf "$clone"
 

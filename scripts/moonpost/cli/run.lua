@@ -16,7 +16,7 @@ end
 
 ---Starts a connected worker, and returns when it is to stop.
 ---@param worker moonpost.Worker
----@param options { test?: boolean, stopped?: boolean, stop?: moonpost.Signal, on_ready?: fun(), admin?: string }
+---@param options { test?: boolean, stopped?: boolean, stop?: moonpost.Signal, admin?: string }
 function run.serve(worker, options)
   local loop, failure = worker.loop, nil
   local stop = options.stop or Signal.new()
@@ -48,9 +48,6 @@ function run.serve(worker, options)
     elseif ready then
       worker.systemd:ready()
       worker.log:info("ready", { app = worker.app.name, roles = table.concat(worker.roles, ","), worker = worker.id })
-      if options.on_ready then
-        options.on_ready()
-      end
       for _, finding in ipairs(redis_checks.durability(worker)) do
         if finding.level == "warn" or finding.level == "fail" then
           worker.log:warn(("%s (%s)"):format(finding.message, finding.advice))

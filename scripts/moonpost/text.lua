@@ -95,13 +95,13 @@ end
 ---@param map table<K, any>
 ---@return K[] keys Sorted by their text.
 function text.keys(map)
-  local keys = {}
+  local keys, mixed = {}, false
   for key in pairs(map) do
-    keys[#keys + 1] = key
+    keys[#keys + 1], mixed = key, mixed or type(key) ~= "string"
   end
-  table.sort(keys, function(a, b)
+  table.sort(keys, mixed and function(a, b)
     return tostring(a) < tostring(b)
-  end)
+  end or nil)
   return keys
 end
 

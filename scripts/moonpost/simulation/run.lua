@@ -17,11 +17,14 @@ local foreign = require "moonpost.testing.foreign"
 local list = require "moonpost.testing.list"
 local outgoing = require "moonpost.outgoing"
 local promises = require "moonpost.simulation.promises"
+local scripts = require "moonpost.ledger.scripts"
 local text = require "moonpost.text"
 local triage = require "moonpost.triage"
 
 local START_SECONDS, LOOK_SECONDS, STRIDE_SECONDS = 10, 0.05, 0.2
 local MOST_REPLAYS, MOST_ITEMS = 3, 1000000
+-- Loading these in every seed would only cost time. An outage makes Redis forget them.
+local COMMON_SCRIPTS = "open presence sweep hooks_claim outbox_claim outbox_put outbox_forget claim inspect fail commit"
 
 ---@class moonpost.simulation.Result
 ---@field violations moonpost.simulation.Violation[]
@@ -202,6 +205,9 @@ function Run:start()
       taps:tap_worker(member.worker)
     end,
   }, self.redis)
+  for name in COMMON_SCRIPTS:gmatch "%S+" do
+    self.redis:call("SCRIPT", "LOAD", scripts[name].source)
+  end
   for place = 1, plan.workers or self.random:pick { 2, 2, 2, 2, 3 } do
     self.fleet:start(place)
   end

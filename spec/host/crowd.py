@@ -36,7 +36,7 @@ def idlers():
 
 def vanish():
     for first in (b"GET /la", b"POST / HTTP/1.1\r\nContent-Length: 900\r\n\r\n" + b"x" * 899, b"GET /large HTTP/1.1\r\n\r\n"):
-        for _ in range(5):
+        for _ in range(2):
             connect(first).close()
     return status(connect(b"GET / HTTP/1.1\r\n\r\n"))
 

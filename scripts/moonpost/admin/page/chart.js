@@ -26,7 +26,7 @@ function points(samples, field, isRate, start, step) {
 
 function ceiling(value) {
   const power = 10 ** Math.floor(Math.log10(Math.max(value, 1)));
-  return [1, 2, 4, 6, 8, 10].find((factor) => factor * power >= value) * power;
+  return [1, 1.5, 2, 3, 4, 6, 8, 10].find((factor) => factor * power >= value) * power;
 }
 
 function paths(values, top, tone) {

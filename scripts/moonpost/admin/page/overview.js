@@ -138,7 +138,7 @@ function consumersCard({ consumers, servers }) {
     ["Retrying", "number", (one) => number(one.retrying)],
     ["Handled", "number", total("done")],
     [
-      "Failed",
+      "Failed in all",
       "number",
       (one) =>
         one.failed ? h("a", { href: link("failures", { q: one.name }) }, number(one.failed)) : total("failed")(one),
@@ -172,7 +172,7 @@ function workersCard({ workers, servers, served_by: serving, at }) {
     ["State", "", state],
     ["Generation", "number", (one) => one.generation],
     ["Handled", "number", (one) => number(one.settled.done)],
-    ["Failed", "number", (one) => number(one.settled.failed)],
+    ["Failed in all", "number", (one) => number(one.settled.failed)],
     ["Up for", "number", (one) => span(at - one.started_at)],
     ["Version", "number", (one) => one.version],
   ];

@@ -1,7 +1,7 @@
 // The pieces that several views are made of.
 
 import { h } from "./dom.js";
-import { dateTime, relative } from "./format.js";
+import { dateTime, relative, visible } from "./format.js";
 
 const STATUS = {
   failed: ["bad", "Failed"],
@@ -62,7 +62,7 @@ export const attempts = (errors) =>
       h(
         "li",
         h("div", h("strong", `Attempt ${one.attempt}`), " ", h("span.muted", dateTime(one.at))),
-        h("pre", one.error),
+        h("pre", visible(one.error)),
       ),
     ),
   );

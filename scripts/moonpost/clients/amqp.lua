@@ -2,6 +2,7 @@
 
 local Connection = require "moonpost.clients.amqp.connection"
 local Link = require "moonpost.clients.link"
+local endpoints = require "moonpost.clients.endpoints"
 local errors = require "moonpost.errors"
 
 ---@class moonpost.Amqp
@@ -19,13 +20,13 @@ Amqp.__index = Amqp
 ---Connects on first use.
 ---@param loop moonpost.Loop
 ---@param log moonpost.Log
----@param endpoints moonpost.Endpoint[]
+---@param brokers moonpost.Endpoint[]
 ---@param name string
 ---@param owner string Who we are, for the broker's list of connections.
 ---@return moonpost.Amqp
-function Amqp.new(loop, log, endpoints, name, owner)
+function Amqp.new(loop, log, brokers, name, owner)
   local link = Link.new(loop, log, name)
-  return setmetatable({ loop = loop, endpoints = endpoints, link = link, title = owner .. " " .. name }, Amqp)
+  return setmetatable({ loop = loop, endpoints = brokers, link = link, title = owner .. " " .. name }, Amqp)
 end
 
 ---@private
@@ -57,13 +58,14 @@ function Amqp:maintain()
   local count, failures = #self.endpoints, 0
   local turn = self.loop.host.random(1):byte() % count
   while not self.closed do
-    local connection, err
+    local connection, err, failure
     for _ = 1, count do
       turn = turn % count + 1
-      connection, err = Connection.open(self.loop, self.endpoints[turn], self.title)
+      connection, failure = Connection.open(self.loop, self.endpoints[turn], self.title)
       if connection then
         break
       end
+      err = endpoints.graver(err, failure)
     end
     if connection and self.closed then
       connection:close()

@@ -181,6 +181,14 @@ function endpoints.tls_refusal(reason, variable)
   end
 end
 
+---Of two addresses' failures, the one to report: a refusal needs mending, whereas a server that is away comes back.
+---@param earlier moonpost.Error?
+---@param later moonpost.Error?
+---@return moonpost.Error?
+function endpoints.graver(earlier, later)
+  return earlier and earlier.code == "refused" and earlier or later
+end
+
 ---@param endpoint moonpost.Address
 ---@return string
 function endpoints.label(endpoint)

@@ -122,7 +122,8 @@ function Redis:try(node, request, asking)
   end
   if err and err.code == "redis" then
     local word = outage_word(err.message)
-    if word == "READONLY" then
+    if word == "READONLY" and not connection.closed then
+      self.nodes:pass_over()
       connection:close "it has become a replica"
     end
     if word then

@@ -135,7 +135,7 @@ function Nodes:connect(node)
   if node.endpoint then
     return Connection.open(self.loop, node.endpoint)
   end
-  local connection, endpoint, err
+  local connection, endpoint, err, gravest
   for _ = 1, #self.seeds do
     endpoint = self.seeds[self.turn]
     if self.seeds[1].sentinel then
@@ -148,9 +148,15 @@ function Nodes:connect(node)
       self:survey(connection)
       return connection
     end
-    self.turn = self.turn % #self.seeds + 1
+    gravest = endpoints.graver(gravest, err)
+    self:pass_over()
   end
-  return nil, err
+  return nil, gravest
+end
+
+---Makes the next seed the first to be tried.
+function Nodes:pass_over()
+  self.turn = self.turn % #self.seeds + 1
 end
 
 ---@private

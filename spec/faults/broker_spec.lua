@@ -1,3 +1,4 @@
+local Load = require "spec.faults.load"
 local new_probe = require "spec.faults.probe"
 local support = require "spec.support"
 
@@ -65,6 +66,24 @@ describe("a broker", function()
     end, "the queue and its binding")
     probe:await_commits "after"
     probe:finish(worker)
+  end)
+
+  it("that grants only the documented permissions carries retries, checks and failures", function()
+    local load = Load.new { env = { MOONPOST_AMQP_URL = rabbitmq.url }, redis = support.servers.redis_url }
+    local patterns = {}
+    for pattern in support.read("docs/servers.md"):match("set_permissions moonpost[^\n]*"):gmatch "'(.-)'" do
+      patterns[#patterns + 1] = pattern:gsub("shop", load.app.name):gsub("orders", load.app.name)
+    end
+    assert(rabbitmq:ctl("add_user", "moonpost", "secret"))
+    assert(rabbitmq:ctl("set_permissions", "moonpost", table.unpack(patterns)))
+    load.app.env.MOONPOST_AMQP_URL = rabbitmq.url:gsub("guest:guest", "moonpost:secret")
+    local worker = load:worker()
+    load:sender()
+    load:release(1000)
+    assert.is_true(load:settle(nil, 30))
+    local tally = load:tally()
+    assert.same({ 999, 1 }, { tally.committed, tally.rejected })
+    assert.not_matches("ACCESS_REFUSED", worker:log())
   end)
 
   it("whose ack timeout fires is consumed from again, and the slow message commits once", function()

@@ -110,6 +110,9 @@ local function blank(worker, number, folder)
     env[name], loaded[name] = value, value
   end
   env._G, env.require = env, self:private_require(loaded)
+  if worker.options.wrap_require then
+    env.require = worker.options.wrap_require(env.require)
+  end
   env.package = setmetatable({ loaded = loaded }, { __index = package, __newindex = package })
   self.env = env
   return self

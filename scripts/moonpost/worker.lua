@@ -43,6 +43,7 @@ local ROLES = {
 ---@field server_timeout? number In place of the app's.
 ---@field settings? table<string, string> Stand in for variables that are not set, by their names less MOONPOST_.
 ---@field globals? table Further globals for the app's files.
+---@field wrap_require? fun(require: function): function Gives the `require` that the app's files see.
 ---@field log_level? string
 ---@field log_format? string
 

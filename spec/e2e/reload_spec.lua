@@ -148,6 +148,22 @@ describe("a reload", function()
     assert.is_false(redis("GET", app.name .. ":leak"))
   end)
 
+  it("that was refused leaves an operator's commands working, unless the broken file may hold settings", function()
+    app:start()
+    app:write("handlers/work.lua", 'require "handlers.absent"')
+    refusals()
+    assert.matches("warning: .*handlers/work.lua:1: ", app:ok("send", "job", "{}", "--id", "a").stderr)
+    await_ends "a v1 1"
+    assert.equal(1, app:json("status", "--json").workers[1].generation)
+    assert.equal(1, app:run("validate").status)
+
+    app:write("settings.lua", "KEY = = 1")
+    app:write("app.lua", 'require "settings" ' .. app_text():gsub("job = {", "%0 routing_key = KEY,"))
+    local result = app:run("send", "job", "{}")
+    assert.equal(1, result.status)
+    assert.matches("^moonpost: settings.lua:1: ", result.stderr)
+  end)
+
   it("finds the workers by a name that app.lua computes, but never by a mere guess", function()
     local other = support.app 'return { name = "$APP" }'
     other:start()

@@ -3,6 +3,7 @@
 local Worker = require "moonpost.worker"
 local errors = require "moonpost.errors"
 local json = require("moonpost.native").json
+local stand_ins = require "moonpost.app.stand_ins"
 local text = require "moonpost.text"
 
 -- Someone is waiting at a prompt, so a server that is away is reported soon.
@@ -39,9 +40,9 @@ end
 function common.dev_servers(worker)
   local file <close> = io.open(select(2, common.dev_paths(worker)), "rb")
   local note = file and json.decode(file:read "a" or "")
-  local pid = type(note) == "table" and note.pid
+  local pid = type(note) == "table" and math.tointeger(note.pid)
   -- In a container, a `dev` that was killed may well have had this very pid.
-  if math.type(pid) == "integer" and pid ~= worker.host.pid and worker.host.process.alive(pid) then
+  if pid and pid ~= worker.host.pid and worker.host.process.alive(pid) then
     return note.settings
   end
 end
@@ -49,9 +50,9 @@ end
 ---Loads the app, and touches no server.
 ---@param loop moonpost.Loop
 ---@param args table
----@param globals? table Further globals for the app's files.
+---@param extra? { globals: table?, wrap_require: function? } As in moonpost.WorkerOptions.
 ---@return moonpost.Worker
-function common.load(loop, args, globals)
+function common.load(loop, args, extra)
   local roles, path = {}, args.app
   for role in (args.roles or ""):gmatch "[^,%s]+" do
     roles[#roles + 1] = role
@@ -63,7 +64,8 @@ function common.load(loop, args, globals)
   local worker = Worker.new(loop, {
     app = type(path) == "string" and loop.host.files.kind(path) == "folder" and path .. "/app.lua" or path,
     roles = roles,
-    globals = globals,
+    globals = extra and extra.globals,
+    wrap_require = extra and extra.wrap_require,
     server_timeout = not args.roles and PROMPT_SECONDS or nil,
     log_format = args.roles and args.json and "json" or nil,
     log_level = args.log_level or (not args.roles and not loop.host.getenv "MOONPOST_LOG_LEVEL" and "error" or nil),
@@ -78,6 +80,24 @@ end
 ---@return moonpost.Worker
 function common.open(loop, args)
   return common.load(loop, args):connect()
+end
+
+---Like `open`, for an operator's commands: they are needed most while a handler's file is broken.
+---@param loop moonpost.Loop
+---@param args table
+---@return moonpost.Worker
+function common.open_to_operate(loop, args)
+  local loaded, result = pcall(common.load, loop, args)
+  if loaded then
+    return result:connect()
+  end
+  local made = {}
+  local excused, worker = pcall(common.load, loop, args, { wrap_require = stand_ins.wrapper(made) })
+  if not (excused and stand_ins.are_handlers(made, worker.app)) then
+    error(result, 0)
+  end
+  loop.host.log(("moonpost: warning: a handler does not load: %s\n"):format(text.line(tostring(result))))
+  return worker:connect()
 end
 
 ---Calls back on each of these signals.

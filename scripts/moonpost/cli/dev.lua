@@ -87,8 +87,8 @@ local function noting_io(files, read)
       local path, mode = ...
       local scope = task.current().scope
       local writes = name == "open" and tostring(mode):find "[wa+]"
-      local absolute = scope and not scope.generation.app and not writes and type(path) == "string"
-      absolute = absolute and files.absolute(path)
+      local loading = scope and not scope.generation.app
+      local absolute = loading and not writes and type(path) == "string" and files.absolute(path)
       if absolute then
         read[absolute] = true
       end
@@ -123,7 +123,7 @@ end
 ---@param args table
 function dev.run(loop, args)
   local read, options = {}, { test = args.test, stop = Signal.new(), admin = ADMIN }
-  local loaded = common.load(loop, args, { io = noting_io(loop.host.files, read) })
+  local loaded = common.load(loop, args, { globals = { io = noting_io(loop.host.files, read) } })
   -- Servers take seconds to start, and a save in that time counts.
   reload_on_save(loaded, read, args.test)
   common.on_stop(loaded, function()

@@ -199,7 +199,7 @@ function failed.run(loop, args)
     errors.raise("usage", "--limit takes a whole number, not %s", text.quote(args.limit))
   end
   args.limit = tonumber(args.limit)
-  local worker <close> = common.open(loop, args)
+  local worker <close> = common.open_to_operate(loop, args)
   return (({ list = list, show = show })[args.action] or change)(worker, args)
 end
 

@@ -13,7 +13,7 @@ local function command(paused)
       parser:argument("consumers", "Consumers of the app."):args("+"):argname "CONSUMER"
     end,
     run = function(loop, args)
-      local worker <close> = common.open(loop, args)
+      local worker <close> = common.open_to_operate(loop, args)
       for _, name in ipairs(args.consumers) do
         common.need_consumer(worker.app, name)
       end

@@ -138,7 +138,7 @@ function send.run(loop, args)
     errors.raise("usage", "--id would give every line the same id (try --id-field NAME)")
   end
   read_headers(args)
-  local worker <close> = common.open(loop, args)
+  local worker <close> = common.open_to_operate(loop, args)
   local result = { accepted = 0, refused = 0 }
   local envelope = args.data and envelope_of(worker, args, trimmed(args.data))
   if not envelope then

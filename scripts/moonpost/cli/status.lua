@@ -67,7 +67,7 @@ end
 ---@param args table
 ---@return integer status 1 if a server is away.
 function status.run(loop, args)
-  local worker <close> = common.open(loop, args)
+  local worker <close> = common.open_to_operate(loop, args)
   while true do
     local seen = overview.read(worker, REDIS_SECONDS)
     if args.json then

@@ -86,7 +86,7 @@ end
 ---@param args table
 ---@return integer status 1 if nothing is known.
 function command.run(loop, args)
-  local worker <close> = common.open(loop, args)
+  local worker <close> = common.open_to_operate(loop, args)
   local seen = trace.read(worker, args.id, args.routing_key)
   if args.json then
     output.json(seen)

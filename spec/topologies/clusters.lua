@@ -28,8 +28,10 @@ function clusters.rabbitmq(count)
   }
   for index = 1, count do
     nodes[index] = support.servers.rabbitmq { cluster = cluster }
-    for _, words in ipairs(index > 1 and { { "stop_app" }, { "join_cluster", nodes[1].node }, { "start_app" } } or {}) do
-      assert(nodes[index]:ctl(table.unpack(words)))
+    if index > 1 then
+      assert(nodes[index]:ctl "stop_app")
+      assert(nodes[index]:ctl("join_cluster", nodes[1].node))
+      assert(nodes[index]:ctl "start_app")
     end
   end
   return nodes

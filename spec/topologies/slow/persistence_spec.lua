@@ -81,7 +81,7 @@ describe("what Redis forgets", function()
   } do
     for _, blow in ipairs { "kill", case.power and "power" } do
       local title = ("%s, %s"):format(case[1], blow == "kill" and "kill -9" or "power cut")
-      it(("with %s is at most %s"):format(title, case[blow]), function()
+      it(("with %s is %s"):format(title, case[blow] == "a part" and "at most a part" or case[blow]), function()
         local server = support.servers.redis { config = case[2], env = { LD_PRELOAD = library } }
         local run = start_sending(server.url)
         server:kill()
@@ -90,8 +90,8 @@ describe("what Redis forgets", function()
           cut_to_synced(server)
         end
         local lost, accepted = count_lost(run, assert(server:start()), title)
-        local range = ({ nothing = { 0, 0 }, ["a part"] = { 0, accepted - 1 }, all = { accepted, accepted } })[case[blow]]
-        assert.is_true(lost >= range[1] and lost <= range[2])
+        assert.is_true(lost <= ({ nothing = 0, ["a part"] = accepted - 1, all = accepted })[case[blow]])
+        assert.equal(case[blow] == "all", lost == accepted)
       end)
     end
   end

@@ -1,6 +1,5 @@
 // Preloaded into Redis: notes how much of the append-only file each sync has put on the disk, in the file `synced`.
 // Cutting the file to that length afterwards leaves what a power cut is sure to leave.
-#define _GNU_SOURCE
 #include <fcntl.h>
 #include <stdint.h>
 #include <stdio.h>

@@ -232,6 +232,30 @@ describe("the HTTP side", function()
     assert.equal(0, shop.worker:stop())
   end)
 
+  it("tells causes apart by a status, and not by an id that looks like one", function()
+    local shop = admin.shop()
+    for _, trouble in ipairs {
+      "HTTP POST to https://bank.test: status 503 for order 404",
+      "HTTP POST to https://bank.test: status 503 for order 77",
+      "HTTP POST to https://bank.test: status 429 for order 77",
+      "SMTP server mail.test: refused: 550 no such user",
+      "stock: 404 are missing",
+    } do
+      shop:call("POST", "/api/send/order.created", { trouble = trouble })
+    end
+    shop:await_failures(5)
+    local counts = {}
+    for _, group in ipairs(shop:get("/api/causes").causes) do
+      counts[group.error:match "rejected: (.*)"] = group.count
+    end
+    assert.same({
+      ["HTTP POST to https://bank.test: status 503 for order #"] = 2,
+      ["HTTP POST to https://bank.test: status 429 for order #"] = 1,
+      ["SMTP server mail.test: refused: 550 no such user"] = 1,
+      ["stock: # are missing"] = 1,
+    }, counts)
+  end)
+
   it("answers while the servers are away, and says which", function()
     local broker, redis = support.proxy(support.servers.amqp_url()), support.proxy(support.servers.redis_url())
     broker:cut()

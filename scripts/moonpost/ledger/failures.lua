@@ -8,6 +8,7 @@ local text = require "moonpost.text"
 local wire = require "moonpost.wire"
 
 local PAGE, MAX_CAUSE = 500, 160
+local BEFORE_STATUS = { http = true, smtp = true, status = true, code = true, error = true, answered = true }
 local STATUSES = { "failed", "replaying", "success" }
 local FIELDS = { "id", "consumer", "route", "routing_key", "stage", "status", "error", "uncertain", "cause" }
 local NUMBERS = { "round", "first_failed_at", "failed_at", "changed_at" }
@@ -88,12 +89,13 @@ end
 local function likeness(reason)
   local line = reason:match "^[^\n]*":sub(1, 4 * MAX_CAUSE)
   local place, rest = line:match "^(.-:%d+: )(.*)$"
-  rest = (rest or line):gsub("[%w._%%+-]+@[%w.-]+", "#"):gsub("[%w_-]+", function(word)
-    return word:find "%d" and not word:find "^[45]%d%d$" and "#" or nil
+  local has_status, before = line:find "HTTP" or line:find "SMTP" or line:find "status", ""
+  rest = (rest or line):gsub("[%w._%%+-]+@[%w.-]+", "#"):gsub("([^%w_-]*)([%w_-]+)", function(gap, word)
+    -- Status 404 is another cause than status 503, but order 404 is the same cause as order 503.
+    local is_status = has_status and word:find "^[45]%d%d$" and (gap:find ": $" or BEFORE_STATUS[before:lower()])
+    before = word
+    return word:find "%d" and not is_status and gap .. "#" or nil
   end)
-  if not (rest:find "HTTP" or rest:find "SMTP" or rest:find "status") then
-    rest = rest:gsub("%d+", "#")
-  end
   return text.utf8(((place or "") .. rest):sub(1, MAX_CAUSE))
 end
 

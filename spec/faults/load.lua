@@ -88,7 +88,7 @@ function Load:commits()
     follows[number], ids[id] = (follows[number] or 0) + (ids[id] and 0 or 1), true
   end)
   if self.redis then
-    self.call = self.call and pcall(self.call, "PING") and self.url == self.redis() and self.call or nil
+    self.call = self.call and self.url == self.redis() and pcall(self.call, "PING") and self.call or nil
     self.url = self.redis()
     self.call = self.call or support.redis(self.url)
     bytes = self.call("GET", self.app.name .. ":commits") or ""

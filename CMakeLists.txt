@@ -63,6 +63,7 @@ add_library(moonpost_host OBJECT
   runtime/memory.c
   runtime/paths.c
   runtime/resolver.c
+  runtime/slab.c
   runtime/socket.c
   runtime/state.c
   runtime/thread.c

@@ -1,5 +1,6 @@
 // The program: one protected call of the command line, which is written in Lua.
 #include "runtime/log.h"
+#include "runtime/memory.h"
 #include "runtime/state.h"
 
 #include <lauxlib.h>
@@ -35,6 +36,7 @@ static int run(lua_State *L) {
 }
 
 int main(int argc, char **argv) {
+  mp_use_slabs();
   lua_State *L = mp_state_new();
   if (!L) {
     perror("moonpost: cannot start");

@@ -3,6 +3,9 @@
 
 #include <stddef.h>
 
+// Call it before the first allocation. Without it, and under AddressSanitizer, each block comes from malloc.
+void mp_use_slabs(void);
+
 void *mp_allocate(void *unused, void *block, size_t old_size, size_t new_size);
 
 // Past this many bytes, Lua cannot grow while users' code runs. Our own code always can, so that it can clean up.

@@ -6,7 +6,8 @@
 local Timers = require "moonpost.timers"
 local errors = require "moonpost.errors"
 
-local resume, yield = coroutine.resume, coroutine.yield
+local resume, yield, running_thread, isyieldable =
+  coroutine.resume, coroutine.yield, coroutine.running, coroutine.isyieldable
 
 -- A turn hands back to the host after this long, so that busy tasks cannot starve heartbeats and timers.
 local TURN_SECONDS = 0.01
@@ -32,12 +33,13 @@ local SPARE_TASKS = 2048
 ---@field timers moonpost.Timers
 ---@field polls moonpost.Timers Timers that only look for changes; a virtual clock may skip them in a quiet world.
 ---@field tasks integer How many are alive.
----@field private queue moonpost.Task[]
+---@field turn_ends number When this turn should hand back to the host.
+---@field package queue moonpost.Task[]
 ---@field private head integer
----@field private tail integer
+---@field package tail integer
 ---@field private behind? boolean The last turn ran out of time.
 ---@field private overtaken? integer The place of the first task that others were last put in front of.
----@field private spare moonpost.Task[]
+---@field package spare moonpost.Task[]
 ---@field private deferred any[]
 ---@field private watchers table<integer, fun()>
 ---@field private last_id integer
@@ -74,6 +76,7 @@ function task.loop(host)
     timers = Timers.new(),
     polls = Timers.new(),
     tasks = 0,
+    turn_ends = 0,
     queue = {},
     head = 1,
     tail = 0,
@@ -91,22 +94,55 @@ function Loop:enqueue(ready)
   self.queue[tail], self.tail = ready, tail
 end
 
+---@param self moonpost.Loop
+---@param fn function
+---@param first any
+---@param second any
+---@return moonpost.Task
+local function hire(self, fn, first, second)
+  local spare = self.spare
+  local new = spare[#spare]
+  self.tasks = self.tasks + 1
+  if not new then
+    local root = coroutine.create(work)
+    return { loop = self, root = root, thread = root, fn = fn, first = first, second = second }
+  end
+  spare[#spare], new.fn, new.first, new.second = nil, fn, first, second
+  return new
+end
+
+---Runs a task until it waits or ends.
+---@param self moonpost.Loop
+---@param running moonpost.Task
+local function step(self, running)
+  local outer = current
+  current = running
+  local ok, mark = resume(running.root, running)
+  current = outer
+  if not ok then
+    error(debug.traceback(running.root, tostring(mark)), 0)
+  elseif mark ~= WAIT then
+    local spare = self.spare
+    self.tasks = self.tasks - 1
+    if #spare < SPARE_TASKS then
+      spare[#spare + 1] = running
+    end
+  end
+end
+
 ---Starts a task. It must not raise: that is a fault of ours, and ends the loop. Users' code runs under `guard`.
 ---@param fn fun(first: any, second: any)
 ---@param first? any
 ---@param second? any
 function Loop:spawn(fn, first, second)
-  local spare = self.spare
-  local new = spare[#spare]
-  if new then
-    spare[#spare] = nil
-    new.fn, new.first, new.second = fn, first, second
-  else
-    local root = coroutine.create(work)
-    new = { loop = self, root = root, thread = root, fn = fn, first = first, second = second }
-  end
-  self.tasks = self.tasks + 1
-  self:enqueue(new)
+  self:enqueue(hire(self, fn, first, second))
+end
+
+---Like `spawn`, but the task runs at once, up to its first wait. Not for code that runs under `guard`.
+---@param fn fun(first: any)
+---@param first? any
+function Loop:start(fn, first)
+  step(self, hire(self, fn, first))
 end
 
 ---@param seconds number
@@ -150,24 +186,15 @@ end
 
 ---@private
 function Loop:run_tasks()
-  local queue, spare, now, outer = self.queue, self.spare, self.now, current
-  local stop_at = now() + TURN_SECONDS
+  local queue, now = self.queue, self.now
+  local ends = now() + TURN_SECONDS
+  self.turn_ends = ends
   while self.head <= self.tail do
     local head = self.head
     local running = queue[head]
     queue[head], self.head = nil, head + 1
-    current = running
-    local ok, mark = resume(running.root, running)
-    current = outer
-    if not ok then
-      error(debug.traceback(running.root, tostring(mark)), 0)
-    elseif mark ~= WAIT then
-      self.tasks = self.tasks - 1
-      if #spare < SPARE_TASKS then
-        spare[#spare + 1] = running
-      end
-    end
-    if now() > stop_at then
+    step(self, running)
+    if now() > ends then
       break
     end
   end
@@ -246,7 +273,7 @@ function task.waitable()
   local self = current
   if not self then
     errors.raise("cannot_wait", "this call waits, so it must run in a handler, a timer or a script")
-  elseif self.thread ~= coroutine.running() or not coroutine.isyieldable() then
+  elseif self.thread ~= running_thread() or not isyieldable() then
     errors.raise(
       "cannot_wait",
       "this call waits, but Lua cannot pause here (in a sort or gsub callback, a metamethod such as __tostring, "
@@ -271,7 +298,9 @@ function task.wake(waiter, first, second)
     waiting.timer:cancel()
     waiting.timer = nil
   end
-  waiting.loop:enqueue(waiting)
+  local loop = waiting.loop
+  loop.tail = loop.tail + 1
+  loop.queue[loop.tail] = waiting
   return true
 end
 
@@ -296,6 +325,13 @@ function task.wait(waiter, seconds, polling)
   local first, second = self.first, self.second
   self.first, self.second = nil, nil
   return first, second
+end
+
+---Lets the other tasks that can go on do so first.
+function task.pass()
+  local self = task.waitable()
+  self.loop:enqueue(self)
+  yield(WAIT)
 end
 
 ---@param seconds number

@@ -27,7 +27,6 @@ local SPRING_ID = "spring_returned_message_correlation"
 ---@field partition? integer
 ---@field due? integer Milliseconds from now, or Unix milliseconds from 1e12 up. Absent: publish at once.
 ---@field deadline? number
----@field reserved? boolean It has its place among the publisher's unconfirmed messages.
 ---@field confirming? moonpost.Waiter
 
 ---@class moonpost.Extras

@@ -2,10 +2,9 @@
 
 local Outbox = require "moonpost.ledger.outbox"
 local duration = require "moonpost.duration"
-local task = require "moonpost.task"
 local text = require "moonpost.text"
 
-local wake, milliseconds = task.wake, duration.milliseconds
+local milliseconds = duration.milliseconds
 
 ---@alias moonpost.Verdict "run"|"done"|"stale"|"busy"|"spent"|"crashed"|"early"|"suspect"
 
@@ -31,6 +30,8 @@ local wake, milliseconds = task.wake, duration.milliseconds
 ---@class moonpost.Claims
 ---@field spec moonpost.ConsumerSpec
 ---@field held table<string, moonpost.Delivery> By digest.
+---@field package claimed moonpost.Lane
+---@field package committed moonpost.Lane
 ---@field package ledger moonpost.Ledger
 ---@field package claims table<integer, moonpost.Batch>
 ---@field package commits table<integer, moonpost.Batch>
@@ -97,7 +98,7 @@ function Claims:claim_batch(deliveries, partition)
     if verdict == "run" then
       delivery.token, held[delivery.digest] = token, delivery
     end
-    wake(delivery, verdict, number)
+    self.claimed:push(delivery, verdict, number)
   end
   self:keep_renewing()
 end
@@ -138,15 +139,19 @@ function Claims:commit_batch(deliveries, partition)
     if reply[at] == index then
       outcome, at = reply[at + 1], at + 2
     end
-    wake(deliveries[index], outcome ~= "duplicate", outcome ~= "duplicate" and outcome or nil)
+    self:let_go(deliveries[index])
+    self.committed:push(deliveries[index], outcome ~= "duplicate", outcome ~= "duplicate" and outcome)
   end
 end
 
 ---@param ledger moonpost.Ledger
 ---@param spec moonpost.ConsumerSpec
+---@param claimed moonpost.Lane Gets each delivery with its verdict and number; see redis/claim.lua.
+---@param committed moonpost.Lane Gets each with whether its commit was the first, and the error of a refused write.
 ---@return moonpost.Claims
-function Claims.new(ledger, spec)
-  local self = setmetatable({ ledger = ledger, spec = spec, held = {} }, Claims)
+function Claims.new(ledger, spec, claimed, committed)
+  local self =
+    setmetatable({ ledger = ledger, spec = spec, held = {}, claimed = claimed, committed = committed }, Claims)
   self.claims = ledger:batches(function(deliveries, partition)
     self:claim_batch(deliveries, partition)
   end)
@@ -162,15 +167,13 @@ function Claims.new(ledger, spec)
   return self
 end
 
----On "run" the delivery holds a lease, which is renewed until `commit` or `fail`.
+---Does not wait. On "run" the delivery holds a lease, which is renewed until `commit` or `fail`.
 ---@param delivery moonpost.Delivery
----@return moonpost.Verdict
----@return integer? number See redis/claim.lua. Nil with "run" means that the message has no history.
 function Claims:claim(delivery)
   if self.held[delivery.digest] then
-    return "busy", 0
+    return self.claimed:push(delivery, "busy", 0)
   end
-  return self.claims[self.ledger:partition(delivery.digest)]:call(delivery)
+  self.claims[self.ledger:partition(delivery.digest)]:add(delivery)
 end
 
 ---@package
@@ -181,14 +184,11 @@ function Claims:let_go(delivery)
   end
 end
 
+---Does not wait.
 ---@param delivery moonpost.Delivery
----@return boolean first False if another run of the message had committed.
----@return string? refusal The error of a staged write that Redis refused.
 function Claims:commit(delivery)
   local staged = delivery.staged
-  local first, refusal = self.commits[self.ledger:partition(delivery.digest)]:call(delivery, staged and staged.bytes)
-  self:let_go(delivery)
-  return first, refusal
+  self.commits[self.ledger:partition(delivery.digest)]:add(delivery, staged and staged.bytes)
 end
 
 ---@param delivery moonpost.Delivery

@@ -37,9 +37,11 @@ end
 ---@package
 ---@param entries moonpost.Envelope[]|moonpost.Put[]
 ---@param partition integer
+---@param before_put fun(envelopes: moonpost.Envelope[])
 ---@param on_put fun(envelope: any, err: moonpost.Error?)
-function Outbox:put_batch(entries, partition, on_put)
+function Outbox:put_batch(entries, partition, before_put, on_put)
   local ledger = self.ledger
+  before_put(entries)
   while entries[1] do
     local command, deadline = ledger:command("outbox_put", partition, -(-self.limit // ledger.partitions)), math.huge
     for index = 1, #entries do
@@ -68,12 +70,13 @@ end
 
 ---@param ledger moonpost.Ledger
 ---@param limit integer
+---@param before_put fun(envelopes: moonpost.Envelope[]) May wait, and change the due times, before a batch is written.
 ---@param on_put fun(envelope: any, err: moonpost.Error?) Hears how each `put` ended.
 ---@return moonpost.Outbox
-function Outbox.new(ledger, limit, on_put)
+function Outbox.new(ledger, limit, before_put, on_put)
   local self = setmetatable({ ledger = ledger, limit = limit, in_flight = {}, forgetting = 0 }, Outbox)
   self.puts = ledger:batches(function(entries, partition)
-    self:put_batch(entries, partition, on_put)
+    self:put_batch(entries, partition, before_put, on_put)
   end)
   self.parks = ledger:script_batches("outbox_put", function()
     return 0

@@ -2,6 +2,9 @@
 --
 -- A delivery is acked only once its next home has it: the done mark, a wait queue, the outbox or the failed queue.
 -- One that cannot be settled yet goes back to its intake, unacked.
+--
+-- The three stages at the end of this file follow one another, with a batched script call between each two. A stage
+-- returns nothing once the delivery is acked, the seconds after which to claim it again, or ONWARD.
 
 local Claims = require "moonpost.ledger.claims"
 local Failures = require "moonpost.ledger.failures"
@@ -36,10 +39,15 @@ local NEARLY_DUE, BUSY_SECONDS, OUTAGE_SECONDS = 1, 1, 1
 ---@field alone? boolean It has outlived two workers, and so runs with nothing beside it.
 ---@field probe? boolean It tests whether an open breaker can close.
 ---@field staged? moonpost.Staged
+---@field spent? integer Its attempts before this one; absent if the ledger knows nothing of it.
 ---@field waits? integer How often it has found a live lease.
 ---@field slot? "running" It holds one of the consumer's slots.
 
 local consumer = {}
+
+---The delivery is with the ledger, which passes it to the next stage.
+local ONWARD = math.huge
+consumer.ONWARD = ONWARD
 
 ---Puts a copy of a delivery in the outbox, to come back after a while.
 ---@param intake moonpost.Intake
@@ -93,7 +101,7 @@ end
 ---@param intake moonpost.Intake
 ---@param delivery moonpost.Delivery
 local function succeed(intake, delivery)
-  local former = former_record(intake, delivery)
+  local former = delivery.replay_of and former_record(intake, delivery)
   if former then
     intake.worker.failures:resolve(former)
   end
@@ -141,37 +149,15 @@ end
 
 ---@param intake moonpost.Intake
 ---@param delivery moonpost.Delivery
----@param attempt moonpost.Attempt
-local function commit(intake, delivery, attempt)
-  local worker, staged = intake.worker, attempt.staged
-  delivery.staged = staged
-  local first, refusal = intake.claims:commit(delivery)
-  for _, envelope in ipairs(first and staged and staged.sends or {}) do
-    worker.producer:trace(envelope, "accepted")
-    worker.producer:hand_on(envelope)
-  end
-  if refusal then
-    intake:log("error", refusal, delivery)
-  end
-  intake:count(first and "done" or "duplicate", delivery, attempt)
-  if (refusal or attempt.history) and worker.parts.hooks then
-    worker.parts.hooks:expect()
-  end
-  succeed(intake, delivery)
-end
-
----@param intake moonpost.Intake
----@param delivery moonpost.Delivery
----@param attempt moonpost.Attempt
 ---@param failure moonpost.AttemptFailure
 ---@return number? again
-local function fail(intake, delivery, attempt, failure)
+local function fail(intake, delivery, failure)
   local ours = intake.claims:fail(delivery, failure.kind, failure.kind == "retry" and failure.wait or 0, failure.text)
   intake:release(delivery)
   if not ours then
     return 0
   end
-  intake:count(({ retry = "retried", final = "failed", free = "excused" })[failure.kind], delivery, attempt, failure)
+  intake:count(({ retry = "retried", final = "failed", free = "excused" })[failure.kind], delivery, failure)
   if failure.kind == "final" then
     give_up(intake, delivery)
     return nil
@@ -183,11 +169,10 @@ local function fail(intake, delivery, attempt, failure)
   delivery.channel:ack(delivery.tag)
 end
 
----Takes a delivery as far as it can go now.
 ---@param intake moonpost.Intake
 ---@param delivery moonpost.Delivery
----@return number? again Seconds after which to claim it again; nil once it is acked.
-function consumer.process(intake, delivery)
+---@return number? again
+function consumer.claim(intake, delivery)
   if delivery.digest == "" then
     attempts.identify(intake, delivery)
     if delivery.anonymous and delivery.redelivered and not delivery.name then
@@ -198,14 +183,24 @@ function consumer.process(intake, delivery)
       return nil
     end
   end
+  intake.claims:claim(delivery)
+  return ONWARD
+end
 
-  local verdict, number = intake.claims:claim(delivery)
+---@param intake moonpost.Intake
+---@param delivery moonpost.Delivery
+---@param verdict moonpost.Verdict
+---@param number integer
+---@return number? again
+function consumer.claimed(intake, delivery, verdict, number)
   if verdict == "run" then
-    local attempt, failure = attempts.run(intake, delivery, number)
+    delivery.spent = number
+    local failure = attempts.run(intake, delivery)
     if failure then
-      return fail(intake, delivery, attempt, failure)
+      return fail(intake, delivery, failure)
     end
-    return commit(intake, delivery, attempt)
+    intake.claims:commit(delivery)
+    return ONWARD
   end
 
   intake:release(delivery) -- Before `alone` changes below, since it says how the slot was taken.
@@ -229,6 +224,28 @@ function consumer.process(intake, delivery)
     park(intake, delivery, number / 1000)
     delivery.channel:ack(delivery.tag)
   end
+end
+
+---@param intake moonpost.Intake
+---@param delivery moonpost.Delivery
+---@param first? boolean No other run of the message had committed.
+---@param refusal? string The error of a staged write that Redis refused.
+function consumer.committed(intake, delivery, first, refusal)
+  local worker, staged = intake.worker, delivery.staged
+  if first and staged then
+    for _, envelope in ipairs(staged.sends) do
+      worker.producer:trace(envelope, "accepted")
+      worker.producer:hand_on(envelope)
+    end
+  end
+  if refusal then
+    intake:log("error", refusal, delivery)
+  end
+  intake:count(first and "done" or "duplicate", delivery)
+  if (refusal or delivery.spent) and worker.parts.hooks then
+    worker.parts.hooks:expect()
+  end
+  succeed(intake, delivery)
 end
 
 return consumer

@@ -31,7 +31,9 @@ Producer.__index = Producer
 function Producer.new(worker)
   local counts = { accepted = 0, confirmed = 0, refused = 0 }
   local self = setmetatable({ worker = worker, publisher = worker.publisher, chores = 0, counts = counts }, Producer)
-  self.outbox = Outbox.new(worker.ledger, worker.app.limits.outbox, function(envelope, err)
+  self.outbox = Outbox.new(worker.ledger, worker.app.limits.outbox, function(envelopes)
+    self:pace(envelopes)
+  end, function(envelope, err)
     self:recorded(envelope, err)
   end)
   function self.settled(envelope, outcome, reason)
@@ -111,20 +113,30 @@ function Producer:hand_on(envelope)
   end
 end
 
+---Holds new sends back while the broker is behind. If it is away or stalled they are left to the scanners instead.
+---@package
+---@param envelopes moonpost.Envelope[]
+function Producer:pace(envelopes)
+  local publisher, worker = self.publisher, self.worker
+  local half_time_left = 2 * envelopes[1].deadline > worker.loop.now() + worker:deadline()
+  if not ((half_time_left or publisher:has_room()) and publisher:await_room()) then
+    for _, envelope in ipairs(envelopes) do
+      envelope.due = envelope.due or (not envelope.confirming and 0 or nil)
+    end
+  end
+end
+
 ---@package
 ---@param envelope moonpost.Envelope
 ---@param err moonpost.Error?
 function Producer:recorded(envelope, err)
-  if envelope.reserved then
-    self.publisher:reserve(-1, -#envelope.body)
-  end
   if not err then
     self.counts.accepted = self.counts.accepted + 1
     self:trace(envelope, "accepted")
-    if envelope.reserved then
-      self:dispatch(envelope)
-    elseif envelope.due then
+    if envelope.due then
       self:hand_on(envelope)
+    elseif not envelope.confirming then
+      self:dispatch(envelope)
     end
   end
   task.wake(envelope, not err or nil, err)
@@ -168,12 +180,6 @@ function Producer:send(envelope, confirm)
       self:trace(envelope, "confirmed")
     end
     return sent, err
-  end
-  if not delayed and self.publisher:await_room() then
-    envelope.reserved = true
-    self.publisher:reserve(1, #envelope.body)
-  elseif not (delayed or confirm) then
-    envelope.due = 0
   end
   envelope.deadline, envelope.confirming = self.worker:deadline(), confirm and {} or nil
   self.outbox:address(envelope, delayed)

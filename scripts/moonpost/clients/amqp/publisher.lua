@@ -6,7 +6,7 @@ local errors = require "moonpost.errors"
 local task = require "moonpost.task"
 
 -- Enough to keep a broker busy; more only makes its queues, and our memory, grow.
-local MAX_UNCONFIRMED, STALL_SECONDS = 2000, 1
+local MAX_UNCONFIRMED, STALL_SECONDS = 1000, 1
 
 ---@class moonpost.Publisher
 ---@field link moonpost.Link
@@ -62,17 +62,6 @@ function Publisher:offer_room()
   end
 end
 
----Counts a message as unconfirmed ahead of its publish, or with negative numbers lets it go.
----@param count integer
----@param bytes integer
-function Publisher:reserve(count, bytes)
-  self.count, self.bytes = self.count + count, self.bytes + bytes
-  if count < 0 and not self.freeing then
-    self.freeing = true
-    self.loop:defer(self.offer_room, self)
-  end
-end
-
 ---@package
 ---@param message moonpost.Publish
 ---@param outcome moonpost.Outcome
@@ -88,7 +77,11 @@ function Publisher:settle(message, outcome, reason)
   elseif outcome == "refused" then
     self.topology:repair()
   end
-  self:reserve(-1, -#message.body)
+  self.count, self.bytes = self.count - 1, self.bytes - #message.body
+  if not self.freeing then
+    self.freeing = true
+    self.loop:defer(self.offer_room, self)
+  end
   message.settled(message, outcome, reason)
 end
 

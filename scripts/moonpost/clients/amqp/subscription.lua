@@ -78,7 +78,7 @@ function Subscription:subscribe()
   if channel then
     channel:post("basic.qos", { prefetch_count = self.prefetch })
     -- A quorum queue still knows a cancelled tag while it has unacked deliveries, so none is used twice.
-    self.tag = "moonpost-" .. self.worker:uuid()
+    self.tag = "moonpost-" .. self.worker:uuid():sub(-12)
     local answer
     answer, err = channel:call("basic.consume", { queue = self.queue, consumer_tag = self.tag })
     self.consuming = answer ~= nil and not channel.closed

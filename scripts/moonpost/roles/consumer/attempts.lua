@@ -119,26 +119,25 @@ local function judge(attempt, spec, fault)
   return failure
 end
 
+---On success the delivery has what the handler staged.
 ---@param intake moonpost.Intake
 ---@param delivery moonpost.Delivery
----@param spent integer? Attempts so far; nil if the message has no history.
----@return moonpost.Attempt
 ---@return moonpost.AttemptFailure? failure
-function attempts.run(intake, delivery, spent)
-  local worker = intake.worker
+function attempts.run(intake, delivery)
+  local worker, spent = intake.worker, delivery.spent
   local history = spent and Claims.inspect(worker.ledger, intake.spec.name, delivery.digest)
   local attempt, spec = begin(intake, delivery, (spent or 0) + 1), intake.spec
   attempt.history = history
   if history and history.done then
     -- The commit of a former holder has deleted the steps' results, so all of them would run again.
-    return attempt, { kind = "free", text = "another worker has finished it", trace = {} }
+    return { kind = "free", text = "another worker has finished it", trace = {} }
   elseif history and history.uncertain then
     local reason = "uncertain: step %s may or may not have happened: its worker died or stalled"
-    return attempt, { kind = "final", text = reason:format(text.quote(history.uncertain)), trace = {} }
+    return { kind = "final", text = reason:format(text.quote(history.uncertain)), trace = {} }
   elseif delivery.defect then
-    return attempt, { kind = "final", text = text.clip(delivery.defect, 2000), trace = {} }
+    return { kind = "final", text = text.clip(delivery.defect, 2000), trace = {} }
   elseif intake.aborted then
-    return attempt, { kind = "free", text = "the worker is stopping", trace = {} }
+    return { kind = "free", text = "the worker is stopping", trace = {} }
   end
 
   local now = worker.loop.now
@@ -155,7 +154,8 @@ function attempts.run(intake, delivery, spent)
     local neutral = fault and (attempt.outage or (errors.is(fault.value) and fault.value.permanent))
     intake.gate:feed(delivery, not fault and "s" or neutral and "n" or "f")
   end
-  return attempt, failure
+  delivery.staged = not failure and attempt.staged or nil
+  return failure
 end
 
 return attempts

@@ -2,12 +2,15 @@
 
 local Claims = require "moonpost.ledger.claims"
 local Gate = require "moonpost.roles.consumer.gate"
+local Lane = require "moonpost.lane"
 local ReceiptSender = require "moonpost.roles.consumer.receipts"
 local Subscription = require "moonpost.clients.amqp.subscription"
 local consumer = require "moonpost.roles.consumer"
 local duration = require "moonpost.duration"
 local errors = require "moonpost.errors"
 local guard = require "moonpost.guard"
+
+local ONWARD = consumer.ONWARD
 
 ---@alias moonpost.Event "started"|"ended"|"step"|"step_ended"|"step_recorded"|"done"|"duplicate"|"retried"|"failed"|"excused"
 
@@ -24,10 +27,11 @@ local guard = require "moonpost.guard"
 ---@field receipts moonpost.ReceiptSender
 ---@field tally moonpost.Tally
 ---@field running integer Deliveries that hold one of the `concurrency` slots.
----@field active integer Deliveries that have a task, which includes those that are being passed on.
+---@field active integer Deliveries that are in one of the stages, which includes those that are being passed on.
 ---@field aborted? boolean
 ---@field package group moonpost.Consumers
 ---@field package subscription moonpost.Subscription
+---@field package starting moonpost.Lane
 ---@field package line table<integer, moonpost.Delivery>
 ---@field package head integer
 ---@field package tail integer
@@ -49,7 +53,6 @@ function Intake.new(group, worker, spec, paused)
     worker = worker,
     spec = spec,
     generation = worker.generation,
-    claims = Claims.new(worker.ledger, spec),
     receipts = ReceiptSender.new(worker, spec.name),
     tally = group:tally(spec.name),
     paused = paused,
@@ -60,7 +63,16 @@ function Intake.new(group, worker, spec, paused)
     tail = 0,
     attempts = {},
   }, Intake)
-  self.gate = Gate.new(self)
+  local function lane(stage)
+    return Lane.new(worker.loop, function(delivery, first, second)
+      local again = stage(self, delivery, first, second)
+      if again ~= ONWARD then
+        self:finish(delivery, again)
+      end
+    end)
+  end
+  self.gate, self.starting = Gate.new(self), lane(Intake.enter)
+  self.claims = Claims.new(worker.ledger, spec, lane(consumer.claimed), lane(consumer.committed))
   local function on_deliver(channel, tag, redelivered, exchange, routing_key, properties, body)
     -- With more than eight fields the table has room for all that the consumer adds, and is never rehashed.
     self:push {
@@ -104,17 +116,23 @@ end
 
 ---@package
 ---@param delivery moonpost.Delivery
-function Intake:work(delivery)
-  local again
-  if delivery.alone or self.group.solos > 0 then
-    self.group:await_turn(delivery)
+---@return number? again
+function Intake:enter(delivery)
+  local group = self.group
+  if delivery.alone or group.solos > 0 then
+    group:await_turn(delivery)
   end
-  self.group.running, delivery.slot = self.group.running + 1, "running"
+  group.running, delivery.slot = group.running + 1, "running"
   if not delivery.channel.closed and self:taking() then
-    again = consumer.process(self, delivery)
-  else
-    delivery.channel:nack(delivery.tag, true)
+    return consumer.claim(self, delivery)
   end
+  delivery.channel:nack(delivery.tag, true)
+end
+
+---@package
+---@param delivery moonpost.Delivery
+---@param again? number
+function Intake:finish(delivery, again)
   self:release(delivery)
   if delivery.probe then
     self.gate:feed(delivery, "n")
@@ -133,13 +151,13 @@ end
 ---@param count integer
 ---@param probe? boolean
 function Intake:start(count, probe)
-  local line, loop = self.line, self.worker.loop
+  local line = self.line
   while count > 0 and self.head <= self.tail do
     local delivery = line[self.head]
     line[self.head], self.head = nil, self.head + 1
     if not delivery.channel.closed then
       count, self.running, self.active, delivery.probe = count - 1, self.running + 1, self.active + 1, probe or nil
-      loop:spawn(self.work, self, delivery)
+      self.starting:push(delivery)
     end
   end
   if self.head > self.tail then
@@ -302,23 +320,24 @@ end
 function Intake:ended(delivery, seconds)
   self.attempts[delivery] = nil
   self.tally:time(seconds)
-  self:tell("ended", delivery)
+  if self.worker.observer then
+    self:tell("ended", delivery)
+  end
 end
 
 local WORDS = { retried = "attempt failed: ", failed = "failed for good: ", excused = "attempt not counted: " }
 
 ---@param outcome "done"|"duplicate"|"retried"|"failed"|"excused"
 ---@param delivery moonpost.Delivery
----@param attempt? moonpost.Attempt
 ---@param failure? moonpost.AttemptFailure
-function Intake:count(outcome, delivery, attempt, failure)
+function Intake:count(outcome, delivery, failure)
   local outcomes = self.tally.outcomes
   outcomes[outcome] = outcomes[outcome] + 1
   self:trace(outcome, delivery, failure and failure.text)
   self:tell(outcome, delivery, failure and failure.text)
   if failure then
     self:log(outcome == "failed" and "error" or "warn", WORDS[outcome] .. failure.text, delivery, {
-      attempt = attempt and attempt.number,
+      attempt = (delivery.spent or 0) + 1,
       retry_in = outcome == "retried" and duration.format(failure.wait) or nil,
       stack = failure.trace[2] and table.concat(failure.trace, " < "),
     })
@@ -327,7 +346,7 @@ function Intake:count(outcome, delivery, attempt, failure)
       "debug",
       outcome == "done" and "done" or "dropped as a duplicate",
       delivery,
-      { attempt = attempt and attempt.number }
+      { attempt = outcome == "done" and (delivery.spent or 0) + 1 or nil }
     )
   end
 end

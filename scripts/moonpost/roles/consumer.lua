@@ -232,8 +232,9 @@ end
 ---@param refusal? string The error of a staged write that Redis refused.
 function consumer.committed(intake, delivery, first, refusal)
   local worker, staged = intake.worker, delivery.staged
-  if first and staged then
-    for _, envelope in ipairs(staged.sends) do
+  local sends = first and staged and staged.sends
+  if sends then
+    for _, envelope in ipairs(sends) do
       worker.producer:trace(envelope, "accepted")
       worker.producer:hand_on(envelope)
     end

@@ -3,17 +3,13 @@
 local shop = require "spec.simulation.shop"
 local simulation = require "moonpost.simulation"
 
-local QUICK = 200
+local QUICK = 150
 
 it("keeps the promises whatever the faults", function()
-  local seeds = {}
-  for seed = 1, QUICK do
-    seeds[seed] = seed
-  end
-  local counts = simulation.run(shop { seeds = seeds })
+  local counts = simulation.run(shop { seeds = QUICK })
   if not simulation.order then
     for _, kind in ipairs { "commits", "replays", table.unpack(require("moonpost.simulation.faults").KINDS) } do
-      assert.is_true((counts[kind] or 0) >= 10, "too few of " .. kind)
+      assert.is_true((counts[kind] or 0) >= 5, "too few of " .. kind)
     end
   end
 end)

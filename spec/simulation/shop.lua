@@ -113,6 +113,10 @@ function JOBS.order(sim, id)
   end
 end
 
+function JOBS.note(sim, id)
+  sim:send("order.created", { note = true }, { id = id })
+end
+
 function JOBS.count(sim, id)
   sim:send("stock.counted", {}, { id = id, delay = sim.random:chance(0.3) and "80ms" or nil })
 end
@@ -126,7 +130,7 @@ function JOBS.move(sim, id)
   end)
 end
 
-local function workload(sim)
+local function workload(sim, job)
   local random = sim.random
   outside = { rows = {}, troubles = {}, told = {} }
   app.partitions = random:chance(0.1) and 2 or 1
@@ -143,7 +147,7 @@ local function workload(sim)
       local kind = random:pick { "raise", "raise", "raise", "reject", "retry", "hang" }
       outside.troubles[id] = { kind = kind, left = kind == "hang" and 1 or random:between(1, 4) }
     end
-    JOBS[random:pick { "order", "order", "count", "move" }](sim, id)
+    JOBS[job or random:pick { "order", "order", "count", "move" }](sim, id)
   end
 end
 
@@ -183,9 +187,19 @@ local function uncertain()
   return "happened"
 end
 
--- Completes the options of `simulation.run`.
-return function(options)
-  options.app, options.workload, options.invariants, options.uncertain = app, workload, invariants, uncertain
-  options.spread, options.within = "200ms", "5m"
-  return options
+-- Completes the options of `simulation.run`. With `job`, the workload has only that kind of job.
+return function(given)
+  return {
+    app = app,
+    workload = function(sim)
+      workload(sim, given.job)
+    end,
+    invariants = invariants,
+    uncertain = uncertain,
+    spread = "200ms",
+    within = "5m",
+    seeds = given.seeds,
+    faults = given.faults,
+    replay = given.replay,
+  }
 end

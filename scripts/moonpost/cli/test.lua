@@ -53,11 +53,11 @@ local function progress_bar(host)
     if terminal and (done == 0 or now - drawn >= BAR_SECONDS) then
       local filled, left = BAR_WIDTH * done // total, (now - started) * (total - done) / math.max(done, 1)
       local bar = ("#"):rep(filled) .. ("-"):rep(BAR_WIDTH - filled)
-      host.log(("\r\27[K[%s] %d of %d seeds, %s left"):format(bar, done, total, output.span(left)))
+      io.stderr:write(("\r\27[K[%s] %d of %d seeds, %s left"):format(bar, done, total, output.span(left)))
       drawn = now
     end
     if terminal and done == total then
-      host.log "\r\27[K"
+      io.stderr:write "\r\27[K"
     end
     if counts then
       local parts = {}

@@ -199,9 +199,7 @@ function Run:start()
     app = plan.app,
     roles = Worker.ROLES,
     connected = function(member)
-      function member.machine.host.log(line)
-        self.trace:log(member.machine.name, line)
-      end
+      self.trace:follow(member.machine)
       taps:tap_worker(member.worker)
     end,
   }, self.redis)

@@ -31,6 +31,7 @@ function Trace:add(who, format, ...)
   end
 end
 
+---@private
 ---@param who string
 ---@param line string As JSON.
 function Trace:log(who, line)
@@ -40,6 +41,26 @@ function Trace:log(who, line)
       fields[#fields + 1] = entry[name] and (" %s=%s"):format(name, entry[name])
     end
     self:add(who, "logs: %s%s", entry.message, table.concat(fields))
+  end
+end
+
+---Takes over a machine's log, and tells of its outside effects.
+---@param machine moonpost.testing.Machine
+function Trace:follow(machine)
+  local host, who =
+    machine.host, --[[@as any]]
+    machine.name
+  local request, mail = host.http.start, host.mail.start
+  function host.log(line)
+    self:log(who, line)
+  end
+  function host.http.start(id, call)
+    self:add(who, "calls %s %s %s", call.method, call.url, text.clip(call.body or "", 100))
+    return request(id, call)
+  end
+  function host.mail.start(id, call)
+    self:add(who, "mails %s", table.concat(call.recipients, ", "))
+    return mail(id, call)
   end
 end
 

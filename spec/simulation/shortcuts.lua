@@ -1,0 +1,150 @@
+-- Shortcuts that look harmless: the promise that each breaks, and the patches that put it into the real code.
+-- `under` narrows the simulation to the faults and the work that bring it out, which keeps the search short.
+
+local LOST, FREE = "nothing is lost", "an outage costs no attempts"
+local ACK = "delivery.channel:ack(delivery.tag)"
+
+return {
+  {
+    name = "acks a delivery whose lease is another's",
+    breaks = LOST,
+    under = { faults = { "crash" } },
+    { "roles.consumer", "return math.min(BUSY_SECONDS, 0.01 * 2 ^ delivery.waits)", ACK },
+  },
+  {
+    name = "acks before its retry is confirmed",
+    breaks = LOST,
+    under = { faults = { "nack" } },
+    {
+      "roles.consumer",
+      "err = select(2, worker.publisher:send(wire.copy(delivery, queue)))",
+      "worker.publisher:begin(wire.copy(delivery, queue))",
+    },
+  },
+  {
+    name = "acks before its failure notice is confirmed",
+    breaks = LOST,
+    under = { faults = { "nack" } },
+    { "roles.consumer", "worker.producer:report(", "worker.publisher:begin(" },
+  },
+  {
+    name = "acks a delivery whose attempts are used up",
+    breaks = LOST,
+    under = { faults = { "crash" }, job = "count" },
+    { "roles.consumer", 'verdict == "stale" then', 'verdict == "stale" or verdict == "spent" then' },
+  },
+  {
+    name = "commits without a look at the done mark",
+    breaks = "one commit",
+    under = { faults = { "pause" } },
+    { "ledger.redis.commit", "won[digest] or (done and done[index])", "won[digest]" },
+  },
+  {
+    name = "replays in the round that has failed",
+    breaks = "a replay runs",
+    under = { faults = {} },
+    { "triage", "message.replay_of = record.round + 1,", "message.replay_of = record.round," },
+    { "ledger.redis.failure_replay", "tonumber(old[2]) + 1", "tonumber(old[2])" },
+  },
+  {
+    name = "stores a failure without a look at the done mark",
+    breaks = "the failed store tells the truth",
+    or_breaks = "a replay runs", -- Once the operator has replayed the false record.
+    under = { faults = { "pause", "cut" }, job = "count" },
+    { "ledger.redis.failure_store", "ledger.done(consumer, { digest })[1]", "false" },
+  },
+  {
+    name = "applies the staged writes of a duplicate",
+    breaks = "one commit",
+    under = { faults = { "pause" } },
+    { "ledger.redis.commit", "first and redis.pcall(", '(first or ARGV[at + 1] ~= "SET") and redis.pcall(' },
+  },
+  {
+    name = "publishes the staged sends of a duplicate",
+    breaks = "only what is committed is sent",
+    under = { faults = { "pause" }, job = "order" },
+    { "roles.consumer", "first and staged and staged.sends", "staged and staged.sends" },
+  },
+  {
+    name = "charges an attempt that met an outage",
+    breaks = FREE,
+    under = { faults = { "outage" }, job = "note" },
+    { "roles.consumer.attempts", 'err.code ~= "retry" and attempt.outage', "false" },
+  },
+  {
+    name = "forgets the steps that have finished",
+    breaks = "a finished step is not run again",
+    under = { faults = {}, job = "order" },
+    { "roles.consumer.steps", "attempt.history and attempt.history.steps[name]", "nil" },
+  },
+  {
+    name = "runs a once step whose worker died in it",
+    breaks = "a once step is not repeated",
+    under = { faults = { "crash" }, job = "order" },
+    { "roles.consumer.attempts", "history and history.uncertain", "false" },
+  },
+  {
+    name = "deletes an outbox record whose connection was cut",
+    breaks = LOST,
+    under = { faults = { "cut", "outage" } },
+    {
+      "roles.producer",
+      "self.outbox.in_flight[envelope.token] = nil\n  elseif",
+      "self.outbox:forget(envelope) elseif",
+    },
+  },
+  {
+    name = "takes a refused publish for a confirmed one",
+    breaks = LOST,
+    under = { faults = { "nack" } },
+    { "roles.producer", 'elseif outcome == "refused" then', "elseif false then" },
+  },
+  {
+    name = "charges a publish whose connection was cut",
+    breaks = FREE,
+    under = { faults = { "cut", "outage" }, job = "order" },
+    {
+      "roles.producer",
+      'if outcome == "away" then',
+      'if outcome == "away" then outcome = "refused" end if false then',
+    },
+  },
+  {
+    name = "begins a transaction before its check is confirmed",
+    breaks = LOST,
+    under = { faults = { "crash", "nack" }, job = "move" },
+    {
+      "api.sending",
+      "errors.check(checks.open(worker, hollow, worker:deadline()))",
+      "worker.loop:spawn(function() checks.open(worker, hollow) end)",
+    },
+  },
+  {
+    name = "resends without scheduling the next check",
+    breaks = LOST,
+    under = { faults = { "purge" }, job = "count" },
+    { "roles.checker", "if number < #plan.after then", "if false then" },
+  },
+  {
+    name = "takes a check as answered without its receipts",
+    breaks = LOST,
+    under = { faults = { "purge" }, job = "count" },
+    { "ledger.redis.receipts_check", "ledger.receipted(ARGV[at], ARGV[at + 1])", "true" },
+  },
+  {
+    name = "acks a check before it has passed it on",
+    breaks = LOST,
+    under = { faults = { "purge", "crash" }, job = "count" },
+    {
+      "roles.station",
+      "local defect = handle(body)",
+      'if purpose == "checks" then channel:ack(tag) end local defect = handle(body)',
+    },
+  },
+  {
+    name = "resends a transaction that was rolled back",
+    breaks = "only what is committed is sent",
+    under = { faults = {}, job = "move" },
+    { "roles.resender", "fresh ~= nil or not extras.hollow", "true" },
+  },
+}

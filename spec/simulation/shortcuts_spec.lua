@@ -1,0 +1,27 @@
+-- The simulation can fail: it catches each shortcut that is put into the real code.
+
+local mutant = require "spec.simulation.mutant"
+
+-- Far more than any of them needs, so that a change to the roles, which changes what each seed means, does no harm.
+local MOST_SEEDS = 2000
+
+describe("the simulation catches a Moonpost that", function()
+  for _, shortcut in ipairs(require "spec.simulation.shortcuts") do
+    it(shortcut.name, function()
+      mutant(shortcut, function()
+        local simulation, options = require "moonpost.simulation", require "spec.simulation.shop"(shortcut.under)
+        options.seeds = MOST_SEEDS
+        local held, err = pcall(simulation.run, options)
+        assert.is_false(held)
+        assert.is_true(err.promise == shortcut.breaks or err.promise == (shortcut.or_breaks or false), tostring(err))
+        assert.is_nil(err.message:find "It went otherwise")
+      end)
+    end)
+  end
+end)
+
+it("refuses a patch whose text is gone", function()
+  assert.error_matches(function()
+    mutant({ { "triage", "no such text", "" } }, error)
+  end, "triage no longer has the text to patch")
+end)

@@ -197,7 +197,7 @@ return function(given)
     invariants = invariants,
     uncertain = uncertain,
     spread = "200ms",
-    within = "5m",
+    within = "12h", -- Each step back of Redis's clock may hold a retry for an hour.
     seeds = given.seeds,
     faults = given.faults,
     replay = given.replay,

@@ -190,16 +190,16 @@ describe("the HTTP side", function()
       assert.equal(200, (shop:call("GET", "/healthz", nil, headers)))
       assert.equal(200, (shop:call("GET", "/readyz", nil, headers)))
     end
-    shop:orders("bank-", 230, "bank")
+    shop:orders("bank-", 530, "bank")
     shop:orders("odd-", 3, "no address")
     shop:orders("unsure-", 1, "unsure")
-    shop:await_failures(234)
+    shop:await_failures(534)
     local metrics, labels = shop:get "/metrics", ('{app="%s",consumer="billing"'):format(shop.app.name)
-    holds(metrics, "moonpost_messages_total" .. labels .. ',outcome="retried"} 230\n')
-    holds(metrics, "moonpost_handler_duration_seconds_bucket" .. labels .. ',le="+Inf"} 464\n')
+    holds(metrics, "moonpost_messages_total" .. labels .. ',outcome="retried"} 530\n')
+    holds(metrics, "moonpost_handler_duration_seconds_bucket" .. labels .. ',le="+Inf"} 1064\n')
 
     local bank, odd, unsure = table.unpack(shop:get("/api/causes").causes)
-    assert.same({ 230, 3, 1 }, { bank.count, odd.count, unsure.count })
+    assert.same({ 530, 3, 1 }, { bank.count, odd.count, unsure.count })
     assert.equal(1, shop:get("/api/causes?q=ADDRESS").total)
     local ids, cursor = {}, nil
     repeat
@@ -209,10 +209,14 @@ describe("the HTTP side", function()
       end
       cursor = page.cursor
     until not cursor
-    assert.same({ 1 + 10 + 31, "bank-2" }, { #ids, ids[1] })
+    assert.same({ 1 + 10 + 100, "bank-2" }, { #ids, ids[1] })
+
+    assert.equal(1, shop:job({ action = "replay", consumer = "billing", q = "ODD-2" }).done)
+    shop:await_failures(534)
+    odd = shop:get("/api/causes?q=address").causes[1]
 
     shop:orders("late-", 1, "no address")
-    shop:await_failures(235)
+    shop:await_failures(535)
     assert.equal(3, shop:job({ action = "discard", cause = odd.cause, before = odd.last_at }).done)
     assert.equal("late-1", shop:get("/api/failures?cause=" .. odd.cause).failures[1].id)
 
@@ -226,8 +230,8 @@ describe("the HTTP side", function()
     shop.app:write("mended.lua", "return true")
     assert.equal(2, select(2, shop:call("POST", "/api/reload")).workers[1].generation)
     job = shop:job { action = "replay", cause = bank.cause }
-    assert.same({ "finished", 230, 230 }, { job.state, job.total, job.done })
-    shop:await_failures(231, "success")
+    assert.same({ "finished", 530, 530 }, { job.state, job.total, job.done })
+    shop:await_failures(531, "success")
     assert.equal("1", support.redis()("GET", shop.app.name .. ":charges"))
     assert.equal(0, shop.worker:stop())
   end)

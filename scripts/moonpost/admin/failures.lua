@@ -10,7 +10,7 @@ local triage = require "moonpost.triage"
 
 local json = native.json
 
-local REDIS_SECONDS, SEARCH_SECONDS, SEARCH_PAGE, SHOWN_BYTES = 5, 0.2, 200, 64 * 1024
+local REDIS_SECONDS, SEARCH_SECONDS, SHOWN_BYTES = 5, 0.2, 64 * 1024
 local LIST = { status = "text", cause = "text", consumer = "text", q = "text", cursor = "number", limit = "number" }
 local JOB = {
   action = "string",
@@ -65,12 +65,11 @@ function failures.list(admin, request)
   for _, record in ipairs(given.q and not given.cursor and worker.failures:find(given.q, soon(worker)) or {}) do
     records[#records + 1] = selection:matches(record) and shown(record) or nil
   end
-  local began, most = worker.loop.now(), rows
+  local began = worker.loop.now()
   repeat
-    for _, record in ipairs(selection:page(most)) do
+    for _, record in ipairs(selection:page(math.max(1, rows - #records))) do
       records[#records + 1] = record.id ~= given.q and shown(record) or nil
     end
-    most = SEARCH_PAGE
   until selection.finished or #records >= rows or worker.loop.now() - began > SEARCH_SECONDS
   local cursor = selection.query.cursor
   return reply.json { failures = records, cursor = cursor and tostring(cursor), scanned = selection.scanned }

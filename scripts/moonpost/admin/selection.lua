@@ -11,7 +11,6 @@ local REDIS_SECONDS = 5
 ---@field scanned integer
 ---@field finished boolean
 ---@field private worker moonpost.Worker
----@field private words? string
 ---@field private consumer? string
 local Selection = {}
 Selection.__index = Selection
@@ -39,34 +38,29 @@ function Selection.new(worker, given)
   end
   local cursor = given.cursor or given.before and given.before * 1e6 + 1.5
   query.cursor = cursor and (math.tointeger(cursor // 1) or errors.raise("invalid", "%s is out of range", cursor))
-  local words = given.q and given.q:lower()
+  query.words = given.q and given.q:lower()
   return setmetatable(
-    { worker = worker, query = query, words = words, consumer = given.consumer, scanned = 0, finished = false },
+    { worker = worker, query = query, consumer = given.consumer, scanned = 0, finished = false },
     Selection
   )
 end
 
+---Judges all but the searched text, which Redis looks for.
 ---@param record moonpost.FailureRecord
 ---@return boolean
 function Selection:matches(record)
-  local owner, query = record.consumer or record.route or "", self.query
-  if
-    record.status ~= query.statuses[1]
-    or (query.cause or record.cause) ~= record.cause
-    or (self.consumer or owner) ~= owner
-  then
-    return false
-  end
-  local searched = self.words and table.concat({ record.id, owner, record.routing_key or "", record.error }, "\n")
-  return not searched or searched:lower():find(self.words, 1, true) ~= nil
+  local query = self.query
+  return record.status == query.statuses[1]
+    and (not query.cause or query.cause == record.cause)
+    and (not self.consumer or self.consumer == (record.consumer or record.route))
 end
 
----@param most integer How many records to look at.
+---@param most integer
 ---@return moonpost.FailureRecord[] matching Newest first.
 function Selection:page(most)
   local worker, matching = self.worker, {}
-  local records, cursor = worker.failures:page(self.query, most, worker.loop.now() + REDIS_SECONDS)
-  self.query.cursor, self.finished, self.scanned = cursor, not cursor, self.scanned + #records
+  local records, cursor, scanned = worker.failures:page(self.query, most, worker.loop.now() + REDIS_SECONDS)
+  self.query.cursor, self.finished, self.scanned = cursor, not cursor, self.scanned + scanned
   for _, record in ipairs(records) do
     matching[#matching + 1] = self:matches(record) and record or nil
   end

@@ -7,7 +7,7 @@ local native = require "moonpost.native"
 local text = require "moonpost.text"
 local wire = require "moonpost.wire"
 
-local PAGE, MAX_CAUSE = 500, 160
+local PAGE, SEARCH_STRETCH, MAX_CAUSE = 500, 200, 160
 local BEFORE_STATUS = { http = true, smtp = true, status = true, code = true, error = true, answered = true }
 local STATUSES = { "failed", "replaying", "success" }
 local FIELDS = { "id", "consumer", "route", "routing_key", "stage", "status", "error", "uncertain", "cause" }
@@ -52,6 +52,7 @@ local NUMBERS = { "round", "first_failed_at", "failed_at", "changed_at" }
 ---@field statuses? string[]
 ---@field cause? string Only records of status `failed` have one.
 ---@field since? number Unix seconds.
+---@field words? string In lower case: text that the id, consumer, route, routing key or error holds.
 ---@field cursor? integer
 
 ---@class moonpost.Failures
@@ -204,17 +205,24 @@ end
 ---@param most? integer
 ---@param deadline? number
 ---@return moonpost.FailureRecord[] records
----@return integer? cursor For the next page, if there may be one.
+---@return integer? cursor For the next page, if there may be one. With `words`, even an empty page may have it.
+---@return integer scanned How many records it looked at.
 function Failures:page(query, most, deadline)
   most = math.min(most or PAGE, PAGE)
   local highest = query.cursor and "(" .. query.cursor or "+inf"
   local lowest = query.since and math.floor(query.since * 1000000) or "-inf"
-  local entries, keys = {}, {}
-  for partition = 0, self.ledger.partitions - 1 do
+  local ledger, entries, keys, scanned, reached = self.ledger, {}, {}, 0, 0
+  for partition = 0, ledger.partitions - 1 do
     for _, status in ipairs(query.cause and { "failed" } or query.statuses or STATUSES) do
-      local index = self.ledger:prefix(partition) .. (query.cause and "cause:" .. query.cause or "failures:" .. status)
-      local command = { "ZREVRANGEBYSCORE", index, highest, lowest, "WITHSCORES", "LIMIT", 0, most }
-      local reply = errors.check(self.ledger:send(command, deadline))
+      local index = ledger:prefix(partition) .. (query.cause and "cause:" .. query.cause or "failures:" .. status)
+      local command = query.words
+          and ledger:command("failure_search", partition, index, highest, lowest, SEARCH_STRETCH, query.words)
+        or { "ZREVRANGEBYSCORE", index, highest, lowest, "WITHSCORES", "LIMIT", 0, most }
+      local reply = errors.check(ledger:send(command, deadline))
+      scanned = scanned + (query.words and reply[2] or #reply // 2)
+      if query.words then
+        reply, reached = reply[1], math.max(reached, math.floor(tonumber(reply[3]) or 0))
+      end
       for at = 1, #reply, 2 do
         entries[#entries + 1] = { key = reply[at], score = math.floor(tonumber(reply[at + 1]) or 0) }
       end
@@ -223,11 +231,11 @@ function Failures:page(query, most, deadline)
   table.sort(entries, function(a, b)
     return a.score > b.score or (a.score == b.score and a.key < b.key)
   end)
-  local cursor = entries[most] and entries[most].score
+  local cursor = math.max(reached, entries[most] and entries[most].score or 0)
   for _, entry in ipairs(entries) do
-    keys[#keys + 1] = entry.score >= (cursor or 0) and entry.key or nil
+    keys[#keys + 1] = entry.score >= cursor and entry.key or nil
   end
-  return self:read(keys, deadline), cursor
+  return self:read(keys, deadline), cursor > 0 and cursor or nil, scanned
 end
 
 ---@class moonpost.Cause

@@ -84,7 +84,7 @@ end
 ---@param value any
 ---@return moonpost.Fault
 function blame.fault(value)
-  if getmetatable(value) == Fault then
+  if rawequal(getmetatable(value), Fault) then
     return value
   end
   local words = value == "not enough memory" and "not enough memory: the Lua memory limit (limits.memory) was reached"

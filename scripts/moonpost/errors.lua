@@ -34,7 +34,7 @@ end
 ---@return boolean
 function errors.is(value)
   local meta = type(value) == "table" and getmetatable(value)
-  return type(meta) == "table" and meta.__name == Error.__name
+  return type(meta) == "table" and rawget(meta, "__name") == Error.__name
 end
 
 ---@param code string

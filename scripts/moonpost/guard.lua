@@ -9,7 +9,8 @@ local watchdog = require("moonpost.native").watchdog
 
 local resume, yield = coroutine.resume, coroutine.yield
 local enter, leave, switch = watchdog.enter, watchdog.leave, watchdog.switch
-local WAIT, STOP, RETURNED = task.WAIT, {}, {}
+-- Not tables, since comparing one with a table that users yield would run its `__eq`.
+local WAIT, STOP, RETURNED = task.WAIT, coroutine.create(print), coroutine.create(print)
 local SPARE_THREADS = 1024
 
 watchdog.spare(blame.OUR_SOURCES)
@@ -21,6 +22,7 @@ watchdog.spare(blame.OUR_SOURCES)
 ---@field timeout? number Seconds for the whole call.
 ---@field cpu? number Seconds of CPU without a wait; no limit if absent.
 ---@field attempt? moonpost.Attempt The attempt that it belongs to.
+---@field handling? boolean It is a hook or a tick, or a task of one or of an attempt, which a reload lets finish.
 ---@field pinned? boolean It outlives its generation, as a script does.
 ---@field traceparent? string
 ---@field step_key? string The idempotency key of the step that is running.

@@ -61,7 +61,7 @@ end
 ---@return string content_type
 function outgoing.body(app, data)
   local body, content_type, reason = data, "text/plain", nil
-  if data == nil or data == outgoing.ROLLED_BACK then
+  if data == nil or rawequal(data, outgoing.ROLLED_BACK) then
     errors.raise("invalid", "there is no data to send (give a table, or a string)")
   elseif type(data) ~= "string" then
     content_type, body, reason = "application/json", encode(data, app.limits.nesting)

@@ -49,7 +49,7 @@ Loop.__index = Loop
 local task = {}
 
 ---What a task yields when it waits. Whoever resumes a coroutine inside a task passes it on.
-task.WAIT = {}
+task.WAIT = coroutine.create(print)
 local WAIT = task.WAIT
 
 ---@type moonpost.Task?

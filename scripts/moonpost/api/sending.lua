@@ -95,7 +95,7 @@ function sending.transaction(route, id, fn, options)
     errors.check(checks.open(worker, hollow, worker:deadline()))
   end
   local data, err = fn(hollow.id)
-  if data == outgoing.ROLLED_BACK then
+  if rawequal(data, outgoing.ROLLED_BACK) then
     return nil
   elseif not data then
     error(err or errors.new("invalid", "moonpost.transaction: the function returned no data"), 0)

@@ -43,7 +43,7 @@ end
 ---@type moonpost.Check
 function schema.callable(value, path)
   local meta = type(value) == "table" and getmetatable(value)
-  if type(value) ~= "function" and not (type(meta) == "table" and meta.__call) then
+  if type(value) ~= "function" and not (type(meta) == "table" and rawget(meta, "__call")) then
     local advice = value == true and " (does the module end with `return function(msg) ... end`?)" or ""
     refuse(path, "%s is not a function%s", text.quote(value), advice)
   end

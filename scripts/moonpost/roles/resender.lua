@@ -32,7 +32,7 @@ function Resender:ask(check, properties)
   local fault = blame.outcome(ok, data, err)
   if fault then
     return nil, "the `resend` hook failed: " .. fault.text
-  elseif data == nil or data == outgoing.ROLLED_BACK then
+  elseif data == nil or rawequal(data, outgoing.ROLLED_BACK) then
     return nil, "the `resend` hook returned " .. (data and "ROLLED_BACK" or "nil"), data ~= nil
   end
   local built, message = pcall(function()

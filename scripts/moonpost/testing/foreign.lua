@@ -12,7 +12,7 @@ local text = require "moonpost.text"
 ---@field queue? string In place of `exchange` and `routing_key`.
 ---@field body? string The exact bytes.
 ---@field data? any In place of `body`; it goes as JSON.
----@field id? string Its `message_id`.
+---@field id? string|integer Its `message_id`.
 ---@field headers? table<string, any>
 ---@field properties? moonpost.Properties
 
@@ -28,7 +28,11 @@ local check = schema.record {
       return body or schema.refuse(path, "%s", reason)
     end,
   },
-  id = { a_string },
+  id = {
+    function(value, path)
+      return a_string(math.type(value) == "integer" and tostring(value) or value, path)
+    end,
+  },
   headers = { a_table },
   properties = { a_table },
 }

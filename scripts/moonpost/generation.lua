@@ -178,11 +178,11 @@ function Generation:activate()
   self.held = {}
 end
 
----Stops the tasks of a retired generation; those that a handler started only once no handler is left.
+---Stops the tasks of a retired generation; those that a handler or hook started only once no handler is left.
 function Generation:sweep()
   local doomed, scopes = {}, self.scopes
   for scope in pairs(self.state == "retired" and scopes or {}) do
-    doomed[#doomed + 1] = (self.busy == 0 or not scope.attempt) and scope or nil
+    doomed[#doomed + 1] = (self.busy == 0 or not scope.handling) and scope or nil
   end
   table.sort(doomed, function(a, b)
     return scopes[a] < scopes[b]
@@ -218,7 +218,7 @@ end
 ---@param timeout? number
 ---@return moonpost.Scope
 function Generation:scope(timeout)
-  return { worker = self.worker, generation = self, timeout = timeout, cpu = self.app.limits.cpu }
+  return { worker = self.worker, generation = self, timeout = timeout, cpu = self.app.limits.cpu, handling = true }
 end
 
 return Generation

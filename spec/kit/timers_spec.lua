@@ -1,3 +1,4 @@
+local moonpost = require "moonpost"
 local shop = require "spec.kit.shop"
 
 -- 2030-03-09 00:00 UTC. New York's clocks skip from 02:00 to 03:00 on the 10th.
@@ -50,5 +51,21 @@ describe("a timer", function()
     t:advance "121m"
     assert.same({ "01 01:00", "01 02:00" }, ticks)
     assert.same({ "the timer failed: it returned false", "report" }, { t.logs[#t.logs].message, t.logs[#t.logs].timer })
+  end)
+
+  it("lets a tick finish its tasks through a reload", function()
+    local result
+    local function handler()
+      local nap = moonpost.timer.after("10s", function()
+        return "woke"
+      end)
+      result = nap:join()
+    end
+    local app = shop.app(function() end, nil, { timers = { report = { every = "1h", handler = handler } } })
+    local t = shop.launch { app = app }
+    t:advance "3602s"
+    t:reload(app)
+    t:advance "1m"
+    assert.equal("woke", result)
   end)
 end)

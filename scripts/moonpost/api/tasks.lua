@@ -77,6 +77,7 @@ function tasks.spawn(fn, ...)
     generation = generation,
     cpu = generation.app and generation.app.limits.cpu or DEFAULT_CPU,
     attempt = parent.attempt,
+    handling = parent.handling or parent.attempt ~= nil,
     pinned = parent.pinned,
     traceparent = parent.traceparent,
     step_key = parent.step_key,

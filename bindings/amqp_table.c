@@ -132,10 +132,19 @@ static amqp_decimal_t to_decimal(lua_State *L, const struct mp_path *path) {
   return decimal;
 }
 
-static float to_single(lua_State *L, const struct mp_path *path) {
+// Erlang has no such floats, so the broker would close the connection each time the message was tried.
+static double to_finite(lua_State *L, const struct mp_path *path) {
   expect(L, LUA_TNUMBER, path);
   double number = lua_tonumber(L, -1);
-  if (isfinite(number) && fabs(number) > FLT_MAX) {
+  if (!isfinite(number)) {
+    mp_refuse(L, path, "is infinite or not a number, which RabbitMQ cannot read");
+  }
+  return number;
+}
+
+static float to_single(lua_State *L, const struct mp_path *path) {
+  double number = to_finite(L, path);
+  if (fabs(number) > FLT_MAX) {
     mp_refuse(L, path, "is too large for a 32-bit float");
   }
   return (float)number;
@@ -177,8 +186,7 @@ static amqp_field_value_t to_kind(lua_State *L, struct mp_conversion *self, char
     field.value.f32 = to_single(L, path);
     break;
   case 'd':
-    expect(L, LUA_TNUMBER, path);
-    field.value.f64 = lua_tonumber(L, -1);
+    field.value.f64 = to_finite(L, path);
     break;
   case 'D':
     field.value.decimal = to_decimal(L, path);

@@ -27,6 +27,12 @@ targets.frames = {
   end,
 }
 
+-- All that decodes can be encoded again, except for floats that no broker would pass on.
+local function encoded(bytes, reason)
+  assert(bytes or reason:find "infinite or not a number", reason)
+  return bytes
+end
+
 targets.properties = {
   seeds = {
     wire.headers(wire.nested(64)),
@@ -44,7 +50,8 @@ targets.properties = {
     assert(more or exact and not exact.content_encoding and not next(exact.headers or {}), "peek hides something")
     if exact then
       assert(id == exact.message_id, "peek finds another id")
-      assert(same(exact, amqp.decode_properties(assert(amqp.encode_properties(exact)), true)), "a value changed")
+      local again = encoded(amqp.encode_properties(exact))
+      assert(not again or same(exact, amqp.decode_properties(again, true)), "a value changed")
     end
   end,
 }
@@ -53,7 +60,8 @@ targets.table = {
   seeds = { wire.nested(5), amqp.encode_table { body = "text", errors = { { at = 1.5 } }, round = 1 } },
   check = function(bytes)
     local fields = parsed(amqp.decode_table(bytes))
-    assert(not fields or same(fields, amqp.decode_table(assert(amqp.encode_table(fields)))), "a value changed")
+    local again = fields and encoded(amqp.encode_table(fields))
+    assert(not again or same(fields, amqp.decode_table(again)), "a value changed")
   end,
 }
 

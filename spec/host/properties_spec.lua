@@ -77,6 +77,9 @@ describe("AMQP properties", function()
     assert.equal("headers.h: must be an integer from 0 to 255", header(typed("B", 256)))
     assert.matches("must be a list", header(typed("A", { a = 1 })))
     assert.matches("32%-bit float", header(typed("f", 1e300)))
+    for _, value in ipairs { math.huge, 0 / 0, typed("f", -math.huge), { typed("d", 0 / 0) } } do
+      assert.matches("infinite or not a number", header(value))
+    end
     assert.matches("keys 1 to n", header { 1, nil, 3 })
     assert.matches("string keys", refusal(amqp.encode_properties { headers = { "a" } }))
     assert.matches("^priority: must be an integer", refusal(amqp.encode_properties { priority = "1" }))

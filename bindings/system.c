@@ -33,8 +33,32 @@ struct reader {
   bool ended;
 };
 
+// Seconds that the loop may take to notice an urgent signal, and whether one is waiting for it.
+#define PATIENCE 2
+static volatile sig_atomic_t unnoticed;
+
+static void give_up(int number) {
+  (void)number;
+  static const char words[] = "moonpost: the script does not wait, so the signal ends the process at once\n";
+  if (poll(&(struct pollfd){.fd = STDERR_FILENO, .events = POLLOUT}, 1, 0) > 0) {
+    (void)!write(STDERR_FILENO, words, sizeof words - 1);
+  }
+  _exit(1);
+}
+
+// It stands in for libev's handler. ev_feed_signal is made to be called from one.
+static void urge(int number) {
+  if (!unnoticed) {
+    unnoticed = 1;
+    alarm(PATIENCE);
+  }
+  ev_feed_signal(number);
+}
+
 static void signal_arrived(struct ev_loop *loop, ev_signal *watcher, int events) {
   (void)loop, (void)events;
+  alarm(0);
+  unnoticed = 0;
   mp_ready(&MP_OWNER(watcher, struct signal, watcher)->source);
 }
 
@@ -43,10 +67,15 @@ static int system_signal(lua_State *L) {
   static const int numbers[] = {SIGTERM, SIGINT, SIGHUP};
   lua_Integer id = luaL_checkinteger(L, 1);
   int number = numbers[luaL_checkoption(L, 2, NULL, names)];
+  bool urgent = lua_toboolean(L, 3);
   struct signal *self = mp_object(L, SIGNAL, sizeof *self, 0);
   self->source.id = id;
   ev_signal_init(&self->watcher, signal_arrived, number);
   ev_signal_start(mp_loop(), &self->watcher);
+  if (urgent) {
+    sigaction(SIGALRM, &(struct sigaction){.sa_handler = give_up}, NULL);
+    sigaction(number, &(struct sigaction){.sa_handler = urge, .sa_flags = SA_RESTART}, NULL);
+  }
   return 1;
 }
 

@@ -104,20 +104,22 @@ end
 ---@param loop moonpost.Loop
 ---@param names ("TERM"|"INT"|"HUP")[]
 ---@param callback fun(name: string) Must not wait.
-function common.on_signal(loop, names, callback)
+---@param urgent? boolean They end the process if the loop is held up.
+function common.on_signal(loop, names, callback, urgent)
   for _, name in ipairs(names) do
     local watch = {} -- The callback holds this, which keeps the watcher from being collected.
     local id = loop:watch(function()
       callback(watch.name)
     end)
-    watch.name, watch.watcher = name, loop.host.system.signal(id, name)
+    watch.name, watch.watcher = name, loop.host.system.signal(id, name, urgent)
   end
 end
 
 ---Calls back on the first SIGTERM or SIGINT. A second one ends the process at once, which loses nothing either.
 ---@param worker moonpost.Worker
 ---@param callback fun() Must not wait.
-function common.on_stop(worker, callback)
+---@param urgent? boolean For code with no CPU limit, which may never let the loop see the signal.
+function common.on_stop(worker, callback, urgent)
   local asked = false
   common.on_signal(worker.loop, { "TERM", "INT" }, function(name)
     if asked and name == "INT" then
@@ -127,7 +129,7 @@ function common.on_stop(worker, callback)
       worker.log:info("stopping", { signal = "SIG" .. name })
       callback()
     end
-  end)
+  end, urgent)
 end
 
 ---@param app moonpost.AppSpec

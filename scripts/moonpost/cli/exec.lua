@@ -43,7 +43,7 @@ function exec.run(loop, args)
   local scope = { worker = worker, generation = generation, pinned = true }
   common.on_stop(worker, function()
     guard.stop(scope, errors.new("cancelled", "the script was stopped by a signal"))
-  end)
+  end, true)
   worker:start()
   if scope.stopped then
     error(scope.stopped, 0)

@@ -90,7 +90,7 @@
 ---@field scripts string The folder that holds `moonpost/`.
 ---@field libraries string The folder that holds `moonpost/native.so`.
 ---@field uid integer
----@field signal fun(id: integer, name: "TERM"|"INT"|"HUP"): moonpost.Closable The id is ready on each arrival.
+---@field signal fun(id: integer, name: "TERM"|"INT"|"HUP", urgent?: boolean): moonpost.Closable The id is ready on each arrival. An urgent one ends the process if the loop does not turn within 2 s.
 ---@field stdin fun(id: integer): moonpost.Reader Works on a file, a pipe or a terminal.
 ---@field isatty fun(descriptor: integer): boolean
 ---@field usage fun(): moonpost.Usage

@@ -112,4 +112,27 @@ describe("the command line", function()
     assert.is_false(host.process.alive(broker))
     assert.matches("not set", app:run("status").stderr)
   end)
+
+  it("takes --app and --json before the command, and refuses a date that does not exist", function()
+    local shop = Shop.new()
+    assert.is_true(shop:json("--app", "app.lua", "--json", "validate").valid)
+    assert.same({}, shop:json("--json", "--app=app.lua", "failed", "list", "--since", "2024-02-29"))
+    assert.equal(2, shop:run("failed", "list", "--since", "2025-02-29").status)
+    assert.equal(2, shop:run("--app").status)
+  end)
+
+  it("ends a watch whose reader has left, and fails if its output cannot be written", function()
+    local _, options = Shop.new():command { env = { PROGRAM = host.system.executable } }
+    assert.equal(0, support.start({ "sh", "-c", '"$PROGRAM" status --watch | head -1' }, options):wait())
+    local full = support.start({ "sh", "-c", '"$PROGRAM" validate >/dev/full' }, options)
+    assert.equal(1, full:wait())
+    assert.matches("standard output cannot be written", full:log())
+  end)
+
+  it("ends a script that never waits when it is told to stop", function()
+    local shop = Shop.new()
+    local script = shop:spawn("exec", shop:script 'print "spinning" while true do end')
+    script:await "spinning"
+    assert.equal(1, script:stop())
+  end)
 end)

@@ -41,15 +41,17 @@ local function since_of(written, now)
   local seconds = duration.parse(written)
   local year, month, day, rest = written:match "^(%d%d%d%d)%-(%d%d)%-(%d%d)(.*)$"
   local hour, minute, second = (rest == "" and "T00:00" or rest or ""):match "^[T ](%d%d):(%d%d):?(%d?%d?)$"
-  if not (seconds or hour) then
+  local date = { year = year, month = month, day = day, hour = hour, min = minute, sec = tonumber(second) or 0 }
+  local time = hour and os.time(date)
+  -- os.time carries a day that the month lacks into the next.
+  if not (seconds or (time and date.day == tonumber(day) and date.month == tonumber(month))) then
     errors.raise(
       "usage",
       '--since takes a duration or a local time, not %s (try 2h or "2030-01-31 08:00")',
       text.quote(written)
     )
   end
-  return seconds and now - seconds
-    or os.time { year = year, month = month, day = day, hour = hour, min = minute, sec = tonumber(second) or 0 }
+  return seconds and now - seconds or time
 end
 
 ---The records that the arguments select, a page at a time.

@@ -2,6 +2,7 @@
 
 local argparse = require "argparse"
 local errors = require "moonpost.errors"
+local output = require "moonpost.cli.output"
 local task = require "moonpost.task"
 local text = require "moonpost.text"
 
@@ -71,11 +72,23 @@ function cli.find(name)
   return command, parser
 end
 
+---`--app` and `--json` may come before the command.
+---@param words string[]
+---@return string? name
+---@return string[] rest
+local function split(words)
+  local index, rest = 1, table.move(words, 1, #words, 1, {})
+  while words[index] and (words[index] == "--json" or words[index]:match "^[^=]*" == "--app") do
+    index = index + (words[index] == "--app" and 2 or 1)
+  end
+  return words[index] and table.remove(rest, index), rest
+end
+
 ---@param loop moonpost.Loop
 ---@param words string[]
 ---@return integer? status
 local function dispatch(loop, words)
-  local name, rest = words[1], table.move(words, 2, #words, 1, {})
+  local name, rest = split(words)
   if name == "help" and rest[1] then
     name, rest = rest[1], { "--help" }
   end
@@ -85,7 +98,7 @@ local function dispatch(loop, words)
   elseif name == "--help" or name == "-h" or name == "help" then
     io.stdout:write(overview())
     return 0
-  elseif name == "--version" then
+  elseif name == "--version" or name == "-V" or name == "version" then
     io.stdout:write("moonpost ", loop.host.system.version, "\n")
     return 0
   end
@@ -108,9 +121,13 @@ cli.COMMANDS = COMMANDS
 function cli.main(host, words)
   local loop = task.loop(host)
   return loop:run(function()
-    local ok, result = xpcall(dispatch, function(err)
+    local ok, result = xpcall(function()
+      local status = dispatch(loop, words)
+      output.flush()
+      return status
+    end, function(err)
       return errors.is(err) and err or errors.new("internal", debug.traceback(tostring(err), 2))
-    end, loop, words)
+    end)
     if ok then
       return result or 0
     end

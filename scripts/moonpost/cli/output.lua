@@ -1,11 +1,22 @@
 -- How commands show their results: JSON, aligned tables, and a progress line.
 
+local errors = require "moonpost.errors"
 local json = require("moonpost.native").json
 local text = require "moonpost.text"
 
-local PROGRESS_SECONDS = 0.2
+local PROGRESS_SECONDS, EPIPE = 0.2, 32
 
 local output = {}
+
+---Raises if the output cannot be written, unless its reader has merely left, as `head` does.
+---@return boolean wanted Whether anybody still reads.
+function output.flush()
+  local flushed, reason, code = io.stdout:flush()
+  if not flushed and code ~= EPIPE then
+    errors.raise("failed", "standard output cannot be written: %s", reason)
+  end
+  return flushed ~= nil
+end
 
 ---@param value any
 function output.json(value)

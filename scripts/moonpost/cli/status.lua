@@ -76,10 +76,9 @@ function status.run(loop, args)
       io.stdout:write(args.watch and (loop.host.system.isatty(1) and "\27[H\27[2J" or "\n") or "")
       show(seen, loop.host.time())
     end
-    if not args.watch then
+    if not (args.watch and output.flush()) then
       return seen.servers.rabbitmq.up and seen.servers.redis.up and 0 or 1
     end
-    io.stdout:flush()
     task.sleep(REFRESH_SECONDS)
   end
 end

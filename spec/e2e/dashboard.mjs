@@ -79,7 +79,7 @@ async function fitNarrowScreen() {
 async function discardByKeyboard() {
   await sees("<img src=x> is no <b>address</b>");
   await keys("/");
-  await page.keyboard.type("ODD-");
+  await page.keyboard.insertText("ODD-");
   await row("odd-1").waitFor();
   await keys("Escape", "j", "x", "j", "x", "d");
   await sees("Discard 2 failures?");

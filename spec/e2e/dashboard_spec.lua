@@ -25,8 +25,9 @@ describe("the dashboard", function()
 
     assert.equal(0, operator(shop, "triage"):wait(BROWSER_SECONDS))
 
+    shop:await_failures(121, "success")
     local seen = shop:get "/api/overview"
-    assert.same({ 3, 121, 1 }, { seen.failed.failed, seen.failed.success, seen.outbox.delayed })
+    assert.same({ 3, 1 }, { seen.failed.failed, seen.outbox.delayed })
     assert.equal("paused", seen.consumers[1].waiting)
     assert.equal("1", support.redis()("GET", shop.app.name .. ":charges"))
   end)

@@ -40,7 +40,10 @@ export function listenToKeys() {
   addEventListener("keydown", (event) => {
     const typing = event.target.matches("input:not([type=checkbox])");
     if (document.querySelector("dialog") || event.ctrlKey || event.metaKey || event.altKey) return;
-    if (typing && event.key === "Escape") document.getElementById("view").focus();
+    if (typing && event.key === "Escape") {
+      event.preventDefault(); // It would empty a search box.
+      document.getElementById("view").focus();
+    }
     if (typing || !Object.hasOwn(KEYS, event.key)) return;
     event.preventDefault();
     KEYS[event.key][1]();

@@ -3,11 +3,10 @@
 -- Faults are timed by traffic and not by the clock, so they land between the steps of the protocol at any time scale.
 -- Each seed uses only a few kinds, which lets a rare sequence of one kind come up.
 
-local list = require "moonpost.testing.list"
-local reload = require "moonpost.reload"
 local scripts = require "moonpost.ledger.scripts"
+local strikes = require "moonpost.simulation.strikes"
 
-local MOST_FAULTS, LONGEST_LAG, HOUR = 8, 0.05, 3600
+local MOST_FAULTS, LONGEST_LAG = 8, 0.05
 -- How much an item counts towards the next fault. Each seed draws a weight for each subject, and so has its favourites.
 local WEIGHTS, IDLE_WEIGHT = { 0.2, 0.2, 0.5, 1, 15 }, 0.02
 local FAVOURED = { crash = true, pause = true, cut = true }
@@ -19,32 +18,26 @@ local POLLS = { presence = true, sweep = true, outbox_claim = true, hooks_claim 
 ---@field items integer How many have entered a link.
 ---@field busy_at number When the last item entered that was no part of a handshake or a poll.
 ---@field struck table<string, integer> By kind.
----@field private run moonpost.simulation.Run
----@field private random moonpost.testing.Random
----@field private kinds string[]
----@field private left integer
----@field private gap integer
----@field private countdown number
----@field private lag number The chance that an item is delayed.
----@field private fates string[] What becomes of the next publishes.
----@field private purges integer
----@field private weights table<string?, number>
----@field private asked table<moonpost.testing.Link, string> The subject of its last request, and so of the reply.
+---@field run moonpost.simulation.Run
+---@field random moonpost.testing.Random
+---@field package kinds string[]
+---@field package left integer
+---@field package gap integer
+---@field package countdown number
+---@field package lag number The chance that an item is delayed.
+---@field fates string[] What becomes of the next publishes.
+---@field purges integer
+---@field package weights table<string?, number>
+---@field package asked table<moonpost.testing.Link, string> The subject of its last request, and so of the reply.
 local Faults = {}
 Faults.__index = Faults
 
----Each may return the seconds by which the item that set it off is held up.
----@type table<string, fun(self: moonpost.simulation.Faults, member: moonpost.testing.Member, link: moonpost.testing.Link): number?>
-local STRIKES = {}
-
----@package
 ---@param format string
 ---@param ... any
 function Faults:say(format, ...)
   self.run.trace:add("FAULT", format, ...)
 end
 
----@package
 ---@param seconds number
 ---@param finish fun()
 function Faults:last(seconds, finish)
@@ -55,142 +48,17 @@ function Faults:last(seconds, finish)
   end)
 end
 
----@package
 ---@return number seconds From a small part of the app's longest lease to four times that lease.
 function Faults:span()
   return self.run.lease * 4 * self.random:fraction() ^ 2
 end
 
----@package
 ---@param member moonpost.testing.Member
 function Faults:replace(member)
   member.machine:kill()
   self:last(self.random:chance(0.5) and self:span() or 0, function()
     self.run.fleet:start(member.place)
   end)
-end
-
-function STRIKES.crash(self, member, link)
-  self:say("%s is killed", member.machine.name)
-  if self.random:chance(0.5) then
-    link:cut()
-  end
-  self:replace(member)
-end
-
-function STRIKES.restart(self, member)
-  if member.started and not member.worker.stopping then
-    self:say("%s is told to stop", member.machine.name)
-    member.machine.loop:spawn(function()
-      member.worker:stop()
-      self.run.world:after(0, function()
-        return member.machine.alive and self:replace(member)
-      end)
-    end)
-  end
-end
-
-function STRIKES.pause(self, member)
-  local machine, seconds = member.machine, self.run.lease * (1 + self.random:fraction())
-  if not machine.paused then
-    self:say("%s is paused for %.3fs", machine.name, seconds)
-    machine:pause()
-    if self.random:chance(0.7) then
-      -- As its missed heartbeats would in time. Others then get its messages while it still has them.
-      self:say("rabbitmq drops the connections of %s", machine.name)
-      for _, link in ipairs(list.copy(machine.links)) do
-        if link.protocol == "amqp" then
-          link:cut()
-        end
-      end
-    end
-    self:last(seconds, function()
-      machine:resume()
-    end)
-    return self.random:chance(0.5) and seconds or nil
-  end
-end
-
-function STRIKES.cut(self, member, link)
-  self:say("a connection of %s to %s is cut, and what was on its way is lost", member.machine.name, link.address)
-  link:cut()
-end
-
-function STRIKES.silence(self, member, link)
-  local seconds = self.random:chance(0.1) and 7 or self:span()
-  self:say("a connection of %s to %s is silent for %.3fs", member.machine.name, link.address, seconds)
-  link:silence()
-  self:last(seconds, function()
-    link:restore()
-  end)
-end
-
-function STRIKES.outage(self)
-  local run, seconds = self.run, self:span()
-  local server, name = run.redis, "redis" ---@type moonpost.testing.Server, string
-  if self.random:chance(0.5) then
-    server, name = run.broker, "rabbitmq"
-  end
-  self:say("%s is down for %.3fs", name, seconds)
-  -- Not at once, since the server may be in the middle of a command.
-  run.world:after(0, server.down, server)
-  self:last(seconds, function()
-    server:up()
-  end)
-end
-
-function STRIKES.block(self)
-  local run, seconds, broker = self.run, self:span(), self.random:chance(0.5)
-  self:say(broker and "rabbitmq blocks publishers for %.3fs" or "redis is out of memory for %.3fs", seconds)
-  run.world:after(0, function()
-    run.redis.condition = not broker and "full" or run.redis.condition
-    return broker and run.broker:block()
-  end)
-  self:last(seconds, function()
-    run.redis.condition = broker and run.redis.condition or nil
-    return broker and run.broker:unblock()
-  end)
-end
-
-for kind, fates in pairs {
-  nack = { "nack", "nack-kept" },
-  ["return"] = { "return" },
-  duplicate = { "duplicate" },
-} do
-  STRIKES[kind] = function(self)
-    local fate = self.random:pick(fates)
-    for _ = 1, self.random:pick { 1, 1, 2, 4, 8 } do
-      self.fates[#self.fates + 1] = fate
-    end
-  end
-end
-
-function STRIKES.purge(self)
-  self.purges = self.purges + self.random:between(1, 2)
-end
-
-function STRIKES.clock(self, member)
-  local seconds = self.random:pick { -HOUR, HOUR }
-  if self.random:chance(0.5) then
-    self:say("the clock of %s steps by %+ds", member.machine.name, seconds)
-    return member.machine:step_clock(seconds)
-  end
-  self:say("the clock of redis steps by %+ds", seconds)
-  self.run.redis:step_clock(seconds)
-  if seconds < 0 then
-    -- Left behind, it would only hold all that is due for an hour.
-    self:last(self:span(), function()
-      self:say("the clock of redis steps by %+ds", -seconds)
-      self.run.redis:step_clock(-seconds)
-    end)
-  end
-end
-
-function STRIKES.reload(self, member)
-  if member.started then
-    self:say("%s reloads", member.machine.name)
-    member.machine.loop:spawn(reload.run, member.worker)
-  end
 end
 
 Faults.KINDS = {
@@ -238,7 +106,7 @@ local script_names = setmetatable({}, {
   end,
 })
 
----@private
+---@package
 ---@param link moonpost.testing.Link
 ---@param item table
 ---@param to_server boolean
@@ -253,7 +121,7 @@ function Faults:subject(link, item, to_server)
   return self.asked[link]
 end
 
----@private
+---@package
 ---@param link moonpost.testing.Link
 ---@return number? delay
 function Faults:strike(link)
@@ -262,7 +130,7 @@ function Faults:strike(link)
       local kind = self.random:pick(self.kinds)
       self.left, self.countdown = self.left - 1, self.random:fraction() * self.gap
       self.struck[kind] = (self.struck[kind] or 0) + 1
-      return STRIKES[kind](self, member, link)
+      return strikes[kind](self, member, link)
     end
   end
 end

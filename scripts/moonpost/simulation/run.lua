@@ -1,6 +1,7 @@
 -- One seed: starts the workers, lets the workload and the faults play out, replays failures as an operator would,
 -- waits for rest, and judges what happened.
 
+local Control = require "moonpost.ledger.control"
 local Faults = require "moonpost.simulation.faults"
 local Fleet = require "moonpost.testing.fleet"
 local History = require "moonpost.simulation.history"
@@ -169,10 +170,12 @@ function Run:unrest()
     end
   end
   local ledger = self.reader.ledger
+  local counts = Control.new(ledger):counts()
+  if counts.outbox + counts.delayed > 0 then
+    return "a record is left in the outbox"
+  end
   for partition = 0, ledger.partitions - 1 do
-    if self.redis:call("HLEN", ledger:prefix(partition) .. "outbox") > 0 then
-      return "a record is left in the outbox"
-    elseif self.redis:call("ZCARD", ledger:prefix(partition) .. "failures:owed") > 0 then
+    if select(2, self.reader.failures:claim_hooks(partition, 0, 0)) then
       return "a call of `on_failed` or `on_recovered` is still owed"
     end
   end

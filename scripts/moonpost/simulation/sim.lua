@@ -9,8 +9,11 @@ local outgoing = require "moonpost.outgoing"
 local schema = require "moonpost.app.schema"
 local text = require "moonpost.text"
 
--- What a call may raise because of a fault.
-local EXPECTED = { unavailable = true, refused = true }
+---@param err any
+---@return boolean expected Whether a fault can make a call raise it.
+local function is_expected(err)
+  return errors.is(err) and (err.code == "unavailable" or err.code == "refused")
+end
 
 ---@class moonpost.simulation.Sim
 ---@field seed integer
@@ -49,7 +52,7 @@ function Sim:run(fn)
   local run = self.owner
   run:schedule(run:any_time(), function(worker)
     local ok, fault = guard.call({ worker = worker, generation = worker.generation, pinned = true }, fn)
-    if not ok and not (errors.is(fault.value) and EXPECTED[fault.value.code]) then
+    if not ok and not is_expected(fault.value) then
       run:fail("the workload runs", fault.text)
     end
   end)
@@ -95,7 +98,7 @@ function Sim:publish(message)
   local run = self.owner
   run:schedule(run:any_time(), function()
     local ok, err = pcall(foreign.publish, run.broker, message)
-    if not ok and not (errors.is(err) and EXPECTED[err.code]) then
+    if not ok and not is_expected(err) then
       run:fail("the workload runs", tostring(err))
     end
   end)

@@ -91,9 +91,7 @@ end
 ---@return function handler
 function Taps:handler(consumer, handler)
   return function(msg)
-    local attempt, write =
-      guard.scope(), --[[@as moonpost.Attempt]]
-      msg.write
+    local attempt, write = assert(guard.scope().attempt), msg.write
     local story, who = self.history:story(consumer, msg.routing_key, msg.id), attempt.worker.host.hostname
     local call, succeeded, failure =
       self.history:call(story, msg.attempt, self.minted[attempt.delivery.token]), false, nil
@@ -102,7 +100,7 @@ function Taps:handler(consumer, handler)
     self:tap_steps(call, msg, who)
     self.trace:add(who, "%s begins attempt %d of %s", consumer, msg.attempt, story.id)
     local _ <close> = on_close(function(_, fault)
-      local cause = attempt.stopped or failure or (type(fault) == "table" and fault.value)
+      local cause = attempt.stopped or failure or (type(fault) == "table" and fault.value) ---@type any
       local code = errors.is(cause) and cause.code
       local excused = is_outage(cause) or code == "interrupted" or (code == "timeout" and call.stuck)
       story.charges = story.charges + ((succeeded or excused) and 0 or 1)
@@ -135,12 +133,9 @@ function Taps:tap_app(app)
 end
 
 ---@private
----@param worker moonpost.Worker
+---@param worker any
 function Taps:tap_sends(worker)
-  local producer, outbox, world =
-    worker.producer, --[[@as any]]
-    worker.producer.outbox, --[[@as any]]
-    self.world
+  local producer, outbox, world = worker.producer, worker.producer.outbox, self.world
   local send, cancel = producer.send, outbox.cancel
   function producer.send(_, envelope, confirm)
     local noted, call, since =

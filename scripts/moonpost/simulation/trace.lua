@@ -47,9 +47,8 @@ end
 ---Takes over a machine's log, and tells of its outside effects.
 ---@param machine moonpost.testing.Machine
 function Trace:follow(machine)
-  local host, who =
-    machine.host, --[[@as any]]
-    machine.name
+  local host = machine.host ---@type any
+  local who = machine.name
   local request, mail = host.http.start, host.mail.start
   function host.log(line)
     self:log(who, line)
@@ -90,7 +89,7 @@ function Trace:amqp(link, item)
   if kind == "deliver" then
     local held = self.held[link][channel] or {}
     self.held[link][channel], held[item[3]] =
-      held, self:describe { routing_key = item[6], properties = item[7], body = item[8] }
+      held, self:describe { exchange = item[5], routing_key = item[6], properties = item[7], body = item[8] }
     self:add("rabbitmq", "%s %s to %s", item[4] and "redelivers" or "delivers", held[item[3]], who)
   elseif kind == "basic.publish" then
     self:add(who, "publishes %s to %s", self:describe(item[3]), item[3].routing_key)

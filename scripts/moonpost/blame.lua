@@ -39,16 +39,20 @@ end
 ---@param value any
 ---@return moonpost.Fault
 function blame.at(thread, value)
-  local trace = {}
+  local trace, shown = {}, value
   for level = 0, MAX_DEPTH do
     local frame = debug.getinfo(thread, level, "Sl")
     if not frame or #trace == MAX_FRAMES then
       break
     elseif frame.currentline > 0 and not text.starts(frame.source, blame.OUR_SOURCES) then
       trace[#trace + 1] = (frame.source:match "^@(.*)" or frame.short_src) .. ":" .. frame.currentline
+    elseif type(shown) == "string" and not trace[1] then
+      -- A wrong argument can make Lua itself raise in our code, which is no place to send the user to.
+      local place = ("%s:%d: "):format(frame.short_src, frame.currentline)
+      shown = text.starts(shown, place) and shown:sub(#place + 1) or shown
     end
   end
-  local words = blame.describe(value)
+  local words = blame.describe(trace[1] and shown or value)
   if trace[1] and (errors.is(value) or not words:find "^[^\n]-:%d+: ") then
     words = text.clip(trace[1], MAX_TEXT) .. ": " .. words
   end

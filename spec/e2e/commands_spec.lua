@@ -135,4 +135,16 @@ describe("the command line", function()
     script:await "spinning"
     assert.equal(1, script:stop())
   end)
+
+  it("points out a misspelt consumer in a filter", function()
+    assert.matches('did you mean "work"', Shop.new():ok("failed", "list", "--consumer", "wrok").stderr)
+  end)
+
+  it("runs the specs of an app in another folder, and reports as JSON", function()
+    local shop = Shop.new()
+    shop:ok("new", "inner")
+    local report = shop:json("test", "--app", "inner/app.lua", "--json")
+    assert.is_true(#report.successes > 0)
+    assert.same({}, report.failures)
+  end)
 end)

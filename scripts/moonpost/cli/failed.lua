@@ -202,6 +202,12 @@ function failed.run(loop, args)
   end
   args.limit = tonumber(args.limit)
   local worker <close> = common.open_to_operate(loop, args)
+  local name, app = args.consumer, worker.app
+  if name and not (app.consumers[name] or app.routes[name]) then
+    -- No refusal, since records outlive a consumer that was removed.
+    local advice = text.suggest(name, app.consumers)
+    loop.host.log(("moonpost: note: the app has no consumer or route %s (%s)\n"):format(text.quote(name), advice))
+  end
   return (({ list = list, show = show })[args.action] or change)(worker, args)
 end
 

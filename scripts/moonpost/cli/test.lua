@@ -12,7 +12,7 @@ Flags for the specs that call simulation.run:
   --first-seed S    With --simulate, begin at seed S and not at 1
   --replay S        Run seed S alone, and print its whole trace
 
-All other flags are busted's.
+--app FILE runs the specs in that file's folder, and --json reports as JSON. All other flags are busted's.
 ]]
 
 ---@param words string[]
@@ -29,8 +29,12 @@ local function split(words)
       if flags[name] < LEAST[name] then
         errors.raise("usage", "%s takes a whole number from %d up, not %s", name, LEAST[name], text.quote(value))
       end
+    elseif name == "--app" then
+      index, value = value and index or index + 1, value or words[index + 1]
+      value = value or errors.raise("usage", "--app takes the path of app.lua")
+      rest[#rest + 1] = "--directory=" .. (value:find "%.lua$" and (value:match "^(.*/)" or ".") or value)
     else
-      rest[#rest + 1] = words[index]
+      rest[#rest + 1] = words[index] == "--json" and "--output=json" or words[index]
     end
     index = index + 1
   end

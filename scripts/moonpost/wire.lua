@@ -164,6 +164,7 @@ function wire.open_record(bytes)
     and type(extras.failure or "") == "string"
     and math.type(extras.round or 0) == "integer"
     and (not extras.check or wire.has_check(extras))
+    and amqp.encode_table(extras)
   if not ok or format ~= FORMAT or (encoded ~= "" and not sound) then
     return nil, "the outbox record is corrupt"
   elseif not amqp.decode_properties(properties, true, 255) then

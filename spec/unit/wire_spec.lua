@@ -47,4 +47,19 @@ describe("the copy of a delivery", function()
     assert.equal(full, round_trip(full).properties)
     assert.matches("the properties cannot be read", round_trip("\xFF\xFF").defect)
   end)
+
+  it("takes a record or a check for damaged if it could not be written again", function()
+    local function damaged(bytes)
+      local from, to = bytes:find(string.pack(">d", 1.5), 1, true)
+      return bytes:sub(1, from - 1) .. string.pack(">d", math.huge) .. bytes:sub(to + 1)
+    end
+    local extras = { check = { after = { 60 }, expect = { "crm.all" } }, other = 1.5 }
+    local fields = { route = "r", id = "i", exchange = "", routing_key = "k", number = 1, extras = extras }
+    local parcel, read = wire.parcel(fields), require("moonpost.roles.producer.checks").read
+    fields.properties, fields.body = wire.OWN_PROPERTIES, ""
+    assert.truthy(wire.open_record(wire.record(fields)))
+    assert.is_nil((wire.open_record(damaged(wire.record(fields)))))
+    assert.truthy(read(parcel))
+    assert.is_nil((read(damaged(parcel))))
+  end)
 end)

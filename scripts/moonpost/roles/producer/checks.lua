@@ -1,6 +1,7 @@
 -- Check delivery on the sender's side: a check goes to a wait queue, and the message to its exchange.
 
 local Topology = require "moonpost.topology"
+local amqp = require("moonpost.native").amqp
 local errors = require "moonpost.errors"
 local wire = require "moonpost.wire"
 
@@ -43,6 +44,8 @@ function checks.read(parcel)
   end
   if check and not (math.type(check.number) == "integer" and check.number >= 0 and wire.has_check(check.extras)) then
     return nil, "it is no check"
+  elseif check and not amqp.encode_table(check) then
+    return nil, "it is no check that could be passed on"
   end
   return check, properties, body
 end

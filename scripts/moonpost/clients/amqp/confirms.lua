@@ -15,6 +15,8 @@ local digest = require("moonpost.native").digest
 
 ---@class moonpost.Confirms
 ---@field channel moonpost.Channel
+---@field nacked? boolean
+---@field package retired? boolean
 ---@field package report fun(message: moonpost.Publish, outcome: moonpost.Outcome, reason: string?)
 ---@field package pending table<integer, moonpost.Publish>
 ---@field package lowest integer
@@ -47,6 +49,7 @@ function Confirms:confirm(tag, multiple, accepted)
       elseif accepted then
         report(message, "confirmed")
       else
+        self.nacked = true
         report(message, "refused", "the broker nacked it (is a queue full, or without a leader?)")
       end
     end
@@ -61,6 +64,17 @@ function Confirms:confirm(tag, multiple, accepted)
       returns[key] = returned.highest >= lowest and returned or nil
     end
     self.returns = next(returns) and returns or nil
+  end
+  if self.retired then
+    self:retire()
+  end
+end
+
+---Closes the channel as soon as nothing on it is unconfirmed.
+function Confirms:retire()
+  self.retired = true
+  if self.lowest > self.highest then
+    self.channel:close()
   end
 end
 

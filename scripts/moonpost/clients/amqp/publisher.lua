@@ -7,6 +7,7 @@ local task = require "moonpost.task"
 
 -- Enough to keep a broker busy; more only makes its queues, and our memory, grow.
 local MAX_UNCONFIRMED, STALL_SECONDS = 1000, 1
+local RENEW_SECONDS = 0.5
 
 ---@class moonpost.Publisher
 ---@field link moonpost.Link
@@ -22,6 +23,7 @@ local MAX_UNCONFIRMED, STALL_SECONDS = 1000, 1
 ---@field package amqp moonpost.Amqp
 ---@field package topology moonpost.Topology
 ---@field package confirms? moonpost.Confirms
+---@field package opened_at? number
 ---@field package suspects moonpost.Publish[]
 ---@field package probing? boolean
 ---@field package started? boolean
@@ -112,25 +114,37 @@ function Publisher:probe()
   end
 end
 
+---Makes a new channel the one that publishes.
+---@package
+---@param connection moonpost.AmqpConnection
+---@return boolean opened
+function Publisher:open_channel(connection)
+  local channel = connection:channel()
+  if not channel then
+    return false
+  end
+  local confirms = Confirms.new(channel, function(message, outcome, reason)
+    self:settle(message, outcome, reason)
+  end)
+  local report_pending = channel.on_close --[[@as function]]
+  function channel.on_close(reason)
+    self.confirms = self.confirms ~= confirms and self.confirms or nil
+    report_pending(reason)
+    self.link.changed:notify_all()
+  end
+  self.confirms, self.opened_at = confirms, self.loop.now()
+  return true
+end
+
 ---@package
 function Publisher:maintain()
-  local function report(message, outcome, reason)
-    self:settle(message, outcome, reason)
-  end
   local failures = 0
   while self.amqp:connected() do
     -- The topology comes first: a publish to an exchange that a restart has lost would cost an attempt.
     local _, err = self.topology:declare()
     local connection = self.amqp.connection
-    local channel = connection and not (err and err.code == "unavailable") and connection:channel()
-    if channel then
-      failures, self.confirms = 0, Confirms.new(channel, report)
-      local report_pending = channel.on_close --[[@as function]]
-      function channel.on_close(reason)
-        self.confirms = nil
-        report_pending(reason)
-        self.link.changed:notify_all()
-      end
+    if connection and not (err and err.code == "unavailable") and self:open_channel(connection) then
+      failures = 0
       while self.confirms do
         self.changed:notify_all()
         self.room:notify_all()
@@ -189,6 +203,13 @@ end
 ---@param message moonpost.Publish
 function Publisher:publish(message)
   local confirms = self.confirms
+  -- On RabbitMQ 3.10, a channel that first meets a quorum queue while its leader is dead can nack for ever after.
+  if confirms and confirms.nacked and self.loop.now() - self.opened_at >= RENEW_SECONDS then
+    if self:open_channel(confirms.channel.connection) then
+      confirms:retire()
+      confirms = self.confirms
+    end
+  end
   if confirms then
     self.count, self.bytes = self.count + 1, self.bytes + #message.body
     confirms:publish(message)

@@ -7,7 +7,7 @@ local APP = [[
     order = {
       exchange = EXCHANGE,
       delivery = "check",
-      check_after = { "3s", "200ms" },
+      check_after = { "3s", "2s" },
       resend = function(id)
         moonpost.redis.call("HINCRBY", "$APP:asked:hook", id, 1)
         return moonpost.sql.one("SELECT id FROM orders WHERE id = ?", id) or moonpost.ROLLED_BACK
@@ -60,7 +60,7 @@ describe("moonpost.transaction", function()
     support.eventually(function()
       assert.equal(0, worker:stop())
       local left = 0
-      for _, queue in ipairs { "checks.wait.200ms", "checks", "resend", "failed", "stock" } do
+      for _, queue in ipairs { "checks.wait.2s", "checks", "resend", "failed", "stock" } do
         left = left + shop:depth(queue)
       end
       worker = left > 0 and shop.app:start() or worker

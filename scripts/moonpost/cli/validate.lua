@@ -17,8 +17,8 @@ return {
       end
       error(worker, 0)
     end
-    ---@type table, string[]
-    local report, parts = { valid = true, app = worker.app.name }, {}
+    local report, parts = {}, {}
+    report.valid, report.app = true, worker.app.name
     for _, kind in ipairs { "route", "consumer", "timer", "table" } do
       local names = json.array(text.keys(worker.app[kind .. "s"]))
       report[kind .. "s"], parts[#parts + 1] = names, (names[1] or #parts < 2) and output.count(#names, kind) or nil

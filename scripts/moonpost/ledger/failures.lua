@@ -146,8 +146,8 @@ function Failures:read(keys, deadline)
   for _, key in ipairs(keys) do
     local values = found[key]
     if values then
-      ---@type table
-      local record = { ref = Failures.ref(key:sub(1, -16), key:sub(-14)) }
+      local record = {} ---@type table<string, any>
+      record.ref = Failures.ref(key:sub(1, -16), key:sub(-14))
       for index, name in ipairs(FIELDS) do
         record[name] = values[index] ~= "" and values[index] or nil
       end

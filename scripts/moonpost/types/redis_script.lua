@@ -7,8 +7,12 @@ KEYS = {}
 ---@type string[]
 ARGV = {}
 
----@type { call: (fun(command: string, ...: any): any), pcall: (fun(command: string, ...: any): any) }
-redis = nil
+---@class moonpost.RedisLibrary
+---@field call fun(command: string, ...: any): any
+---@field pcall fun(command: string, ...: any): any
+---@field error_reply fun(message: string): table
+---@field acl_check_cmd fun(command: string, ...: string): boolean From Redis 7 on.
+redis = {}
 
 ---@type fun(list: table, first?: integer, last?: integer): ...any
 unpack = nil

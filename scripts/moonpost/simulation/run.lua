@@ -170,7 +170,7 @@ function Run:unrest()
     end
   end
   local ledger = self.reader.ledger
-  local counts = Control.new(ledger):counts()
+  local counts = Control.new(ledger):counts(math.huge)
   if counts.outbox + counts.delayed > 0 then
     return "a record is left in the outbox"
   end

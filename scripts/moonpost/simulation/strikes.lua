@@ -23,7 +23,9 @@ function strikes.restart(faults, member)
     member.machine.loop:spawn(function()
       member.worker:stop()
       faults.run.world:after(0, function()
-        return member.machine.alive and faults:replace(member)
+        if member.machine.alive then
+          faults:replace(member)
+        end
       end)
     end)
   end
@@ -82,12 +84,18 @@ function strikes.block(faults)
   local run, seconds, broker = faults.run, faults:span(), faults.random:chance(0.5)
   faults:say(broker and "rabbitmq blocks publishers for %.3fs" or "redis is out of memory for %.3fs", seconds)
   run.world:after(0, function()
-    run.redis.condition = not broker and "full" or run.redis.condition
-    return broker and run.broker:block()
+    if broker then
+      run.broker:block()
+    else
+      run.redis.condition = "full"
+    end
   end)
   faults:last(seconds, function()
-    run.redis.condition = broker and run.redis.condition or nil
-    return broker and run.broker:unblock()
+    if broker then
+      run.broker:unblock()
+    else
+      run.redis.condition = nil
+    end
   end)
 end
 

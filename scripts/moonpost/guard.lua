@@ -41,6 +41,9 @@ local spare = {}
 local function work(fn, argument)
   while true do
     local ok, first, second = xpcall(fn, blame.caught, argument)
+    if not first and second ~= nil then
+      second = blame.fault(second) -- It may run a `__tostring` of the user's, so it belongs under the guard.
+    end
     fn, argument = nil, nil -- luacheck: ignore 311 (a spare thread must keep nothing alive)
     fn, argument = yield(RETURNED, ok, first, second)
   end
@@ -96,7 +99,7 @@ end
 ---@param argument? any
 ---@return boolean ok False if it raised or was stopped.
 ---@return any first Its first result, or a moonpost.Fault.
----@return any second
+---@return any second A moonpost.Fault, if it returned `nil, err`.
 function guard.call(scope, fn, argument)
   local owner = task.current() --[[@as moonpost.Task]]
   local outer_scope, outer_thread = owner.scope, owner.thread
@@ -140,7 +143,7 @@ function guard.call(scope, fn, argument)
     ok, first, second = false, abandon(scope, owner, thread), nil
   elseif not ok then
     first = blame.fault(first)
-  elseif #spare < SPARE_THREADS and first == nil then
+  elseif #spare < SPARE_THREADS and second == nil and (first == nil or first == true) then
     spare[#spare + 1] = thread
   end
   scope.task, owner.scope, owner.thread = nil, outer_scope, outer_thread

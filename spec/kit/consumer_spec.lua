@@ -133,6 +133,20 @@ describe("a consumer", function()
     assert.equal("done", t:outcome("work", "fine").status)
   end)
 
+  it("stops the `__tostring` of a returned error that spins", function()
+    local function spin()
+      repeat
+        local forever = true
+      until not forever
+    end
+    local t = shop.start(function()
+      return nil, setmetatable({}, { __tostring = spin })
+    end, { retry = {} }, { limits = { cpu = "200ms" } })
+    local id = t:send("order", {})
+    t:drain()
+    assert.matches("used the CPU", t:outcome("work", id).error)
+  end)
+
   it("runs no more handlers at once than its concurrency", function()
     local running, most = 0, 0
     local t = shop.start(function(msg)

@@ -160,8 +160,10 @@ function send.run(loop, args)
   if args.json then
     output.json(result)
   elseif result.status == "queued" then
-    local why = counts.refused > 0 and "RabbitMQ refused the publish (is a queue bound?)" or "RabbitMQ is away or busy"
-    output.line("queued %s: %s, so a scanner will deliver %d from the outbox", what, why, result.queued)
+    local why = counts.refused > 0
+        and "RabbitMQ refused %d (is a queue bound?); after the route's retries comes the failed store"
+      or "RabbitMQ is away or busy, so a scanner will deliver %d from the outbox"
+    output.line("queued %s: %s", what, why:format(result.queued))
   else
     output.line(
       "%s %s%s",

@@ -9,7 +9,7 @@ local output = require "moonpost.cli.output"
 local task = require "moonpost.task"
 local text = require "moonpost.text"
 
-local AT_ONCE = 500
+local AT_ONCE, BOM_AND_CR = 500, 4
 local AS_JSON = { content_type = "application/json" }
 
 local send = {}
@@ -27,12 +27,12 @@ function send.define(parser)
   parser:option("--header", "Add a header."):count("*"):argname "NAME=VALUE"
 end
 
----Lines of standard input. Only the first `limit` + 1 bytes of one are kept, which is enough to refuse it.
+---Lines of standard input. One that passes `limit` is given at once, since it may never end, and its rest is dropped.
 ---@param loop moonpost.Loop
 ---@param limit integer
 ---@return fun(): string?
 local function lines(loop, limit)
-  local waiter, buffer, from, ended = {}, "", 1, false
+  local waiter, buffer, from, ended, dropping = {}, "", 1, false, false
   local reader = loop.host.system.stdin(loop:watch(function()
     task.wake(waiter)
   end))
@@ -40,15 +40,22 @@ local function lines(loop, limit)
     local parts, size = {}, 0
     while true do
       local stop = buffer:find("\n", from, true)
-      local part = buffer:sub(from, stop and stop - 1)
-      parts[#parts + 1], size = size <= limit and part or nil, size + #part
-      if stop or ended then
-        from = stop and stop + 1 or #buffer + 1
+      if dropping and stop then
+        from, dropping = stop + 1, false
+        stop = buffer:find("\n", from, true)
+      end
+      local part = dropping and "" or buffer:sub(from, stop and stop - 1)
+      parts[#parts + 1], size = part ~= "" and part or nil, size + #part
+      if stop or ended or size > limit then
+        from, dropping = stop and stop + 1 or #buffer + 1, not stop
         return (stop or size > 0) and table.concat(parts) or nil
       end
       local bytes = reader:read()
       if bytes == false then
         task.wait(waiter)
+      else
+        -- Input that never pauses must not keep the loop from the sends that are under way.
+        task.sleep(0)
       end
       buffer, from, ended = bytes --[[@as string?]] or "", 1, bytes == nil
     end
@@ -95,11 +102,16 @@ local function send_lines(worker, args, result)
   local loop, number = worker.loop, 0
   local crew = Crew.new(loop, AT_ONCE)
   local progress <close> = output.progress(loop, "sent")
-  for line in lines(loop, worker.app.limits.body + 4) do
-    number, line = number + 1, trimmed(line)
+  local limit = worker.app.limits.body
+  for line in lines(loop, limit + BOM_AND_CR) do
+    local too_long = #line > limit + BOM_AND_CR
+    number, line = number + 1, too_long and "" or trimmed(line)
     local this = number
+    ---@type boolean, any
     local ok, envelope = true, nil
-    if line ~= "" then
+    if too_long then
+      ok, envelope = false, ("it is longer than the limit of %d bytes (limits.body)"):format(limit)
+    elseif line ~= "" then
       ok, envelope = pcall(envelope_of, worker, args, line)
     end
     if not ok then

@@ -40,7 +40,11 @@ function Flow:survive(title, change)
   local started = now()
   change()
   local changed = now()
-  assert(self.load:settle(self.load:accepted() + 100, 60), "the work did not resume after: " .. title)
+  local load = self.load
+  if not load:settle(load:accepted() + 100, 60) then
+    local stuck, status = load.numbers[load.settled + 1], load.app:run("status").stdout
+    error(("after %q, the work stopped at message %s of %d:\n%s"):format(title, stuck, load:accepted(), status))
+  end
   print(("     %s: the servers took %.1fs, and Moonpost %.1fs more"):format(title, changed - started, now() - changed))
 end
 

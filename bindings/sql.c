@@ -70,7 +70,8 @@ void mp_sql_opened(struct mp_sql_socket *socket) {
 
 void mp_sql_answer(struct mp_sql_socket *socket, struct mp_sql_result *result) {
   if (result->over_limit) {
-    socket->fate = MP_SQL_OVER_LIMIT;
+    snprintf(socket->reason, sizeof socket->reason, "not enough memory for the result");
+    socket->fate = result->cost > result->limit ? MP_SQL_OVER_LIMIT : MP_SQL_LOST;
     close_link(socket, true);
   } else {
     socket->state = MP_SQL_ANSWERED;

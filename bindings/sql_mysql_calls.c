@@ -248,8 +248,12 @@ static bool ends_connection(unsigned int code) {
 void mp_mysql_run(MYSQL **connection, struct mp_sql_statement *statement, struct mp_sql_result *result) {
   MYSQL_STMT *prepared = statement->count > 0 ? mysql_stmt_init(*connection) : NULL;
   result->limit = statement->limit;
-  unsigned int code =
-      prepared ? run_prepared(*connection, prepared, statement, result) : run_plain(*connection, statement, result);
+  result->over_limit = statement->count > 0 && !prepared;
+  unsigned int code = 0;
+  if (!result->over_limit) {
+    code =
+        prepared ? run_prepared(*connection, prepared, statement, result) : run_plain(*connection, statement, result);
+  }
   result->in_transaction = (server_status(*connection) & SERVER_STATUS_IN_TRANS) != 0;
   if (result->over_limit || ends_connection(code)) {
     // The connection goes first, or closing the statement would read the rest of its rows.

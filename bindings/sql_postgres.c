@@ -16,7 +16,7 @@ struct link {
   PGconn *connection;
   ev_io watcher;
   struct mp_sql_result result;
-  char farewell[MP_SQL_MESSAGE_SIZE]; // What the server gave as its reason to end the session.
+  char farewell[MP_SQL_MESSAGE_SIZE]; // Why the session ends, if libpq would not say.
 };
 
 static void watch(struct link *link, int events) {
@@ -215,13 +215,17 @@ static void postgres_connect(struct mp_sql_socket *socket, const char *const *na
 }
 
 // Values have no type of their own, so the server reads each as its place in the statement demands.
-static bool start(PGconn *connection, const struct mp_sql_statement *statement) {
+static bool start(struct link *link, const struct mp_sql_statement *statement) {
+  PGconn *connection = link->connection;
   size_t room = (size_t)statement->count + 1;
   const char **texts = (const char **)calloc(room, sizeof *texts);
   Oid *types = calloc(room, sizeof *types);
   int *sizes = calloc(room, sizeof *sizes);
   int *binary = calloc(room, sizeof *binary);
   bool started = texts && types && sizes && binary;
+  if (!started) {
+    snprintf(link->farewell, sizeof link->farewell, "not enough memory");
+  }
   for (int i = 0; started && i < statement->count; i++) {
     const struct mp_sql_value *value = &statement->values[i];
     texts[i] = value->type == MP_SQL_NULL ? NULL : value->text;
@@ -243,7 +247,7 @@ static bool start(PGconn *connection, const struct mp_sql_statement *statement) 
 static void postgres_send(struct mp_sql_socket *socket, struct mp_sql_statement *statement) {
   struct link *link = socket->link;
   link->result.limit = statement->limit;
-  bool started = start(link->connection, statement);
+  bool started = start(link, statement);
   free(statement);
   if (started) {
     flush(link);

@@ -13,7 +13,7 @@ enum mp_sql_column { MP_SQL_AS_STRING, MP_SQL_AS_INTEGER, MP_SQL_AS_FLOAT, MP_SQ
 // Zero it and set `limit`. Add every column, and then the cells row by row.
 struct mp_sql_result {
   size_t limit;
-  bool over_limit; // Or out of memory.
+  bool over_limit; // Or out of memory, if `cost` is within the limit.
   bool refused;
   bool in_transaction;
   long long count;

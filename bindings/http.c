@@ -94,7 +94,10 @@ static int http_start(lua_State *L) {
   if (strcmp(method, "HEAD") == 0) {
     curl_easy_setopt(easy, CURLOPT_NOBODY, 1L);
   }
-  curl_easy_setopt(easy, CURLOPT_CUSTOMREQUEST, method);
+  // Without its copy of the method, libcurl would send a GET or a POST.
+  if (curl_easy_setopt(easy, CURLOPT_CUSTOMREQUEST, method) != CURLE_OK) {
+    mp_no_memory(L);
+  }
   curl_easy_setopt(easy, CURLOPT_HTTPHEADER, self->headers);
   curl_easy_setopt(easy, CURLOPT_ACCEPT_ENCODING, "");
   // IPv4 and IPv6 race from the start. The usual 200 ms is a timer that fires on connected transfers too, and libcurl

@@ -52,14 +52,19 @@ static void serve(struct ev_loop *loop, ev_idle *watcher, int events) {
   ev_idle_stop(loop, watcher);
 }
 
+// NULL for a handle of libcurl's own.
+static struct mp_transfer *transfer_of(CURL *easy) {
+  char *owner = NULL;
+  curl_easy_getinfo(easy, CURLINFO_PRIVATE, &owner);
+  return (void *)owner;
+}
+
 static void act(curl_socket_t socket, int events) {
   int count;
   curl_multi_socket_action(multi, socket, events, &count);
   for (CURLMsg *news; (news = curl_multi_info_read(multi, &count));) {
     CURLcode code = news->data.result;
-    char *owner = NULL;
-    curl_easy_getinfo(news->easy_handle, CURLINFO_PRIVATE, &owner);
-    struct mp_transfer *transfer = (void *)owner;
+    struct mp_transfer *transfer = transfer_of(news->easy_handle);
     mp_transfer_stop(transfer);
     transfer->ended(transfer, code);
   }
@@ -82,8 +87,14 @@ static void timer_fired(struct ev_loop *loop, ev_timer *watcher, int events) {
   act(CURL_SOCKET_TIMEOUT, 0);
 }
 
+static void starve(struct mp_chore *chore) {
+  struct mp_transfer *transfer = MP_OWNER(chore, struct mp_transfer, chore);
+  mp_transfer_stop(transfer);
+  transfer->ended(transfer, CURLE_OUT_OF_MEMORY);
+}
+
 static int watch_socket(CURL *easy, curl_socket_t socket, int wanted, void *unused, void *assigned) {
-  (void)easy, (void)unused;
+  (void)unused;
   struct connection *connection = assigned;
   if (connection) {
     ev_io_stop(mp_loop(), &connection->watcher);
@@ -95,7 +106,12 @@ static int watch_socket(CURL *easy, curl_socket_t socket, int wanted, void *unus
   }
   connection = connection ? connection : calloc(1, sizeof *connection);
   if (!connection) {
-    return -1;
+    // To report a failure to libcurl would abort every transfer, not just this one.
+    struct mp_transfer *transfer = transfer_of(easy);
+    if (transfer && transfer->running) {
+      enqueue(&transfer->chore, starve);
+    }
+    return 0;
   }
   curl_multi_assign(multi, socket, connection);
   int events = (wanted & CURL_POLL_IN ? EV_READ : 0) | (wanted & CURL_POLL_OUT ? EV_WRITE : 0);

@@ -8,11 +8,12 @@
 #include <stdio.h>
 #include <stdlib.h>
 
-static _Thread_local lua_Integer made, first_failure, last_failure;
+// Allocations on worker threads count too.
+static _Atomic lua_Integer made, first_failure, last_failure;
 
 static bool refused(void) {
-  made++;
-  if (made < first_failure || made > last_failure) {
+  lua_Integer number = ++made;
+  if (number < first_failure || number > last_failure) {
     return false;
   }
   errno = ENOMEM;

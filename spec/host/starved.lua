@@ -9,7 +9,8 @@ local same = require "spec.host.same"
 local wire = require "spec.host.wire"
 
 local amqp, json = native.amqp, native.json
-local name, folder, redis_port = ...
+local name, folder, written = ...
+local server = assert(json.decode(written))
 local long = ("x"):rep(2000)
 
 local cases = {}
@@ -59,7 +60,9 @@ local function await(get)
       return first, second
     end
     assert(host.now() < deadline, "nothing came")
-    host.ready()
+    if get ~= host.ready then
+      host.ready()
+    end
     host.wait(0.001)
   end
 end
@@ -73,12 +76,92 @@ function cases.amqp()
 end
 
 function cases.redis()
-  local socket <close> = host.redis.connect(1, { host = "localhost", port = tonumber(redis_port) })
+  local socket <close> = host.redis.connect(1, { host = "localhost", port = server.port, tls = server.tls })
   socket:send { "EVAL", "return { ARGV, { err = 'inner' } }", 0, long, 1.5 }
   local function event()
     return socket:next()
   end
   return { await(event), await(event) }
+end
+
+cases.tls = cases.redis
+
+function cases.zone()
+  local zone <close> = assert(native.zone "Europe/Berlin")
+  return { zone:offset(0), zone:offset(1720000000), { native.zone "Nowhere/Special" } }
+end
+
+function cases.http()
+  local url = assert(native.resolve_url(server.url, "/?header=Connection:close&size=2000"))
+  local request = { method = "PUT", url = url, headers = { "Note: " .. long }, body = long, limit = 2000 }
+  local exchange <close> = host.http.start(1, request)
+  await(host.ready)
+  return { assert(exchange:result()) }
+end
+
+function cases.mail()
+  local inner = { { type = "text/plain", encoding = "base64", headers = "Content-Language: en", content = long } }
+  local submission <close> = assert(host.mail.start(1, {
+    url = server.url,
+    starttls = "off",
+    sender = "shop@example.org",
+    recipients = { "ann@example.org" },
+    headers = { "Date: Thu, 1 Jan 2026 00:00:00 +0000" },
+    parts = { { type = "multipart/alternative", parts = inner } },
+  }))
+  await(host.ready)
+  assert(submission:result())
+  submission:close()
+  return { submission:progress() }
+end
+
+-- It ends in the middle of a statement, which the driver then tries to stop.
+local function query(driver, placeholder)
+  local socket <close> = driver.connect(1, server)
+  local function event()
+    return socket:next()
+  end
+  local function run(statement, ...)
+    socket:send(statement, table.pack(...), 1 << 20)
+    return { await(event) }
+  end
+  await(event)
+  local results = {
+    run(("SELECT CONCAT(%s, '') AS text, 1 AS n, NULL AS nothing"):format(placeholder), long .. long),
+    run "SELECT 1 AS n UNION ALL SELECT 2",
+    run "no such statement",
+  }
+  socket:send("SELECT 1", { n = 0 }, 100)
+  return results
+end
+
+function cases.postgres()
+  return query(host.sql.postgres, "$1::text")
+end
+
+function cases.mysql()
+  return query(host.sql.mysql, "?")
+end
+
+-- A server that is out of memory can only hang up on its client, or drop the body.
+function cases.admin()
+  local options = { address = "127.0.0.1", port = 0, connections = 4, seconds = 60, room = 4000 }
+  local listener <close>, port = assert(host.admin.listen(1, options))
+  local url, headers = "http://127.0.0.1:" .. port, { "Connection: close" }
+  local exchange <close> =
+    host.http.start(2, { method = "PUT", url = url, headers = headers, body = long, limit = 2000 })
+  while await(host.ready) == 1 do
+    for arrival in listener.next, listener do
+      assert(not arrival.dropped, "not enough memory")
+      if arrival.body then
+        listener:reply(arrival.ticket, 200, { Seen = arrival.target }, arrival.body)
+      else
+        listener:admit(arrival.ticket, 2000)
+      end
+    end
+  end
+  local status, _, body = exchange:result()
+  return { assert(status, "not enough memory"), body }
 end
 
 function cases.resolver()
@@ -122,9 +205,12 @@ for _, span in ipairs { 0, 1, math.maxinteger // 2 } do
     local made, ok, result = _G.starve(first, first + span, case)
     failures = failures + (ok and 0 or 1)
     local where = ("with allocation %d failing: "):format(first)
-    assert(ok or result:find "not enough memory", where .. tostring(result))
+    assert(
+      ok or (made >= first and (result:find "not enough memory" or result:find "Out of memory")),
+      where .. tostring(result)
+    )
     assert(not ok or same(result, expected), where .. "the result is wrong")
-    -- A look-up that was cancelled may have a file open for a moment longer, on its thread.
+    -- A job that was cancelled may have a file open for a moment longer, on its thread.
     local deadline = host.now() + 30
     while descriptors() > open do
       assert(host.now() < deadline, where .. "a descriptor was left open")

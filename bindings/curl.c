@@ -3,7 +3,14 @@
 
 #include "bindings/object.h"
 
+#include <fcntl.h>
 #include <stdbool.h>
+
+// A program from `os.execute` or `io.popen` would otherwise hold the connection open, and could use it.
+static int keep_from_children(void *unused, curl_socket_t socket, curlsocktype purpose) {
+  (void)unused, (void)purpose;
+  return fcntl(socket, F_SETFD, FD_CLOEXEC) == 0 ? CURL_SOCKOPT_OK : CURL_SOCKOPT_ERROR;
+}
 
 static void set_trust(CURL *easy, const char *ca) {
   char *folder = NULL;
@@ -29,6 +36,7 @@ void mp_curl_open(lua_State *L, int index, const char *protocols, CURL **easy) {
   curl_easy_setopt(*easy, CURLOPT_SSLCERT, mp_text_field(L, index, "cert"));
   curl_easy_setopt(*easy, CURLOPT_SSLKEY, mp_text_field(L, index, "key"));
   curl_easy_setopt(*easy, CURLOPT_NOSIGNAL, 1L);
+  curl_easy_setopt(*easy, CURLOPT_SOCKOPTFUNCTION, keep_from_children);
   curl_easy_setopt(*easy, CURLOPT_TCP_KEEPALIVE, 1L);
   // Without this, giving up during a name look-up waits for the resolver's thread. With it, that thread is left to
   // end and free its memory by itself.

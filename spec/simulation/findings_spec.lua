@@ -84,3 +84,17 @@ it("lists a failed check as failed again when the broker refuses its replay", fu
   local failures = t:failed()
   assert.same({ 1, "check", "failed" }, { #failures, failures[1].stage, failures[1].status })
 end)
+
+it("charges a return to its own message, and not to another with the same body", function()
+  start { retry = {} }
+  t.broker.fate = function(message)
+    return message.exchange == "shop" and message.properties:find "unlucky" and "return" or nil
+  end
+  t:run(function()
+    moonpost.spawn(moonpost.send, "order", {}, { id = "unlucky" })
+    moonpost.spawn(moonpost.send, "order", {}, { id = "other" }):join()
+  end)
+  t:advance "1m"
+  local failures = t:failed()
+  assert.same({ 1, "unlucky" }, { #failures, failures[1].id })
+end)

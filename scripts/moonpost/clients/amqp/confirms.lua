@@ -1,6 +1,7 @@
 -- Publishes on one channel in confirm mode, and tells for each message how it ended.
 
 local digest = require("moonpost.native").digest
+local peek = require("moonpost.native").amqp.peek
 
 ---"confirmed"; "refused" by a nack or a return; "away" with the connection; "unknown" after a channel error,
 ---which any of the unconfirmed messages may have caused.
@@ -25,12 +26,14 @@ local digest = require("moonpost.native").digest
 local Confirms = {}
 Confirms.__index = Confirms
 
+---Of the properties only the id counts, since the broker may change the headers of what it returns.
 ---@param exchange string
 ---@param routing_key string
+---@param properties string
 ---@param body string
 ---@return string
-local function likeness(exchange, routing_key, body)
-  return string.pack("s1s1", exchange, routing_key) .. digest(body)
+local function likeness(exchange, routing_key, properties, body)
+  return string.pack("s1s1s1", exchange, routing_key, peek(properties) or "") .. digest(body)
 end
 
 ---@package
@@ -43,7 +46,8 @@ function Confirms:confirm(tag, multiple, accepted)
     local message = pending[number]
     if message then
       pending[number] = nil
-      local returned = returns and returns[likeness(message.exchange, message.routing_key, message.body)]
+      local returned = returns
+        and returns[likeness(message.exchange, message.routing_key, message.properties, message.body)]
       if returned and number <= returned.highest then
         report(message, "refused", returned.reason)
       elseif accepted then
@@ -87,10 +91,10 @@ function Confirms.new(channel, report)
     self:confirm(tag, multiple, accepted)
   end
   -- A return names no tag, so it counts against each unconfirmed message like it: at worst one is sent twice.
-  function channel.on_return(reply, exchange, routing_key, _, body)
+  function channel.on_return(reply, exchange, routing_key, properties, body)
     local reason = ('no queue is bound to exchange "%s" for "%s" (%s)'):format(exchange, routing_key, reply)
     self.returns = self.returns or {}
-    self.returns[likeness(exchange, routing_key, body)] = { highest = self.highest, reason = reason }
+    self.returns[likeness(exchange, routing_key, properties, body)] = { highest = self.highest, reason = reason }
   end
   function channel.on_close(err)
     local pending = self.pending

@@ -48,7 +48,7 @@ print(Bench.machine())
 for _, name in ipairs(names) do
   local bench = Bench.new { count = args.count or scenarios[name].count, runs = args.runs, draws = args.chart }
   local size = scenarios[name].count and ("Count: %d. "):format(bench.count) or ""
-  print(("\n## %s\n\n%s. %sMedians of %d runs."):format(name, scenarios[name].summary, size, bench.runs))
+  print(("\n## %s\n\n%s. %sRuns for each median: %d."):format(name, scenarios[name].summary, size, bench.runs))
   io.stdout:flush()
   scope.open()
   scenarios[name].run(bench)

@@ -4,7 +4,7 @@ local moonpost = require "moonpost"
 
 return {
   name = "$APP",
-  routes = { job = { exchange = "$APP" } },
+  routes = { job = os.getenv "BENCH_DIRECT" and { exchange = "", routing_key = "$APP.work" } or { exchange = "$APP" } },
   consumers = {
     work = {
       exchange = "$APP",

@@ -3,7 +3,8 @@
 local support = require "spec.support"
 local workload = require "spec.bench.workload"
 
-local TUNED, DEFAULT = "Moonpost, concurrency 1000", "Moonpost, default settings"
+local TUNED, TOPIC = "Moonpost, concurrency 1000", "The same, by a topic exchange"
+local DEFAULT = "Moonpost, default settings"
 local CEILING, RECIPE, BULL = "Broker alone (ceiling.c)", "Recipe on Node (recipe.js)", "BullMQ (bull.js)"
 
 local function figures(bench, result, cost)
@@ -32,9 +33,9 @@ local function data_bytes(url)
 end
 
 local function contestants(bench)
-  local function moonpost(concurrency)
+  local function moonpost(tuning)
     return function()
-      local measured = figures(bench, workload(bench, concurrency, "flood.lua", bench.count))
+      local measured = figures(bench, workload(bench, tuning, "flood.lua", bench.count))
       measured.mark = data_bytes(bench.redis.url) / bench.count
       return measured
     end
@@ -52,7 +53,8 @@ local function contestants(bench)
   end
   return {
     { name = CEILING, run = ceiling },
-    { name = TUNED, run = moonpost(1000), ours = true },
+    { name = TUNED, run = moonpost { concurrency = 1000, direct = true }, ours = true },
+    { name = TOPIC, run = moonpost { concurrency = 1000 }, ours = true },
     { name = DEFAULT, run = moonpost(nil), ours = true },
     { name = RECIPE, run = recipe },
     { name = BULL, run = bull },

@@ -61,6 +61,20 @@ describe("check delivery", function()
     assert.equal("check", t:failed()[1].stage)
   end)
 
+  it("still has the receipts for a second copy of a check that comes as late as the last one could", function()
+    local long = app()
+    long.routes.order.check_after = { "1m", "12h" }
+    local t, check = shop.launch { app = long }, nil
+    function t.broker.fate(message)
+      check = check or (message.routing_key == "shop.checks.wait.1m" and message.body or nil)
+    end
+    t:send("order", {})
+    t:advance "12h"
+    t:publish { queue = "shop.checks", body = check }
+    t:advance "13h"
+    assert.same({ 1, {} }, { #t:sent "order", t:failed() })
+  end)
+
   it("checks a delayed send from when it is due", function()
     local t = shop.launch { app = app { expect = { "crm.contacts" } } }
     local start = t:time()

@@ -3,8 +3,9 @@
 local duration = require "moonpost.duration"
 local errors = require "moonpost.errors"
 
--- A complete set stays for a while, so that a second copy of its check causes no resend.
-local COMPLETE_MILLISECONDS = 600000
+-- Receipts outlast their app's checks: by a day, in case every checker is down when one falls due; and once they are
+-- complete by less, for a second copy of the check that a fault has made.
+local DOWNTIME_SECONDS, COMPLETE_SECONDS = 86400, 3 * 3600
 
 ---@class moonpost.Receipts
 ---@field private ledger moonpost.Ledger
@@ -14,14 +15,14 @@ local Receipts = {}
 Receipts.__index = Receipts
 
 ---@param ledger moonpost.Ledger
----@param keep fun(): number Seconds for which a receipt waits for its check.
+---@param span fun(): number Seconds from a send to its last check.
 ---@return moonpost.Receipts
-function Receipts.new(ledger, keep)
+function Receipts.new(ledger, span)
   local adds = ledger:script_batches("receipts_add", function()
-    return duration.milliseconds(keep())
+    return duration.milliseconds(span() + DOWNTIME_SECONDS)
   end)
   local checks = ledger:script_batches("receipts_check", function()
-    return COMPLETE_MILLISECONDS
+    return duration.milliseconds(span() + COMPLETE_SECONDS)
   end)
   return setmetatable({ ledger = ledger, adds = adds, checks = checks }, Receipts)
 end

@@ -9,8 +9,7 @@ local json = require("moonpost.native").json
 local task = require "moonpost.task"
 local wire = require "moonpost.wire"
 
--- Receipts outlast the last check by this much, in case every checker is down when it falls due.
-local DOWNTIME_SECONDS, SETTLE_SECONDS, RETRY_SECONDS = 86400, 0.1, 1
+local SETTLE_SECONDS, RETRY_SECONDS = 0.1, 1
 
 ---@class moonpost.Checker: moonpost.Part
 ---@field counts { verified: integer, resent: integer }
@@ -135,7 +134,7 @@ end
 ---@return moonpost.Checker
 function Checker.start(worker)
   local store = Receipts.new(worker.ledger, function()
-    return (worker.app.checked or 0) + DOWNTIME_SECONDS
+    return worker.app.checked or 0
   end)
   return setmetatable({ worker = worker, store = store, counts = { verified = 0, resent = 0 } }, Checker)
 end

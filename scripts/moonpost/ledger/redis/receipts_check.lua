@@ -1,4 +1,4 @@
--- Tells for each due check whether all its receipts are there. Those that are, are soon let go.
+-- Tells for each due check whether all its receipts are there. Those that are, are let go sooner.
 -- ARGV: milliseconds to keep complete receipts, then digest and expected consumers (one to a line) for each.
 -- Returns: 1 or 0 for each.
 local ledger = ...

@@ -10,7 +10,7 @@ local resume, yield, running_thread, isyieldable =
   coroutine.resume, coroutine.yield, coroutine.running, coroutine.isyieldable
 
 -- A turn hands back to the host after this long, so that busy tasks cannot starve heartbeats and timers.
-local TURN_SECONDS = 0.01
+local TURN_SECONDS = 0.004
 local SPARE_TASKS = 2048
 
 ---Any table can stand for one wait. Waking it after that wait has ended does nothing.

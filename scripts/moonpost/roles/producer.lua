@@ -105,7 +105,7 @@ end
 ---@param envelope moonpost.Envelope
 function Producer:hand_on(envelope)
   local due = envelope.due
-  if not due and self.publisher:usable() and self.publisher:has_room() then
+  if not due and self.publisher:usable() and self.publisher:has_room(true) then
     self:dispatch(envelope)
   elseif self.on_due then
     due = due or Outbox.GRACE_MILLISECONDS

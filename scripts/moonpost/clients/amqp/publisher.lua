@@ -172,9 +172,10 @@ function Publisher:usable()
   return self.confirms ~= nil and not self.link.trouble
 end
 
+---@param urgent? boolean For a message that cannot wait for room, while those that can keep the count at its bound.
 ---@return boolean
-function Publisher:has_room()
-  return self.count < MAX_UNCONFIRMED and self.bytes < self.max_bytes
+function Publisher:has_room(urgent)
+  return self.count < (urgent and 4 or 1) * MAX_UNCONFIRMED and self.bytes < self.max_bytes
 end
 
 ---@package

@@ -5,16 +5,13 @@ local support = require "spec.support"
 -- `tuning` is nil for the defaults, or has the consumer's `concurrency` and, to publish through the default exchange as
 -- the peers do, `direct`. The script gets `count` and the further words.
 return function(bench, tuning, script, count, ...)
-  local app = bench:app(
-    {
-      ["app.lua"] = support.read "spec/bench/app/app.lua",
-      [script] = support.read("spec/bench/app/" .. script),
-    },
-    {
-      BENCH_CONCURRENCY = tuning and tostring(tuning.concurrency) or false,
-      BENCH_DIRECT = tuning and tuning.direct and "1" or false,
-    }
-  )
+  local app = bench:app({
+    ["app.lua"] = support.read "spec/bench/app/app.lua",
+    [script] = support.read("spec/bench/app/" .. script),
+  }, {
+    BENCH_CONCURRENCY = tuning and tostring(tuning.concurrency) or false,
+    BENCH_DIRECT = tuning and tuning.direct and "1" or false,
+  })
   local result, cost =
     bench:measure(app:command("exec", "--roles", "producer,consumer,scanner,failed", script, count, ...))
 

@@ -26,6 +26,8 @@ function Rig.new()
       return self.redis.url
     end,
   }
+  -- A quorum queue that RabbitMQ 3.10 made just before a kill can come back unusable; a clean stop writes it down.
+  assert(self.rabbitmq:restart())
   for _, name in ipairs(PROCESSES) do
     self:launch(name)
   end

@@ -39,7 +39,7 @@ export function showKeys() {
 export function listenToKeys() {
   addEventListener("keydown", (event) => {
     const typing = event.target.matches("input:not([type=checkbox])");
-    if (document.querySelector("dialog") || event.ctrlKey || event.metaKey || event.altKey) return;
+    if (document.querySelector("dialog[open]") || event.ctrlKey || event.metaKey || event.altKey) return;
     if (typing && event.key === "Escape") {
       event.preventDefault(); // It would empty a search box.
       document.getElementById("view").focus();

@@ -346,7 +346,7 @@ function Intake:count(outcome, delivery, failure)
       "debug",
       outcome == "done" and "done" or "dropped as a duplicate",
       delivery,
-      { attempt = outcome == "done" and (delivery.spent or 0) + 1 or nil }
+      { attempt = delivery.token and (delivery.spent or 0) + 1 }
     )
   end
 end

@@ -74,7 +74,11 @@ for index = 1, count do
   end
 end
 
-if size > 0 then
+if size > 16 then
+  -- Redis keeps a small hash as a list, and scans it for each field. A long value makes it a table until it is empty.
+  redis.call("HSET", claims, "", string.rep(" ", 65), unpack(leases))
+  redis.call("HDEL", claims, "")
+elseif size > 0 then
   redis.call("HSET", claims, unpack(leases))
 end
 ledger.count("duplicate:" .. consumer, duplicates)

@@ -12,16 +12,21 @@ local MAX_ENTRIES, MAX_BYTES = 500, 4 * 1024 * 1024
 ---@field private loop moonpost.Loop
 ---@field private run fun(entries: any[])
 ---@field private open? any[] The batch that still takes entries.
----@field private bytes integer
+---@field private max_bytes integer
+---@field private room integer Bytes that the open batch still takes.
 ---@field private queued any[][]
 local Batch = {}
 Batch.__index = Batch
 
 ---@param loop moonpost.Loop
 ---@param run fun(entries: any[]) Runs in a task, and wakes the entries that wait.
+---@param max_bytes? integer
 ---@return moonpost.Batch
-function Batch.new(loop, run)
-  return setmetatable({ loop = loop, run = run, running = false, bytes = 0, queued = {} }, Batch)
+function Batch.new(loop, run, max_bytes)
+  return setmetatable(
+    { loop = loop, run = run, running = false, max_bytes = max_bytes or MAX_BYTES, room = 0, queued = {} },
+    Batch
+  )
 end
 
 ---@private
@@ -40,17 +45,18 @@ end
 ---@param bytes? integer Its size, where that can be large.
 function Batch:add(entry, bytes)
   local open = self.open
-  if not open or #open >= MAX_ENTRIES or self.bytes >= MAX_BYTES then
+  if not open then
     open = {}
-    self.queued[#self.queued + 1], self.open, self.bytes = open, open, 0
+    self.queued[#self.queued + 1], self.open, self.room = open, open, self.max_bytes
+    if not self.running then
+      self.loop:spawn(self.drain, self)
+      self.running = true
+    end
   end
-  open[#open + 1] = entry
-  if bytes then
-    self.bytes = self.bytes + bytes
-  end
-  if not self.running then
-    self.loop:spawn(self.drain, self)
-    self.running = true
+  local count, room = #open + 1, self.room - (bytes or 0)
+  open[count], self.room = entry, room
+  if count == MAX_ENTRIES or room <= 0 then
+    self.open = nil
   end
 end
 

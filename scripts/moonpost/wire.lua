@@ -3,7 +3,7 @@
 local native = require "moonpost.native"
 local text = require "moonpost.text"
 
-local amqp = native.amqp
+local amqp, digest, char, pack = native.amqp, native.digest, string.char, string.pack
 
 local FORMAT = 1
 local RECORD, PARCEL = ">BBI6s1s1s1s4s4", ">Bs4s4"
@@ -24,6 +24,7 @@ local SPRING_ID = "spring_returned_message_correlation"
 ---@field at? number When it was accepted, in Unix seconds.
 ---@field extras? moonpost.Extras
 ---@field token? string
+---@field bundle? moonpost.Bundle The record that it shares with others.
 ---@field partition? integer
 ---@field due? integer Milliseconds from now, or Unix milliseconds from 1e12 up. Absent: publish at once.
 ---@field deadline? number
@@ -55,6 +56,14 @@ local function transient(name)
     or name == "BCC"
 end
 
+---By content type: the properties of a message that has no others, up to the id, which comes last.
+---@type table<string, string>
+local PLAIN = {}
+for _, content_type in ipairs { "application/json", "text/plain", "application/octet-stream" } do
+  local properties = { message_id = "", content_type = content_type, delivery_mode = PERSISTENT }
+  PLAIN[content_type] = assert(amqp.encode_properties(properties)):sub(1, -2)
+end
+
 ---The properties of a new message.
 ---@param id string
 ---@param content_type string
@@ -64,6 +73,9 @@ end
 ---@return string? encoded
 ---@return string? reason
 function wire.properties(id, content_type, headers, extra, depth)
+  if not (headers or extra) and PLAIN[content_type] and #id <= 255 then
+    return PLAIN[content_type] .. char(#id) .. id
+  end
   local properties = { message_id = id, content_type = content_type, delivery_mode = PERSISTENT, headers = headers }
   if extra then
     for name, value in pairs(extra) do
@@ -102,7 +114,7 @@ end
 ---@param body? string
 ---@return string
 function wire.parcel(fields, properties, body)
-  return string.pack(PARCEL, FORMAT, assert(amqp.encode_table(fields)), properties or "") .. (body or "")
+  return pack(PARCEL, FORMAT, assert(amqp.encode_table(fields)), properties or "") .. (body or "")
 end
 
 ---@param bytes string
@@ -138,9 +150,9 @@ function wire.has_check(extras)
 end
 
 ---@param envelope moonpost.Envelope
----@return string
-function wire.record(envelope)
-  return string.pack(
+---@return string head Its record, up to the body.
+local function record_head(envelope)
+  return pack(
     RECORD,
     FORMAT,
     envelope.attempts or 0,
@@ -150,7 +162,26 @@ function wire.record(envelope)
     envelope.routing_key,
     envelope.extras and assert(amqp.encode_table(envelope.extras)) or "",
     envelope.properties
-  ) .. envelope.body
+  )
+end
+
+---@param envelope moonpost.Envelope
+---@return string
+function wire.record(envelope)
+  return record_head(envelope) .. envelope.body
+end
+
+---@param envelopes moonpost.Envelope[]
+---@return string bundle Their records, and then the size of each.
+function wire.bundle(envelopes)
+  local count, parts, sizes = #envelopes, {}, {}
+  for index = 1, count do
+    local head, body = record_head(envelopes[index]), envelopes[index].body
+    parts[2 * index - 1] = head
+    parts[2 * index], sizes[index] = body, #head + #body
+  end
+  parts[2 * count + 1] = pack(">" .. ("I4"):rep(count), table.unpack(sizes))
+  return table.concat(parts)
 end
 
 ---@param bytes string
@@ -298,7 +329,7 @@ end
 ---@param id string
 ---@return string digest A message's identity within one consumer.
 function wire.identity(routing_key, id)
-  return native.digest(string.char(#routing_key) .. routing_key .. id)
+  return digest(char(#routing_key) .. routing_key .. id)
 end
 
 ---@param identity string What a consumer's `id` function returned.

@@ -61,8 +61,6 @@ function common.load(loop, args, extra)
     errors.raise("usage", "--roles names no role (try some of: %s)", table.concat(Worker.ROLES, ","))
   end
   loop.host.system.limit_memory(512 << 20)
-  -- Against Lua's 200 this takes an eighth off the peak memory under load, for CPU time that is lost in the noise.
-  collectgarbage("incremental", 160)
   local worker = Worker.new(loop, {
     app = type(path) == "string" and loop.host.files.kind(path) == "folder" and path .. "/app.lua" or path,
     roles = roles,

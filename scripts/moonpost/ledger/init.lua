@@ -12,6 +12,7 @@ local FORMAT = "1"
 -- Scripts whose outcome a `send` or an ack rests on. They wait for replicas where the URL asks for that.
 local DURABLE = {
   outbox_put = true,
+  outbox_bundle = true,
   outbox_cancel = true,
   claim = true,
   commit = true,
@@ -167,13 +168,14 @@ end
 
 ---One batch for each partition.
 ---@param run fun(entries: any[], partition: integer)
+---@param max_bytes? integer
 ---@return table<integer, moonpost.Batch>
-function Ledger:batches(run)
+function Ledger:batches(run, max_bytes)
   return setmetatable({}, {
     __index = function(batches, partition)
       batches[partition] = Batch.new(self.loop, function(entries)
         run(entries, partition)
-      end)
+      end, max_bytes)
       return batches[partition]
     end,
   })

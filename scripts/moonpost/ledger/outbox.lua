@@ -1,12 +1,13 @@
 -- The outbox: messages that are accepted, and not yet confirmed by the broker.
 
+local Bundle = require "moonpost.ledger.bundle"
 local duration = require "moonpost.duration"
 local errors = require "moonpost.errors"
 local native = require "moonpost.native"
 local text = require "moonpost.text"
 local wire = require "moonpost.wire"
 
-local CLAIM_BYTES, LIST_BYTES = 4 * 1024 * 1024, 512 * 1024
+local PUT_BYTES, CLAIM_BYTES, LIST_BYTES = 512 * 1024, 4 * 1024 * 1024, 512 * 1024
 
 ---@class moonpost.Outbox
 ---@field limit integer
@@ -34,21 +35,68 @@ end
 
 ---@alias moonpost.Put { deadline: number, [any]: any }
 
+---Whether sends can share a record: they are due together, and none is a delayed one, which has its token already.
+---@param entries moonpost.Envelope[]
+---@return boolean
+local function alike(entries)
+  local due = entries[1].due
+  for index = 1, #entries do
+    if entries[index].token or entries[index].due ~= due then
+      return false
+    end
+  end
+  return #entries > 1
+end
+
+---@param entries moonpost.Envelope[]|moonpost.Put[]
+---@return number deadline The first of theirs.
+local function deadline_of(entries)
+  local first = math.huge
+  for index = 1, #entries do
+    local deadline = entries[index].deadline
+    first = deadline < first and deadline or first
+  end
+  return first
+end
+
+---@package
+---@param entries moonpost.Envelope[]
+---@param partition integer
+---@param limit integer
+---@return integer? accepted From the first on.
+---@return moonpost.Error?
+function Outbox:write(entries, partition, limit)
+  local ledger, deadline = self.ledger, deadline_of(entries)
+  if alike(entries) then
+    local bundle, record = Bundle.new(ledger, entries, function(entry)
+      self.forgets[partition]:add(entry)
+    end)
+    local command = ledger:command("outbox_bundle", partition, limit, bundle.token, record, entries[1].due or GRACE)
+    local accepted, err = ledger:send(command, deadline)
+    if accepted == 1 then
+      return #entries
+    end
+    bundle:break_up()
+    if err then
+      return nil, err
+    end
+  end
+  local command = ledger:command("outbox_put", partition, limit)
+  for _, entry in ipairs(entries) do
+    entry.token = entry.token or ledger.ids:token()
+    Outbox.append(command, entry)
+  end
+  return ledger:send(command, deadline)
+end
+
 ---@package
 ---@param entries moonpost.Envelope[]|moonpost.Put[]
 ---@param partition integer
----@param before_put fun(envelopes: moonpost.Envelope[])
 ---@param on_put fun(envelope: any, err: moonpost.Error?)
-function Outbox:put_batch(entries, partition, before_put, on_put)
+function Outbox:put_batch(entries, partition, on_put)
   local ledger = self.ledger
-  before_put(entries)
   while entries[1] do
-    local command, deadline = ledger:command("outbox_put", partition, -(-self.limit // ledger.partitions)), math.huge
-    for index = 1, #entries do
-      Outbox.append(command, entries[index])
-      deadline = math.min(deadline, entries[index].deadline)
-    end
-    local accepted, err = ledger:send(command, deadline)
+    local accepted, err = self:write(entries, partition, -(-self.limit // ledger.partitions))
     local patient = {}
     for index = 1, #entries do
       local entry = entries[index]
@@ -68,6 +116,26 @@ function Outbox:put_batch(entries, partition, before_put, on_put)
   end
 end
 
+---@package
+---@param entries (string|moonpost.Bundle)[]
+---@param partition integer
+function Outbox:forget_batch(entries, partition)
+  local command, tokens, in_flight = self.ledger:command("outbox_forget", partition), {}, self.in_flight
+  for index, entry in ipairs(entries) do
+    if type(entry) == "string" then
+      command[4 + index], tokens[#tokens + 1] = entry, entry
+    else
+      command[4 + index] = entry.token
+      table.move(entry.confirmed, 1, #entry.confirmed, #tokens + 1, tokens)
+    end
+  end
+  self.ledger:send(command)
+  for index = 1, #tokens do
+    in_flight[tokens[index]] = nil
+  end
+  self.forgetting = self.forgetting - #tokens
+end
+
 ---@param ledger moonpost.Ledger
 ---@param limit integer
 ---@param before_put fun(envelopes: moonpost.Envelope[]) May wait, and change the due times, before a batch is written.
@@ -76,18 +144,15 @@ end
 function Outbox.new(ledger, limit, before_put, on_put)
   local self = setmetatable({ ledger = ledger, limit = limit, in_flight = {}, forgetting = 0 }, Outbox)
   self.puts = ledger:batches(function(entries, partition)
-    self:put_batch(entries, partition, before_put, on_put)
-  end)
+    before_put(entries)
+    self:put_batch(entries, partition, on_put)
+  end, PUT_BYTES)
   self.parks = ledger:script_batches("outbox_put", function()
     return 0
   end)
   self.replaces = ledger:script_batches "outbox_replace"
-  self.forgets = ledger:batches(function(tokens, partition)
-    ledger:send(table.move(tokens, 1, #tokens, 5, ledger:command("outbox_forget", partition)))
-    for index = 1, #tokens do
-      self.in_flight[tokens[index]] = nil
-    end
-    self.forgetting = self.forgetting - #tokens
+  self.forgets = ledger:batches(function(entries, partition)
+    self:forget_batch(entries, partition)
   end)
   return self
 end
@@ -106,7 +171,13 @@ end
 ---Records a new send by its `deadline`. Does not wait.
 ---@param envelope moonpost.Envelope
 function Outbox:put(envelope)
-  self.puts[envelope.partition]:add(envelope, #envelope.body)
+  local ledger = self.ledger
+  if envelope.due then
+    self:address(envelope, true)
+  else
+    envelope.partition = ledger.partitions > 1 and ledger:partition(wire.identity(envelope.route, envelope.id)) or 0
+  end
+  self.puts[envelope.partition]:add(envelope, #envelope.body + #envelope.properties)
 end
 
 ---@param batch moonpost.Batch
@@ -133,8 +204,14 @@ end
 ---Deletes a confirmed record. Does not wait.
 ---@param envelope moonpost.Envelope
 function Outbox:forget(envelope)
+  local bundle = envelope.bundle
   self.forgetting = self.forgetting + 1
-  self.forgets[envelope.partition]:add(envelope.token)
+  if bundle then
+    envelope.bundle = nil
+    bundle:confirm(envelope.token)
+  else
+    self.forgets[envelope.partition]:add(envelope.token)
+  end
 end
 
 ---@param partition integer

@@ -13,12 +13,20 @@ local function read(name)
   return file:read "a"
 end
 
-local prelude = read "prelude"
+---@param name string
+---@param argument string
+---@return string expression That runs the file with the argument.
+local function call(name, argument)
+  return ("(function(...) %s end)(%s)"):format(read(name), argument)
+end
+
+local prelude = call("prelude", "")
 
 ---@type table<string, moonpost.Script>
 local scripts = setmetatable({}, {
   __index = function(self, name)
-    local source = ("return (function(...) %s end)((function() %s end)())"):format(read(name), prelude)
+    local with_bundles = name:find "^outbox_" or name == "counts"
+    local source = "return " .. call(name, with_bundles and call("prelude_bundles", prelude) or prelude)
     self[name] = { source = source, sha = sha1(source) }
     return self[name]
   end,

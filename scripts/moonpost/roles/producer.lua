@@ -172,8 +172,7 @@ end
 ---@return true?
 ---@return moonpost.Error?
 function Producer:send(envelope, confirm)
-  local delayed = envelope.due ~= nil
-  if envelope.extras and not delayed then
+  if envelope.extras and not envelope.due then
     local sent, err = self:transmit(envelope, self.worker:deadline())
     if sent then
       self.counts.accepted = self.counts.accepted + 1
@@ -182,7 +181,6 @@ function Producer:send(envelope, confirm)
     return sent, err
   end
   envelope.deadline, envelope.confirming = self.worker:deadline(), confirm and {} or nil
-  self.outbox:address(envelope, delayed)
   self.outbox:put(envelope)
   local accepted, err = task.wait(envelope)
   if accepted and confirm then

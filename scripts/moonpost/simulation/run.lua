@@ -25,7 +25,8 @@ local triage = require "moonpost.triage"
 local START_SECONDS, LOOK_SECONDS, STRIDE_SECONDS = 10, 0.05, 0.2
 local MOST_REPLAYS, MOST_ITEMS = 3, 1000000
 -- Loading these in every seed would only cost time. An outage makes Redis forget them.
-local COMMON_SCRIPTS = "open presence sweep hooks_claim outbox_claim outbox_put outbox_forget claim inspect fail commit"
+local COMMON_SCRIPTS = "open presence sweep hooks_claim claim inspect fail commit "
+  .. "outbox_claim outbox_put outbox_bundle outbox_forget"
 
 ---@class moonpost.simulation.Result
 ---@field violations moonpost.simulation.Violation[]

@@ -6,10 +6,10 @@ local prefix = ledger.prefix
 
 local head = ""
 for _, token in ipairs(redis.call("ZRANGE", prefix .. "outbox:due", 0, 0)) do
-  head = #token == 16 and string.sub(redis.call("HGET", prefix .. "outbox", token) or "", 1, 8) or ""
+  head = #token <= 16 and string.sub(redis.call("HGET", prefix .. "outbox", token) or "", 1, 8) or ""
 end
 return {
-  redis.call("HLEN", prefix .. "outbox"),
+  ledger.outbox_size(),
   redis.call("ZCARD", prefix .. "outbox:delayed"),
   redis.call("ZCARD", prefix .. "failures:failed"),
   redis.call("ZCARD", prefix .. "failures:replaying"),

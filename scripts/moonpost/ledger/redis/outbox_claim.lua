@@ -5,20 +5,31 @@ local ledger = ...
 local outbox, dues = ledger.prefix .. "outbox", ledger.prefix .. "outbox:due"
 
 local reply, tokens, pushes, bytes = { -1 }, {}, {}, 0
-local later = ledger.due(ARGV[3])
-for _, token in ipairs(redis.call("ZRANGEBYSCORE", dues, "-inf", ledger.whole(ledger.now), "LIMIT", 0, ARGV[1])) do
+local most, most_bytes, later = tonumber(ARGV[1]), tonumber(ARGV[2]), ledger.due(ARGV[3])
+
+---@param token string
+local function take(token)
+  if #tokens >= most or bytes >= most_bytes then
+    return
+  elseif ledger.members(token) then
+    for _, member in ipairs(ledger.split(token)) do
+      take(member)
+    end
+    return
+  end
   local record = redis.call("HGET", outbox, token)
   if record then
     tokens[#tokens + 1] = token
     pushes[2 * #tokens - 1], pushes[2 * #tokens] = later, token
     reply[2 * #tokens], reply[2 * #tokens + 1] = token, record
     bytes = bytes + #record
-    if bytes >= tonumber(ARGV[2]) then
-      break
-    end
   else
     redis.call("ZREM", dues, token)
   end
+end
+
+for _, token in ipairs(redis.call("ZRANGEBYSCORE", dues, "-inf", ledger.whole(ledger.now), "LIMIT", 0, most)) do
+  take(token)
 end
 
 if tokens[1] then

@@ -5,7 +5,8 @@ local ledger = ...
 local outbox, limit = ledger.prefix .. "outbox", tonumber(ARGV[1])
 local count = math.floor((#ARGV - 1) / 3)
 
-local room = limit > 0 and limit - redis.call("HLEN", outbox) or count
+ledger.loosen(2, 3)
+local room = limit > 0 and limit - ledger.outbox_size() or count
 if room < count then
   -- Records from a first run of this same call take no more room.
   local kept = 0

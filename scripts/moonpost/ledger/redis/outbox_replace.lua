@@ -2,6 +2,7 @@
 -- ARGV: token, record, due for each.
 local ledger = ...
 
+ledger.loosen(1, 3)
 for at = 1, #ARGV, 3 do
   if redis.call("HEXISTS", ledger.prefix .. "outbox", ARGV[at]) == 1 then
     redis.call("HSET", ledger.prefix .. "outbox", ARGV[at], ARGV[at + 1])

@@ -8,25 +8,30 @@ local prefix = ledger.prefix
 local function head_length(record)
   local length = 8
   for _, width in ipairs { 1, 1, 1, 4, 4 } do
-    local size = 0
-    for at = length + 1, length + width do
-      size = size * 256 + (string.byte(record, at) or 0)
-    end
-    length = math.min(#record, length + width + size)
+    length = math.min(#record, length + width + ledger.number(record, length + 1, width))
   end
   return length
 end
 
-local page = redis.call("HSCAN", prefix .. "outbox", ARGV[1], "COUNT", 200)
+-- A stretch has about 200 messages, however many of them share a field.
+local stretch = math.ceil(200 * (redis.call("HLEN", prefix .. "outbox") + 1) / (ledger.outbox_size() + 1))
+local page = redis.call("HSCAN", prefix .. "outbox", ARGV[1], "COUNT", stretch)
 local reply, fields = { page[1] }, page[2]
 for at = 1, #fields, 2 do
-  local token, record = fields[at], fields[at + 1]
-  local head = string.find(record, ARGV[2], 1, true) and string.sub(record, 1, head_length(record))
-  if head and string.find(head, ARGV[2], 1, true) then
-    local last = #reply
-    reply[last + 1], reply[last + 2] = token, head
-    reply[last + 3] = redis.call("ZSCORE", prefix .. "outbox:due", token) or "0"
-    reply[last + 4] = redis.call("ZSCORE", prefix .. "outbox:delayed", token) and 1 or 0
+  local token, stored = fields[at], fields[at + 1]
+  if string.find(stored, ARGV[2], 1, true) then
+    local tokens, records = { token }, { stored }
+    if ledger.members(token) then
+      tokens, records = ledger.open_bundle(token, stored)
+    end
+    for index, record in ipairs(records) do
+      local head, last = string.sub(record, 1, head_length(record)), #reply
+      if string.find(head, ARGV[2], 1, true) then
+        reply[last + 1], reply[last + 2] = tokens[index], head
+        reply[last + 3] = redis.call("ZSCORE", prefix .. "outbox:due", token) or "0"
+        reply[last + 4] = redis.call("ZSCORE", prefix .. "outbox:delayed", token) and 1 or 0
+      end
+    end
   end
 end
 return reply

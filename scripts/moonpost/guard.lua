@@ -103,7 +103,8 @@ end
 function guard.call(scope, fn, argument)
   local owner = task.current() --[[@as moonpost.Task]]
   local outer_scope, outer_thread = owner.scope, owner.thread
-  local thread = table.remove(spare) or coroutine.create(work)
+  local thread = spare[#spare] or coroutine.create(work)
+  spare[#spare] = nil
   local cpu, timer = scope.cpu or math.huge, nil
   scope.task, scope.outer, owner.scope, owner.thread = owner, outer_scope, scope, thread
 

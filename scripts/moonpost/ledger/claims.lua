@@ -27,11 +27,14 @@ local milliseconds = duration.milliseconds
 ---@field lapses integer
 ---@field retry_in number
 
+---Hears whether a commit was the first, and the error of a refused write.
+---@alias moonpost.OnCommitted fun(delivery: moonpost.Delivery, first: boolean, refusal: string?)
+
 ---@class moonpost.Claims
 ---@field spec moonpost.ConsumerSpec
 ---@field held table<string, moonpost.Delivery> By digest.
 ---@field package claimed moonpost.Lane
----@field package committed moonpost.Lane
+---@field package committed moonpost.OnCommitted
 ---@field package ledger moonpost.Ledger
 ---@field package claims table<integer, moonpost.Batch>
 ---@field package commits table<integer, moonpost.Batch>
@@ -135,19 +138,19 @@ function Claims:commit_batch(deliveries, partition)
   end
   local reply, at = self.ledger:send(command), 1
   for index = 1, count do
-    local outcome
+    local delivery, outcome = deliveries[index], nil
     if reply[at] == index then
       outcome, at = reply[at + 1], at + 2
     end
-    self:let_go(deliveries[index])
-    self.committed:push(deliveries[index], outcome ~= "duplicate", outcome ~= "duplicate" and outcome)
+    self:let_go(delivery)
+    self.committed(delivery, outcome ~= "duplicate", outcome ~= "duplicate" and outcome or nil)
   end
 end
 
 ---@param ledger moonpost.Ledger
 ---@param spec moonpost.ConsumerSpec
 ---@param claimed moonpost.Lane Gets each delivery with its verdict and number; see redis/claim.lua.
----@param committed moonpost.Lane Gets each with whether its commit was the first, and the error of a refused write.
+---@param committed moonpost.OnCommitted
 ---@return moonpost.Claims
 function Claims.new(ledger, spec, claimed, committed)
   local self =
@@ -170,17 +173,19 @@ end
 ---Does not wait. On "run" the delivery holds a lease, which is renewed until `commit` or `fail`.
 ---@param delivery moonpost.Delivery
 function Claims:claim(delivery)
-  if self.held[delivery.digest] then
+  local digest = delivery.digest
+  if self.held[digest] then
     return self.claimed:push(delivery, "busy", 0)
   end
-  self.claims[self.ledger:partition(delivery.digest)]:add(delivery)
+  self.claims[self.ledger:partition(digest)]:add(delivery)
 end
 
 ---@package
 ---@param delivery moonpost.Delivery
 function Claims:let_go(delivery)
-  if self.held[delivery.digest] == delivery then
-    self.held[delivery.digest] = nil
+  local held, digest = self.held, delivery.digest
+  if held[digest] == delivery then
+    held[digest] = nil
   end
 end
 

@@ -36,6 +36,7 @@ local ONWARD = consumer.ONWARD
 ---@field package head integer
 ---@field package tail integer
 ---@field package attempts table<moonpost.Delivery, moonpost.Attempt>
+---@field package taking boolean It is not paused, stopped or suspended.
 ---@field package paused boolean
 ---@field package suspension? moonpost.Timer
 ---@field package stopped? boolean
@@ -55,6 +56,7 @@ function Intake.new(group, worker, spec, paused)
     generation = worker.generation,
     receipts = ReceiptSender.new(worker, spec.name),
     tally = group:tally(spec.name),
+    taking = not paused,
     paused = paused,
     running = 0,
     active = 0,
@@ -72,7 +74,15 @@ function Intake.new(group, worker, spec, paused)
     end)
   end
   self.gate, self.starting = Gate.new(self), lane(Intake.enter)
-  self.claims = Claims.new(worker.ledger, spec, lane(consumer.claimed), lane(consumer.committed))
+  local ending = lane(consumer.committed)
+  self.claims = Claims.new(worker.ledger, spec, lane(consumer.claimed), function(delivery, first, refusal)
+    -- Only these have something left to wait for, and so need a task.
+    if delivery.receipt_to or delivery.replay_of or delivery.probe then
+      return ending:push(delivery, first, refusal)
+    end
+    consumer.committed(self, delivery, first, refusal)
+    self:finish(delivery)
+  end)
   local function on_deliver(channel, tag, redelivered, exchange, routing_key, properties, body)
     -- With more than eight fields the table has room for all that the consumer adds, and is never rehashed.
     self:push {
@@ -92,20 +102,17 @@ function Intake.new(group, worker, spec, paused)
 end
 
 ---@package
----@return boolean
-function Intake:taking()
-  return not (self.paused or self.stopped or self.suspension)
-end
-
----@package
 ---@param delivery moonpost.Delivery
 function Intake:push(delivery)
-  if not self:taking() then
-    return delivery.channel:nack(delivery.tag, true)
+  local spec, tail = self.spec, self.tail
+  if not self.taking then
+    delivery.channel:nack(delivery.tag, true)
+  elseif self.head > tail and self.running < spec.concurrency and not (spec.rate or spec.breaker) then
+    self:admit(delivery)
+  else
+    self.line[tail + 1], self.tail = delivery, tail + 1
+    self:pump()
   end
-  self.tail = self.tail + 1
-  self.line[self.tail] = delivery
-  self:pump()
 end
 
 ---@return integer count How many deliveries could start now.
@@ -123,10 +130,30 @@ function Intake:enter(delivery)
     group:await_turn(delivery)
   end
   group.running, delivery.slot = group.running + 1, "running"
-  if not delivery.channel.closed and self:taking() then
+  if not delivery.channel.closed and self.taking then
     return consumer.claim(self, delivery)
   end
   delivery.channel:nack(delivery.tag, true)
+end
+
+---Gives a delivery a slot, and has it claimed.
+---@package
+---@param delivery moonpost.Delivery
+---@return boolean admitted False if its channel has closed, so that the broker has it back.
+function Intake:admit(delivery)
+  local group = self.group
+  if delivery.channel.closed then
+    return false
+  end
+  self.running, self.active = self.running + 1, self.active + 1
+  -- Only these can have something to wait for before the claim, and so need a task.
+  if delivery.redelivered or delivery.alone or group.solos > 0 or self.spec.id then
+    self.starting:push(delivery)
+  else
+    group.running, delivery.slot = group.running + 1, "running"
+    consumer.claim(self, delivery)
+  end
+  return true
 end
 
 ---@package
@@ -154,10 +181,9 @@ function Intake:start(count, probe)
   local line = self.line
   while count > 0 and self.head <= self.tail do
     local delivery = line[self.head]
-    line[self.head], self.head = nil, self.head + 1
-    if not delivery.channel.closed then
-      count, self.running, self.active, delivery.probe = count - 1, self.running + 1, self.active + 1, probe or nil
-      self.starting:push(delivery)
+    line[self.head], self.head, delivery.probe = nil, self.head + 1, probe or nil
+    if self:admit(delivery) then
+      count = count - 1
     end
   end
   if self.head > self.tail then
@@ -180,7 +206,9 @@ function Intake:release(delivery)
   if delivery.slot then
     delivery.slot, self.running = nil, self.running - 1
     self.group:leave(delivery)
-    self:pump()
+    if self.head <= self.tail then
+      self:pump()
+    end
   end
 end
 
@@ -188,14 +216,15 @@ end
 ---@param delivery moonpost.Delivery
 function Intake:outlast_block(delivery)
   local link = self.worker.publisher.link
-  while link.trouble and self:taking() and not delivery.channel.closed do
+  while link.trouble and self.taking and not delivery.channel.closed do
     link.changed:wait(1, true)
   end
 end
 
 ---@package
 function Intake:review()
-  local taking = self:taking()
+  local taking = not (self.paused or self.stopped or self.suspension)
+  self.taking = taking
   self.subscription:want(taking, self.spec.prefetch)
   while not taking and self.head <= self.tail do
     local delivery = self.line[self.head]
@@ -308,7 +337,9 @@ end
 ---@param delivery moonpost.Delivery
 ---@param attempt moonpost.Attempt
 function Intake:started(delivery, attempt)
-  self:tell("started", delivery, attempt.number)
+  if self.worker.observer then
+    self:tell("started", delivery, attempt.number)
+  end
   self.attempts[delivery] = attempt
   if self.spec.trace then
     self:trace("started", delivery, "attempt " .. attempt.number)
@@ -331,17 +362,19 @@ local WORDS = { retried = "attempt failed: ", failed = "failed for good: ", excu
 ---@param delivery moonpost.Delivery
 ---@param failure? moonpost.AttemptFailure
 function Intake:count(outcome, delivery, failure)
-  local outcomes = self.tally.outcomes
+  local outcomes, worker = self.tally.outcomes, self.worker
   outcomes[outcome] = outcomes[outcome] + 1
-  self:trace(outcome, delivery, failure and failure.text)
-  self:tell(outcome, delivery, failure and failure.text)
+  if self.spec.trace or worker.observer then
+    self:trace(outcome, delivery, failure and failure.text)
+    self:tell(outcome, delivery, failure and failure.text)
+  end
   if failure then
     self:log(outcome == "failed" and "error" or "warn", WORDS[outcome] .. failure.text, delivery, {
       attempt = (delivery.spent or 0) + 1,
       retry_in = outcome == "retried" and duration.format(failure.wait) or nil,
       stack = failure.trace[2] and table.concat(failure.trace, " < "),
     })
-  elseif self.worker.log.verbose then
+  elseif worker.log.verbose then
     self:log(
       "debug",
       outcome == "done" and "done" or "dropped as a duplicate",

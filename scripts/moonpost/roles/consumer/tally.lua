@@ -22,11 +22,11 @@ end
 
 ---@param seconds number
 function Tally:time(seconds)
-  local index = 1
+  local buckets, index = self.buckets, 1
   while seconds > (BOUNDS[index] or math.huge) do
     index = index + 1
   end
-  self.buckets[index], self.seconds = self.buckets[index] + 1, self.seconds + seconds
+  buckets[index], self.seconds = buckets[index] + 1, self.seconds + seconds
 end
 
 return Tally

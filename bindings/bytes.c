@@ -33,12 +33,14 @@ static int push_hex(lua_State *L, const unsigned char *bytes, size_t size) {
 }
 
 static int native_digest(lua_State *L) {
-  size_t size;
-  const unsigned char *bytes = check_bytes(L, &size);
   unsigned char digest[SHA256_DIGEST_LENGTH];
   SHA256_CTX context;
   SHA256_Init(&context);
-  SHA256_Update(&context, bytes, size);
+  for (int index = 1, count = lua_gettop(L); index == 1 || index <= count; index++) {
+    size_t size;
+    const char *bytes = luaL_checklstring(L, index, &size);
+    SHA256_Update(&context, bytes, size);
+  }
   SHA256_Final(digest, &context);
   lua_pushlstring(L, (const char *)digest, DIGEST_SIZE);
   return 1;

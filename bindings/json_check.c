@@ -4,6 +4,7 @@
 // at a NUL, and in 0.18 it refuses all text outside ASCII.
 #include "bindings/json.h"
 
+#include <stdint.h>
 #include <string.h>
 
 // json-c spends about 800 bytes on an object, outside the Lua memory limit.
@@ -41,8 +42,22 @@ static int character_length(cursor at) {
   return valid && (code < 0xD800 || code > 0xDFFF) ? length : 0;
 }
 
+// Goes eight bytes at a time over ASCII that has no quote, backslash or control character, and stops short of `end`.
+static cursor skip_plain(cursor at, cursor end) {
+  const uint64_t ones = UINT64_MAX / 255;
+  for (uint64_t word; end - at > (long)sizeof word; at += sizeof word) {
+    memcpy(&word, at, sizeof word);
+    // A byte that a subtraction takes below zero gets its high bit set.
+    if ((word | (word - ' ' * ones) | ((word ^ '"' * ones) - ones) | ((word ^ '\\' * ones) - ones)) & 0x80 * ones) {
+      break;
+    }
+  }
+  return at;
+}
+
 bool mp_is_utf8(const char *text, size_t size) {
-  for (cursor at = (cursor)text, end = at + size; at < end;) {
+  cursor end = (cursor)text + size;
+  for (cursor at = skip_plain((cursor)text, end); at < end;) {
     int length = *at < 0x80 ? 1 : character_length(at);
     if (length == 0) {
       return false;
@@ -52,9 +67,9 @@ bool mp_is_utf8(const char *text, size_t size) {
   return true;
 }
 
-static const char *check_string(cursor *position) {
+static const char *check_string(cursor *position, cursor end) {
   bool has_nul = false;
-  cursor at = *position + 1;
+  cursor at = skip_plain(*position + 1, end);
   while (*at != '"') {
     int length = 1;
     if (*at == '\\') {
@@ -125,7 +140,7 @@ const char *mp_json_check(const char *text, size_t size, int max_depth, size_t *
   cursor at = (cursor)text;
   for (cursor end = at + size; at < end && !reason;) {
     if (*at == '"') {
-      reason = check_string(&at);
+      reason = check_string(&at, end);
     } else if (*at == ',') {
       at = skip_space(at + 1);
       reason = *at == '}' || *at == ']' ? "a comma has no value after it" : NULL;

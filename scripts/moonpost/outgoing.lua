@@ -142,10 +142,9 @@ function outgoing.envelope(worker, app, route_name, data, options, traceparent)
     end
     due = due_of(options)
   end
-  options = options or NONE
-  local id = options.id ~= nil and outgoing.id(app, options.id) or worker.ids:uuid()
+  local id = options and options.id ~= nil and outgoing.id(app, options.id) or worker.ids:uuid()
   local body, content_type = outgoing.body(app, data)
-  -- The nils make room for what the producer adds, which spares the table a rehash.
+  -- With more than eight fields the table has room for what the producer adds, and is never rehashed.
   return {
     route = route.name,
     exchange = route.exchange,
@@ -153,11 +152,10 @@ function outgoing.envelope(worker, app, route_name, data, options, traceparent)
     extras = route.extras,
     id = id,
     at = worker.host.time(),
-    properties = properties_of(app, route, id, content_type, options, traceparent),
+    properties = not (options or traceparent or route.receipt_to) and wire.properties(id, content_type)
+      or properties_of(app, route, id, content_type, options or NONE, traceparent),
     body = body,
     due = due,
-    token = nil,
-    partition = nil,
   }
 end
 

@@ -329,7 +329,7 @@ end
 ---@param id string
 ---@return string digest A message's identity within one consumer.
 function wire.identity(routing_key, id)
-  return digest(char(#routing_key) .. routing_key .. id)
+  return digest(char(#routing_key), routing_key, id)
 end
 
 ---@param identity string What a consumer's `id` function returned.

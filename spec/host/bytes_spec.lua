@@ -4,6 +4,7 @@ local support = require "spec.support"
 describe("digests and encodings", function()
   it("match the standards", function()
     assert.equal("ba7816bf8f01cfea414140de5dae", native.hex(native.digest "abc"))
+    assert.equal(native.digest "abc", native.digest("a", "", "bc"))
     assert.equal("a9993e364706816aba3e25717850c26c9cd0d89d", native.sha1 "abc")
     assert.same({ "", "AA==", "//8=" }, { native.base64 "", native.base64 "\0", native.base64 "\255\255" })
     assert.equal("a%20%2F%00%C3%A9-._~", native.url_encode "a /\0é-._~")

@@ -63,6 +63,22 @@ describe("json", function()
     assert.equal("unexpected character at byte 7", refusal(json.decode '{"a": x}'))
   end)
 
+  it("looks at every place of a long string", function()
+    for before = 0, 24 do
+      local function around(text)
+        return ("x"):rep(before) .. text .. ("y"):rep(24)
+      end
+      for _, odd in ipairs { '"', "\\", "\31", "é", "\127" } do
+        assert.same({ around(odd), 1 }, json.decode(json.encode { around(odd), 1 }))
+      end
+      for _, bad in ipairs { "\31", "\128", "\255" } do
+        assert.matches("at byte " .. before + 2 .. "$", refusal(json.decode('"' .. around(bad) .. '"')))
+      end
+      assert.matches("a key holds a NUL", refusal(json.decode('{"' .. around "\\u0000" .. '":1}')))
+      assert.matches("not UTF%-8", refusal(json.encode(around "\128")))
+    end
+  end)
+
   it("refuses what it would have to change", function()
     assert.matches("64 bits", refusal(json.decode "[9223372036854775808]"))
     assert.matches("64 bits", refusal(json.decode "-9223372036854775809"))

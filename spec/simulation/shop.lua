@@ -113,6 +113,19 @@ function JOBS.order(sim, id)
   end
 end
 
+-- These share one outbox record.
+function JOBS.burst(sim, id)
+  local confirm = sim.random:chance(0.2) and "confirm" or nil
+  sim:run(function()
+    for index, route in ipairs { "order.paid", "order.noted", "order.paid" } do
+      local name = id .. "-" .. index
+      moonpost.spawn(function()
+        pcall(moonpost.send, route, { order = name }, { id = name, wait = index == 1 and confirm or nil })
+      end)
+    end
+  end)
+end
+
 function JOBS.note(sim, id)
   sim:send("order.created", { note = true }, { id = id })
 end
@@ -147,7 +160,7 @@ local function workload(sim, job)
       local kind = random:pick { "raise", "raise", "raise", "reject", "retry", "hang" }
       outside.troubles[id] = { kind = kind, left = kind == "hang" and 1 or random:between(1, 4) }
     end
-    JOBS[job or random:pick { "order", "order", "count", "move" }](sim, id)
+    JOBS[job or random:pick { "order", "order", "order", "count", "count", "move", "move", "burst" }](sim, id)
   end
 end
 

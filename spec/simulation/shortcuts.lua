@@ -94,6 +94,12 @@ return {
     },
   },
   {
+    name = "deletes a bundle before its last message is confirmed",
+    breaks = LOST,
+    under = { faults = { "cut", "nack" }, job = "burst" },
+    { "ledger.bundle", "count == self.size", "count == self.size - 1" },
+  },
+  {
     name = "takes a refused publish for a confirmed one",
     breaks = LOST,
     under = { faults = { "nack" } },

@@ -13,6 +13,11 @@ describe("an outbox record", function()
     assert.same({ "42", "r", "{}", 1.001, 0 }, { opened.id, opened.route, opened.body, opened.at, opened.attempts })
   end)
 
+  it("keeps its bytes in a bundle, which ends with the sizes", function()
+    local stored = wire.record(envelope)
+    assert.equal(stored .. stored .. "\0\0\0\30\0\0\0\30", wire.bundle { envelope, envelope })
+  end)
+
   it("is refused when it is cut off before its body, or of another format", function()
     local stored = wire.record(envelope)
     for length = 0, #stored - 3 do
@@ -20,6 +25,16 @@ describe("an outbox record", function()
     end
     assert.is_nil(wire.open_record("\2" .. stored:sub(2)))
   end)
+end)
+
+it("gives a plain message the properties that the codec would", function()
+  for _, content_type in ipairs { "application/json", "text/plain", "application/octet-stream", "image/png" } do
+    for _, id in ipairs { "1", ("é"):rep(127) .. "x" } do
+      local expected = amqp.encode_properties { message_id = id, content_type = content_type, delivery_mode = 2 }
+      assert.equal(expected, wire.properties(id, content_type))
+    end
+  end
+  assert.is_nil((wire.properties(("x"):rep(256), "text/plain")))
 end)
 
 describe("the copy of a delivery", function()

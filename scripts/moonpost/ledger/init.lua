@@ -32,6 +32,7 @@ local DURABLE = {
 ---@field refusal? moonpost.Error Why this process may not use what is stored.
 ---@field private log moonpost.Log
 ---@field private name string
+---@field private prefixes table<integer, string>
 ---@field private opened? true
 local Ledger = {}
 Ledger.__index = Ledger
@@ -47,6 +48,7 @@ function Ledger.new(worker, redis)
     ids = worker.ids,
     redis = redis,
     name = app.name,
+    prefixes = {},
     partitions = app.partitions,
   }, Ledger)
 end
@@ -54,7 +56,9 @@ end
 ---@param partition integer
 ---@return string
 function Ledger:prefix(partition)
-  return ("{%s:%d}:"):format(self.name, partition)
+  local prefixes = self.prefixes
+  prefixes[partition] = prefixes[partition] or ("{%s:%d}:"):format(self.name, partition)
+  return prefixes[partition]
 end
 
 ---@param digest string A digest, or a key that ends in one.

@@ -68,7 +68,7 @@
 ---@field json moonpost.NativeJson
 ---@field amqp moonpost.NativeAmqp
 ---@field watchdog moonpost.Watchdog
----@field digest fun(bytes: string): string The first 14 bytes of the SHA-256.
+---@field digest fun(...: string): string The first 14 bytes of the SHA-256 of the strings, end to end.
 ---@field sha1 fun(bytes: string): string In hex.
 ---@field hex fun(bytes: string): string
 ---@field base64 fun(bytes: string): string

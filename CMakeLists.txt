@@ -87,7 +87,17 @@ add_library(moonpost_host OBJECT
   bindings/sql_result.c
   bindings/system.c
 )
-target_link_libraries(moonpost_host PUBLIC moonpost_pure PkgConfig::HOST PkgConfig::LUA ${EV_LIBRARY})
+target_link_libraries(moonpost_host PUBLIC moonpost_pure PkgConfig::HOST ${EV_LIBRARY})
+
+# Lua is about a twentieth faster from its archive. The program then exports it, for C modules such as busted's.
+option(MOONPOST_STATIC_LUA "Link Lua into the program if its static library is installed" ON)
+find_library(LUA_ARCHIVE lib${LUA_MODULE_NAME}.a PATHS ${LUA_LIBDIR})
+if(MOONPOST_STATIC_LUA AND LUA_ARCHIVE)
+  set(CMAKE_ENABLE_EXPORTS ON)
+  target_link_libraries(moonpost_host PUBLIC -Wl,--whole-archive,${LUA_ARCHIVE},--no-whole-archive m ${CMAKE_DL_LIBS})
+else()
+  target_link_libraries(moonpost_host PUBLIC PkgConfig::LUA)
+endif()
 
 # Each SQL driver is built if its library is there.
 option(MOONPOST_POSTGRES "Build the PostgreSQL driver if libpq is installed" ON)

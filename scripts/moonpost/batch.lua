@@ -45,17 +45,20 @@ end
 ---@param bytes? integer Its size, where that can be large.
 function Batch:add(entry, bytes)
   local open = self.open
-  if not open then
-    open = {}
-    self.queued[#self.queued + 1], self.open, self.room = open, open, self.max_bytes
+  if open then
+    open[#open + 1] = entry
+  else
+    -- In this order a caller that runs out of memory leaves neither an empty batch nor one without a task.
     if not self.running then
       self.loop:spawn(self.drain, self)
       self.running = true
     end
+    open = { entry }
+    self.queued[#self.queued + 1] = open
+    self.open, self.room = open, self.max_bytes
   end
-  local count, room = #open + 1, self.room - (bytes or 0)
-  open[count], self.room = entry, room
-  if count == MAX_ENTRIES or room <= 0 then
+  self.room = self.room - (bytes or 0)
+  if #open == MAX_ENTRIES or self.room <= 0 then
     self.open = nil
   end
 end

@@ -7,7 +7,7 @@ it("counts UUIDs up without a repeat, with tokens taken in between", function()
     end,
   }
   for step = 1, 600, 2 do
-    assert.equal(("fefefefe-fefe-4fef-8efe-%012x"):format(0xFEFEFEFEFE + step), ids:uuid())
+    assert.equal(("fefefefe-fefe-4fef-8efe-%012x"):format(tonumber("fefefefefe", 16) + step), ids:uuid())
     ids:token()
   end
 end)

@@ -29,6 +29,19 @@ local function expire(bench, app)
   return longest
 end
 
+-- Writing the marks makes Redis rewrite its append-only file, which the messages after them should not pay for.
+local function await_rewrite(bench)
+  local redis = support.redis(bench.redis.url)
+  local function idle()
+    support.eventually(function()
+      return redis("INFO", "persistence"):find "aof_rewrite_in_progress:0"
+    end, "the rewrite's end")
+  end
+  idle()
+  redis "BGREWRITEAOF"
+  idle()
+end
+
 return {
   summary = "100,000 messages on top of done marks, at a tenth of the count and at the whole, and the marks' expiry",
   count = 5000000,
@@ -36,6 +49,7 @@ return {
     local large = Growth.tenfold(bench, { "send and consume" }, function(size)
       local growth = Growth.new(bench)
       growth.app:ok("exec", "marks.lua", size, { timeout = 600 })
+      await_rewrite(bench)
       local marks = growth:committed()
       growth:phase("send and consume", { send = MESSAGES, handle = MESSAGES })
       growth.figures.stall = 1000 * expire(bench, growth.app)

@@ -4,18 +4,17 @@
 local ledger = ...
 local outbox, dues = ledger.prefix .. "outbox", ledger.prefix .. "outbox:due"
 
-local reply, tokens, pushes, bytes = { -1 }, {}, {}, 0
+local reply, tokens, pushes, bytes = { -1 }, {}, {}, 0 ---@type any[], string[], string[], integer
 local most, most_bytes, later = tonumber(ARGV[1]), tonumber(ARGV[2]), ledger.due(ARGV[3])
 
 ---@param token string
 local function take(token)
   if #tokens >= most or bytes >= most_bytes then
     return
-  elseif ledger.members(token) then
-    for _, member in ipairs(ledger.split(token)) do
-      take(member)
-    end
-    return
+  end
+  local members = ledger.members(token) and ledger.split(token) or {}
+  for _, member in ipairs(members) do
+    take(member)
   end
   local record = redis.call("HGET", outbox, token)
   if record then

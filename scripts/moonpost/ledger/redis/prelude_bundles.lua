@@ -77,11 +77,13 @@ end
 ---@param token string
 ---@return string[] tokens
 function ledger.split(token)
-  local bundle, due = call("HGET", outbox, token), call("ZSCORE", outbox .. ":due", token) or "0"
-  -- The deletion comes first because a full Redis allows it, and then the writes.
-  if not ledger.drop_bundle(token) then
+  local bundle = call("HGET", outbox, token)
+  if not bundle then
     return {}
   end
+  local due = call("ZSCORE", outbox .. ":due", token) or "0"
+  -- The deletion comes first because a full Redis allows it, and then the writes.
+  ledger.drop_bundle(token)
   local tokens, records = ledger.open_bundle(token, bundle)
   local fields, dues = {}, {}
   for place = 1, #tokens do
@@ -99,11 +101,11 @@ end
 function ledger.loosen(first, step)
   local seen = {}
   for at = first, #ARGV, step do
-    local token = #ARGV[at] == 16 and string.sub(ARGV[at], 1, 14)
-    if token and not seen[token] and call("HEXISTS", outbox, token) == 1 then
+    local token = string.sub(ARGV[at], 1, 14)
+    if #ARGV[at] == 16 and not seen[token] then
+      seen[token] = true
       ledger.split(token)
     end
-    seen[token] = true
   end
 end
 

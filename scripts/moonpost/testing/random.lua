@@ -1,5 +1,9 @@
 -- A seeded generator (SplitMix64) with a state of its own, so that a seed means the same run everywhere.
 
+-- Not literals, since StyLua cannot verify a file with one of 64 bits.
+local STEP, FIRST_MIX, SECOND_MIX =
+  tonumber("9E3779B97F4A7C15", 16), tonumber("BF58476D1CE4E5B9", 16), tonumber("94D049BB133111EB", 16)
+
 ---@class moonpost.testing.Random
 ---@field private state integer
 local Random = {}
@@ -13,10 +17,10 @@ end
 
 ---@return integer bits
 function Random:next()
-  local bits = self.state + 0x9E3779B97F4A7C15
+  local bits = self.state + STEP
   self.state = bits
-  bits = (bits ~ (bits >> 30)) * 0xBF58476D1CE4E5B9
-  bits = (bits ~ (bits >> 27)) * 0x94D049BB133111EB
+  bits = (bits ~ (bits >> 30)) * FIRST_MIX
+  bits = (bits ~ (bits >> 27)) * SECOND_MIX
   return bits ~ (bits >> 31)
 end
 

@@ -3,10 +3,14 @@
 #include "runtime/memory.h"
 #include "runtime/state.h"
 
+#include <fcntl.h>
 #include <lauxlib.h>
 #include <stdio.h>
 #include <stdlib.h>
 #include <string.h>
+#include <unistd.h>
+
+#define DESCRIPTORS 8192
 
 static int add_traceback(lua_State *L) {
   luaL_traceback(L, L, luaL_tolstring(L, 1, NULL), 1);
@@ -35,7 +39,17 @@ static int run(lua_State *L) {
   return 1;
 }
 
+// Once a process has threads, Linux stalls it for tens of milliseconds each time that its table of descriptors grows.
+static void reserve_descriptors(void) {
+  long allowed = sysconf(_SC_OPEN_MAX);
+  int highest = fcntl(STDERR_FILENO, F_DUPFD, (int)(allowed < DESCRIPTORS ? allowed : DESCRIPTORS) - 1);
+  if (highest >= 0) {
+    close(highest);
+  }
+}
+
 int main(int argc, char **argv) {
+  reserve_descriptors();
   mp_use_slabs();
   lua_State *L = mp_state_new();
   if (!L) {

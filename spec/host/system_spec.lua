@@ -32,6 +32,11 @@ describe("the program", function()
     assert.equal("file", files.kind(folder .. "/new/lib/lua/5.4/moonpost/native.so"))
   end)
 
+  it("has room for a thousand descriptors before it opens them", function()
+    local status = support.run(program.argv "io.write(io.open('/proc/self/status'):read 'a')").stdout
+    assert.is_true(tonumber(status:match "FDSize:%s*(%d+)") >= 1024)
+  end)
+
   it("hears signals", function()
     local child = program.start [[
       local signal = host.system.signal(-1, "HUP")

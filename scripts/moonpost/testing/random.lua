@@ -32,7 +32,7 @@ end
 
 ---@return number fraction From 0 up to, but not including, 1.
 function Random:fraction()
-  return (self:next() >> 11) * 0x1p-53
+  return (self:next() >> 11) * 2 ^ -53
 end
 
 ---@param low integer

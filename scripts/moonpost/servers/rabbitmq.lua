@@ -12,8 +12,6 @@ local SCRIPT_FOLDERS = { "lib/rabbitmq/bin", "lib/rabbitmq/sbin" }
 -- one of them started would be a daemon on every interface, and would outlive us.
 local ERLANG_FLAGS = "-start_epmd false -kernel inet_dist_use_interface {127,0,0,1} "
   .. "+sbwt none +sbwtdcpu none +sbwtdio none"
--- The timeout is the one that docs/servers.md advises for a cluster.
-local CLUSTER_FLAGS = " -rabbit dead_letter_worker_publisher_confirm_timeout 10000 -setcookie "
 
 ---@class moonpost.RabbitMQServer: moonpost.Server
 ---@field node string Its name in a cluster.
@@ -43,7 +41,7 @@ function RabbitMQ:environment()
   return {
     PATH = self.path,
     HOME = folder,
-    ERL_AFLAGS = ERLANG_FLAGS .. (cluster and CLUSTER_FLAGS .. cluster.cookie or ""),
+    ERL_AFLAGS = ERLANG_FLAGS .. (cluster and " -setcookie " .. cluster.cookie or ""),
     ERL_CRASH_DUMP_SECONDS = "0",
     ERL_EPMD_PORT = tostring(self.epmd_port),
     -- With this the script becomes the node, instead of its parent, so our signals reach the node itself.

@@ -265,6 +265,8 @@ describe("the HTTP side", function()
     broker:cut()
     redis:cut()
     local shop = admin.shop({ MOONPOST_AMQP_URL = broker.url, MOONPOST_REDIS_URL = redis.url }, true)
+    -- A request that comes before the worker has noticed would wait for Redis.
+    shop.worker:await "link=ledger"
     assert.equal("ok\n", shop:get "/healthz")
     assert.equal(503, (shop:call("GET", "/readyz")))
     refused(503, "Redis", shop:call("GET", "/api/trace?id=1"))

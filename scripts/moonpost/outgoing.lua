@@ -142,7 +142,8 @@ function outgoing.envelope(worker, app, route_name, data, options, traceparent)
     end
     due = due_of(options)
   end
-  local id = options and options.id ~= nil and outgoing.id(app, options.id) or worker.ids:uuid()
+  options = options or NONE
+  local id = options.id ~= nil and outgoing.id(app, options.id) or worker.ids:uuid()
   local body, content_type = outgoing.body(app, data)
   -- With more than eight fields the table has room for what the producer adds, and is never rehashed.
   return {
@@ -152,8 +153,7 @@ function outgoing.envelope(worker, app, route_name, data, options, traceparent)
     extras = route.extras,
     id = id,
     at = worker.host.time(),
-    properties = not (options or traceparent or route.receipt_to) and wire.properties(id, content_type)
-      or properties_of(app, route, id, content_type, options or NONE, traceparent),
+    properties = properties_of(app, route, id, content_type, options, traceparent),
     body = body,
     due = due,
   }

@@ -13,8 +13,7 @@ local last = "[" .. ARGV[2] .. string.rep("\255", 16)
 local tokens = redis.call("ZRANGEBYLEX", prefix .. "outbox:delayed", "[" .. ARGV[2], last, "LIMIT", 0, 1000)
 if tokens[1] then
   redis.call("ZREM", prefix .. "outbox:delayed", unpack(tokens))
-  redis.call("ZREM", prefix .. "outbox:due", unpack(tokens))
-  redis.call("HDEL", prefix .. "outbox", unpack(tokens))
+  ledger.delete(tokens)
   redis.call("SET", memo, #tokens, "EX", 120)
 end
 return #tokens

@@ -33,7 +33,7 @@ function ledger.member_tokens(token)
   return tokens
 end
 
----The last record takes what is left, so the bytes of a damaged bundle all reach the failed store.
+---The last record takes what is left, so all of a damaged bundle but its sizes reaches the failed store.
 ---@param token string
 ---@param bundle string
 ---@return string[] tokens

@@ -1,5 +1,5 @@
 cmake_minimum_required(VERSION 3.19)
-project(moonpost VERSION 0.1.0 LANGUAGES C)
+project(moonpost VERSION 0.2.0 LANGUAGES C)
 
 option(MOONPOST_SANITIZE "Build with AddressSanitizer and UndefinedBehaviorSanitizer" OFF)
 option(MOONPOST_WERROR "Treat compiler warnings as errors" OFF)

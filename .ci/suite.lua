@@ -10,15 +10,17 @@ local task = require "moonpost.task"
 local PROCESSES = tonumber(host.getenv "MOONPOST_TEST_PROCESSES") or 4
 local JOB_SECONDS = 600
 -- These take longest, so they go first, and each of their files is a job.
-local SLOW = { "spec/faults", "spec/simulation", "spec/e2e", "spec/topologies" }
+local SLOW = { "spec/faults", "spec/simulation", "spec/e2e", "spec/topologies", "spec/upgrade" }
 local REPORT = assert(host.files.absolute "spec/support/report.lua")
 
 local loop = task.current().loop
 
--- A folder named `slow` runs only when it is asked for.
+-- A folder of such a name runs only when it is asked for. The specs in `release` need a build of the last release.
+local ON_REQUEST = { slow = true, release = true }
+
 local function specs_in(path, found)
   for _, name in ipairs(host.files.list(path) or {}) do
-    if name ~= "slow" then
+    if not ON_REQUEST[name] then
       specs_in(path .. "/" .. name, found)
     end
   end

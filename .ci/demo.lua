@@ -1,10 +1,10 @@
 -- `./dev demo`: runs examples/orders/demo.lua under `moonpost exec`, from its folder, on private servers.
 
-local Child = require "moonpost.child"
+local Child = require "moonpost.async.child"
 local errors = require "moonpost.errors"
 local host = require "moonpost.host"
 local support = require "spec.support"
-local task = require "moonpost.task"
+local task = require "moonpost.async.task"
 
 local DEMO_SECONDS = 300
 

@@ -3,13 +3,13 @@
 
 package.path = "./?.lua;./?/init.lua;" .. package.path
 
-local Signal = require "moonpost.signal"
+local Condition = require "moonpost.async.condition"
 local errors = require "moonpost.errors"
 local host = require "moonpost.host"
 local scope = require "spec.support.scope"
-local task = require "moonpost.task"
+local task = require "moonpost.async.task"
 
-local loop, ended, words = task.current().loop, Signal.new(), { table.unpack(arg) }
+local loop, ended, words = task.current().loop, Condition.new(), { table.unpack(arg) }
 repeat
   local skipped = table.remove(words, 1)
 until skipped == "--"

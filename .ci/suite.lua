@@ -1,11 +1,11 @@
 -- `./dev test`: runs the specs in a few processes at once, since they mostly wait, and adds up their totals.
 
-local Child = require "moonpost.child"
-local Signal = require "moonpost.signal"
+local Child = require "moonpost.async.child"
+local Condition = require "moonpost.async.condition"
 local errors = require "moonpost.errors"
 local host = require "moonpost.host"
 local support = require "spec.support"
-local task = require "moonpost.task"
+local task = require "moonpost.async.task"
 
 local PROCESSES = tonumber(host.getenv "MOONPOST_TEST_PROCESSES") or 4
 local JOB_SECONDS = 600
@@ -96,7 +96,7 @@ local jobs = plan(roots[1] and roots or { "spec", "examples" })
 -- A job that is alone starts the shared servers itself, if it needs them.
 local env = jobs[2]
   and { MOONPOST_TEST_AMQP_URL = support.servers.amqp_url(), MOONPOST_TEST_REDIS_URL = support.servers.redis_url() }
-local logs, progress, taken, finished = support.folder(), Signal.new(), 0, 0
+local logs, progress, taken, finished = support.folder(), Condition.new(), 0, 0
 support.cleanup(function()
   -- After Ctrl-C, no further job starts.
   taken = #jobs

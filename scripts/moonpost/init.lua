@@ -1,7 +1,7 @@
 -- The public API: `require "moonpost"`. Every call raises a moonpost.Error when it fails.
 
-local guard = require "moonpost.guard"
-local outgoing = require "moonpost.outgoing"
+local guard = require "moonpost.app.guard"
+local outgoing = require "moonpost.message.outgoing"
 local sending = require "moonpost.api.sending"
 local tasks = require "moonpost.api.tasks"
 

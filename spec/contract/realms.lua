@@ -1,10 +1,10 @@
 -- Runs one spec body against the real servers and against the in-memory ones, through nothing but a host's sockets.
 
-local Signal = require "moonpost.signal"
+local Condition = require "moonpost.async.condition"
 local World = require "moonpost.testing.world"
 local native = require "moonpost.native"
 local support = require "spec.support"
-local task = require "moonpost.task"
+local task = require "moonpost.async.task"
 
 local REPLY_SECONDS = 30
 
@@ -14,7 +14,7 @@ Peer.__index = Peer
 -- A socket on the running task's loop, whose `event` waits.
 local function connect(protocol, url)
   local loop, parts = task.current().loop, assert(native.parse_url(url))
-  local self = setmetatable({ news = Signal.new() }, Peer)
+  local self = setmetatable({ news = Condition.new() }, Peer)
   local id = loop:watch(function()
     self.news:notify_all()
   end)

@@ -270,7 +270,7 @@ describe("a reload", function()
         local file <close> = io.open "verdict"
         local verdict = file and file:read()
         if verdict then return verdict end
-        require("moonpost.task").sleep(0.01)
+        require("moonpost.async.task").sleep(0.01)
       end
     end]]
     )

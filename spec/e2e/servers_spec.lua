@@ -1,8 +1,8 @@
-local RabbitMQ = require "moonpost.servers.rabbitmq"
-local Redis = require "moonpost.servers.redis"
+local RabbitMQ = require "moonpost.cli.servers.rabbitmq"
+local Redis = require "moonpost.cli.servers.redis"
 local host = require "moonpost.host"
 local support = require "spec.support"
-local loop = require("moonpost.task").current().loop
+local loop = require("moonpost.async.task").current().loop
 
 -- The live processes that work in a folder or below it, which all of a server's do.
 local function processes_in(folder)
@@ -74,8 +74,8 @@ describe("private servers", function()
   it("end when the process that started them is killed", function()
     local folder = support.folder {
       ["one_spec.lua"] = [[
-        local task = require "moonpost.task"
-        assert(require("moonpost.servers").new(task.current().loop, os.getenv "DATA"):start())
+        local task = require "moonpost.async.task"
+        assert(require("moonpost.cli.servers").new(task.current().loop, os.getenv "DATA"):start())
         io.stderr:write "both are up\n"
         task.sleep(120)
       ]],

@@ -3,7 +3,7 @@
 
 local mix = require "spec.faults.workload.mix"
 local support = require "spec.support"
-local task = require "moonpost.task"
+local task = require "moonpost.async.task"
 
 local SETTLE_SECONDS, LIST_SECONDS = 120, 5
 

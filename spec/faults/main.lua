@@ -3,7 +3,7 @@
 local argparse = require "argparse"
 local errors = require "moonpost.errors"
 local storm = require "spec.faults.storm"
-local task = require "moonpost.task"
+local task = require "moonpost.async.task"
 
 local function whole(least, most)
   return function(word)

@@ -5,7 +5,7 @@ local CATALOGUE = require "spec.faults.catalogue"
 local Load = require "spec.faults.load"
 local Random = require "moonpost.testing.random"
 local support = require "spec.support"
-local task = require "moonpost.task"
+local task = require "moonpost.async.task"
 
 local LEASE, HEARTBEAT, LONG_SECONDS = "2s", "?heartbeat=1", 2.5
 local PROCESSES = { "direct", "proxied", "sender" }

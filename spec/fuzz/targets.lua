@@ -65,7 +65,7 @@ targets.table = {
   end,
 }
 
-local ours = require "moonpost.wire"
+local ours = require "moonpost.message.wire"
 local PROPERTIES = amqp.encode_properties { message_id = "id", headers = { a = 1 } }
 local EXTRAS = { check = { after = { 1.5 }, expect = { "shop.email" } }, round = 1 }
 
@@ -148,7 +148,7 @@ targets.duration = {
 targets.cron = {
   seeds = { "0 * * * *", "*/5 9-17 1,15 jan-jun mon-fri", "0 0 29 2 *", "@daily" },
   check = function(bytes)
-    local schedule = parsed(require("moonpost.cron").parse(bytes))
+    local schedule = parsed(require("moonpost.timers.cron").parse(bytes))
     assert(not schedule or schedule:next(1700000000) > 1700000000, "the next tick is not ahead")
   end,
 }

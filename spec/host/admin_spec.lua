@@ -3,7 +3,7 @@
 local admin = require "spec.support.admin"
 local host = require "moonpost.host"
 local support = require "spec.support"
-local task = require "moonpost.task"
+local task = require "moonpost.async.task"
 
 local DROPPED = { limit = 413, room = 503 }
 

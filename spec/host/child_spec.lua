@@ -1,7 +1,7 @@
-local Child = require "moonpost.child"
+local Child = require "moonpost.async.child"
 local host = require "moonpost.host"
 local support = require "spec.support"
-local loop = require("moonpost.task").current().loop
+local loop = require("moonpost.async.task").current().loop
 
 describe("a child process", function()
   it("gets its input, environment and folder, and gives its status and output", function()

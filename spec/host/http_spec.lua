@@ -4,7 +4,7 @@ local http = require "moonpost.api.http"
 local native = require "moonpost.native"
 local outside = require "spec.support.outside"
 local support = require "spec.support"
-local task = require "moonpost.task"
+local task = require "moonpost.async.task"
 
 local function call(method, url, options, scope)
   return effect(function()
@@ -204,7 +204,7 @@ describe("moonpost.http", function()
     support.eventually(function()
       return plain:received("/abandoned")[1]
     end)
-    require("moonpost.guard").stop(scope, require("moonpost.errors").new("timeout", "stopped"))
+    require("moonpost.app.guard").stop(scope, require("moonpost.errors").new("timeout", "stopped"))
     plain.process:await '"hung_up": "/abandoned"'
     assert.is_true(scope.uncertain)
   end)

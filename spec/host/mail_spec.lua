@@ -1,12 +1,12 @@
 local effect = require "spec.support.effect"
 local errors = require "moonpost.errors"
-local guard = require "moonpost.guard"
+local guard = require "moonpost.app.guard"
 local host = require "moonpost.host"
 local mail = require "moonpost.api.mail"
 local native = require "moonpost.native"
 local outside = require "spec.support.outside"
 local support = require "spec.support"
-local task = require "moonpost.task"
+local task = require "moonpost.async.task"
 
 local function send(url, fields, scope)
   fields = fields or {}

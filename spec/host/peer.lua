@@ -1,9 +1,9 @@
 -- Bare sockets whose every event a spec sees, and a server that says what the spec likes.
 
-local Signal = require "moonpost.signal"
+local Condition = require "moonpost.async.condition"
 local host = require "moonpost.host"
 local support = require "spec.support"
-local task = require "moonpost.task"
+local task = require "moonpost.async.task"
 
 local DEADLINE_SECONDS = 30
 
@@ -11,7 +11,7 @@ local peer = {}
 
 -- Calls `make(id)` for an object of the host. Returns it, and `await(get)`, which asks again only when the id is ready.
 function peer.watch(make)
-  local loop, news, arrivals = task.current().loop, Signal.new(), 0
+  local loop, news, arrivals = task.current().loop, Condition.new(), 0
   local id = loop:watch(function()
     arrivals = arrivals + 1
     news:notify_all()

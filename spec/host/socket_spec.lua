@@ -2,7 +2,7 @@ local host = require "moonpost.host"
 local native = require "moonpost.native"
 local peer = require "spec.host.peer"
 local support = require "spec.support"
-local task = require "moonpost.task"
+local task = require "moonpost.async.task"
 
 local function shared_redis(name)
   return { host = name or "127.0.0.1", port = native.parse_url(support.servers.redis_url()).port }

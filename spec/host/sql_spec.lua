@@ -1,9 +1,9 @@
 local databases = require "spec.support.databases"
-local guard = require "moonpost.guard"
+local guard = require "moonpost.app.guard"
 local sql = require "moonpost.api.sql"
 local sql_user = require "spec.support.sql_user"
 local support = require "spec.support"
-local task = require "moonpost.task"
+local task = require "moonpost.async.task"
 local text = require "moonpost.text"
 
 for _, dialect in ipairs(databases.DIALECTS) do

@@ -25,9 +25,9 @@ describe("the program", function()
     local folder, build = files.absolute(support.folder()), host.system.executable:match "^(.*)/"
     assert.equal(0, support.run({ "cmake", "--install", build, "--prefix", folder .. "/old" }).status)
     assert(os.rename(folder .. "/old", folder .. "/new"))
-    local argv = program.argv "print(package.searchpath('moonpost.task', package.path), host.system.libraries)"
+    local argv = program.argv "print(package.searchpath('moonpost.async.task', package.path), host.system.libraries)"
     argv[1] = folder .. "/new/bin/moonpost"
-    local expected = ("%s/new/share/lua/5.4/moonpost/task.lua\t%s/new/lib/lua/5.4\n"):format(folder, folder)
+    local expected = ("%s/new/share/lua/5.4/moonpost/async/task.lua\t%s/new/lib/lua/5.4\n"):format(folder, folder)
     assert.equal(expected, support.run(argv, { cwd = folder }).stdout)
     assert.equal("file", files.kind(folder .. "/new/lib/lua/5.4/moonpost/native.so"))
   end)

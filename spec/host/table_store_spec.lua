@@ -1,11 +1,11 @@
-local Store = require "moonpost.tables.store"
+local Store = require "moonpost.roles.scanner.tables.store"
 local Transaction = require "moonpost.clients.sql.transaction"
 local client = require "moonpost.clients.sql"
 local databases = require "spec.support.databases"
 local host = require "moonpost.host"
-local schema = require "moonpost.tables.schema"
+local schema = require "moonpost.message.table_schema"
 local support = require "spec.support"
-local task = require "moonpost.task"
+local task = require "moonpost.async.task"
 
 local function ids(rows)
   local found = {}

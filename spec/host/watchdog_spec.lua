@@ -1,9 +1,9 @@
 local errors = require "moonpost.errors"
-local guard = require "moonpost.guard"
+local guard = require "moonpost.app.guard"
 local host = require "moonpost.host"
 local program = require "spec.host.program"
 local support = require "spec.support"
-local task = require "moonpost.task"
+local task = require "moonpost.async.task"
 local watchdog = require("moonpost.native").watchdog
 
 local CPU = 0.02
@@ -132,7 +132,7 @@ describe("code that holds the CPU", function()
 
   it("ends the process if it is one long C call", function()
     local result = program.run [[
-      require("moonpost.guard").call({ cpu = 0.02 }, function() ("a"):rep(1e5):find ".-.-.-b" end)
+      require("moonpost.app.guard").call({ cpu = 0.02 }, function() ("a"):rep(1e5):find ".-.-.-b" end)
     ]]
     assert.equal(1, result.status)
     assert.matches("held the CPU for ten times its limit", result.stderr)

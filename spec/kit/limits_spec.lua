@@ -1,7 +1,7 @@
-local fleet = require "moonpost.fleet"
-local guard = require "moonpost.guard"
+local fleet = require "moonpost.operations.fleet"
+local guard = require "moonpost.app.guard"
 local moonpost = require "moonpost"
-local overview = require "moonpost.overview"
+local overview = require "moonpost.operations.status"
 local shop = require "spec.kit.shop"
 
 local function send(t, count)

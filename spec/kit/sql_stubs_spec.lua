@@ -1,7 +1,7 @@
 local Sql = require "moonpost.testing.sql"
 local World = require "moonpost.testing.world"
 local client = require "moonpost.clients.sql"
-local guard = require "moonpost.guard"
+local guard = require "moonpost.app.guard"
 local sql = require "moonpost.api.sql"
 
 describe("t.sql", function()

@@ -2,7 +2,7 @@ local World = require "moonpost.testing.world"
 local amqp_client = require "spec.contract.amqp_client"
 local realms = require "spec.contract.realms"
 local redis_client = require "spec.contract.redis_client"
-local task = require "moonpost.task"
+local task = require "moonpost.async.task"
 
 describe("the virtual world", function()
   local world, machine

@@ -43,7 +43,7 @@ return {
     name = "replays in the round that has failed",
     breaks = "a replay runs",
     under = { faults = {} },
-    { "triage", "message.replay_of = record.round + 1,", "message.replay_of = record.round," },
+    { "operations.triage", "message.replay_of = record.round + 1,", "message.replay_of = record.round," },
     { "ledger.redis.failure_replay", "tonumber(old[2]) + 1", "tonumber(old[2])" },
   },
   {
@@ -142,7 +142,7 @@ return {
     breaks = LOST,
     under = { faults = { "purge", "crash" }, job = "count" },
     {
-      "roles.station",
+      "worker.own_queue",
       "local defect = handle(body)",
       'if purpose == "checks" then channel:ack(tag) end local defect = handle(body)',
     },
@@ -151,6 +151,6 @@ return {
     name = "resends a transaction that was rolled back",
     breaks = "only what is committed is sent",
     under = { faults = {}, job = "move" },
-    { "roles.resender", "fresh ~= nil or not extras.hollow", "true" },
+    { "roles.producer.resender", "fresh ~= nil or not extras.hollow", "true" },
   },
 }

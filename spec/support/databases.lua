@@ -1,14 +1,14 @@
 -- Private PostgreSQL and MariaDB servers on loopback, and an empty database on one of them for each spec.
 
+local Pool = require "moonpost.clients.sql.pool"
 local Process = require "spec.support.process"
-local Server = require "moonpost.servers.server"
+local Server = require "moonpost.cli.servers.server"
 local certificates = require "spec.support.certificates"
 local client = require "moonpost.clients.sql"
 local host = require "moonpost.host"
 local scope = require "spec.support.scope"
 local scratch = require "spec.support.scratch"
-local task = require "moonpost.task"
-local Pool = require "moonpost.clients.sql.pool"
+local task = require "moonpost.async.task"
 
 local PASSWORD = "sesame4711"
 

@@ -1,8 +1,8 @@
 -- Runs a call of `moonpost.http` or `moonpost.mail` as a handler would, under a worker that has no other servers.
 
-local guard = require "moonpost.guard"
+local guard = require "moonpost.app.guard"
 local native = require "moonpost.native"
-local task = require "moonpost.task"
+local task = require "moonpost.async.task"
 
 -- Returns the result or nil, what was raised, and the scope. `settings` are named without "MOONPOST_".
 return function(fn, scope, settings)

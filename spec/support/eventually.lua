@@ -1,6 +1,6 @@
 -- Waits for a condition, which is how a spec waits for anything.
 
-local task = require "moonpost.task"
+local task = require "moonpost.async.task"
 
 local DEADLINE_SECONDS = 30
 

@@ -1,10 +1,10 @@
 -- A program that a spec runs. It ends with the block, its log is shown on failure, and a sanitizer's report fails it.
 
-local Child = require "moonpost.child"
+local Child = require "moonpost.async.child"
 local eventually = require "spec.support.eventually"
 local scope = require "spec.support.scope"
 local scratch = require "spec.support.scratch"
-local task = require "moonpost.task"
+local task = require "moonpost.async.task"
 
 local EXIT_SECONDS = 60
 -- Long enough for an orderly exit, which is when leaks are reported.

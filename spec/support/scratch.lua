@@ -1,6 +1,6 @@
 -- Scratch folders and unique names.
 
-local Child = require "moonpost.child"
+local Child = require "moonpost.async.child"
 local host = require "moonpost.host"
 local native = require "moonpost.native"
 local scope = require "spec.support.scope"

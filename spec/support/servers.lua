@@ -1,11 +1,11 @@
 -- The servers of a run: a shared pair that starts when first asked for, and others for specs that disturb theirs.
 
-local RabbitMQ = require "moonpost.servers.rabbitmq"
-local Redis = require "moonpost.servers.redis"
+local RabbitMQ = require "moonpost.cli.servers.rabbitmq"
+local Redis = require "moonpost.cli.servers.redis"
 local host = require "moonpost.host"
 local scope = require "spec.support.scope"
 local scratch = require "spec.support.scratch"
-local task = require "moonpost.task"
+local task = require "moonpost.async.task"
 
 local servers = {}
 

@@ -1,16 +1,16 @@
 -- Waiting on a bare socket of the host, for the specs' own clients, which share no code with those under test.
 
-local Signal = require "moonpost.signal"
+local Condition = require "moonpost.async.condition"
 local host = require "moonpost.host"
 local native = require "moonpost.native"
 local scope = require "spec.support.scope"
-local task = require "moonpost.task"
+local task = require "moonpost.async.task"
 
 local REPLY_SECONDS = 30
 
 -- Returns the socket, a function that waits for its next event, and the parts of the URL.
 return function(protocol, url)
-  local loop, news, parts = task.current().loop, Signal.new(), assert(native.parse_url(url))
+  local loop, news, parts = task.current().loop, Condition.new(), assert(native.parse_url(url))
   local id = loop:watch(function()
     news:notify_all()
   end)

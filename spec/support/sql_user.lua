@@ -2,10 +2,10 @@
 
 local client = require "moonpost.clients.sql"
 local eventually = require "spec.support.eventually"
-local guard = require "moonpost.guard"
+local guard = require "moonpost.app.guard"
 local host = require "moonpost.host"
 local scope = require "spec.support.scope"
-local task = require "moonpost.task"
+local task = require "moonpost.async.task"
 
 local User = {}
 User.__index = User

@@ -47,7 +47,7 @@ describe("the specs' support", function()
     local direct, through = support.redis(), support.redis(proxy.url)
     local reply
     proxy:silence "down"
-    require("moonpost.task").current().loop:spawn(function()
+    require("moonpost.async.task").current().loop:spawn(function()
       reply = through("INCR", key)
     end)
     support.eventually(function()

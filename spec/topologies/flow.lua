@@ -3,7 +3,7 @@
 local Load = require "spec.faults.load"
 local assert = require "luassert"
 local support = require "spec.support"
-local task = require "moonpost.task"
+local task = require "moonpost.async.task"
 
 local PER_TICK, TICK_SECONDS = 40, 0.02
 

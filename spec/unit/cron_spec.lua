@@ -1,4 +1,4 @@
-local cron = require "moonpost.cron"
+local cron = require "moonpost.timers.cron"
 
 local function unix(stamp)
   local year, month, day, hour, minute, second = stamp:match "^(%d+)-(%d+)-(%d+) (%d+):(%d+):?(%d*)$"

@@ -1,7 +1,7 @@
 local Link = require "moonpost.clients.link"
 local Publisher = require "moonpost.clients.amqp.publisher"
 local support = require "spec.support"
-local task = require "moonpost.task"
+local task = require "moonpost.async.task"
 
 local function nothing() end
 

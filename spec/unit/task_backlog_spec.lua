@@ -1,4 +1,4 @@
-local task = require "moonpost.task"
+local task = require "moonpost.async.task"
 
 describe("a loop with more ready tasks than a turn can run", function()
   local time, loop, finished

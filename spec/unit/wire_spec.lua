@@ -1,5 +1,5 @@
 local amqp = require("moonpost.native").amqp
-local wire = require "moonpost.wire"
+local wire = require "moonpost.message.wire"
 
 local PROPERTIES = amqp.encode_properties { message_id = "42" }
 

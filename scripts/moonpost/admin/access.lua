@@ -3,7 +3,7 @@
 local errors = require "moonpost.errors"
 local native = require "moonpost.native"
 local reply = require "moonpost.admin.reply"
-local task = require "moonpost.task"
+local task = require "moonpost.async.task"
 local text = require "moonpost.text"
 
 local LOOKUP_SECONDS = 10

@@ -6,7 +6,7 @@ local errors = require "moonpost.errors"
 local native = require "moonpost.native"
 local reply = require "moonpost.admin.reply"
 local text = require "moonpost.text"
-local triage = require "moonpost.triage"
+local triage = require "moonpost.operations.triage"
 
 local json = native.json
 

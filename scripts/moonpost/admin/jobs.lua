@@ -2,13 +2,13 @@
 --
 -- A job lives in one worker's memory. Each record changes in one script, so a job that is cut short loses nothing.
 
-local Crew = require "moonpost.crew"
+local Pool = require "moonpost.async.pool"
 local Selection = require "moonpost.admin.selection"
 local errors = require "moonpost.errors"
 local json = require("moonpost.native").json
 local reply = require "moonpost.admin.reply"
 local text = require "moonpost.text"
-local triage = require "moonpost.triage"
+local triage = require "moonpost.operations.triage"
 
 local AT_ONCE, PAGE, MOST_RUNNING, MOST_KEPT, MOST_REFUSALS = 50, 200, 4, 20, 100
 
@@ -109,11 +109,11 @@ end
 ---@param job moonpost.Job
 ---@param order moonpost.JobOrder
 ---@param selection moonpost.Selection
----@param crew moonpost.Crew
+---@param pool moonpost.Pool
 ---@return boolean whole False if it was told to stop.
-local function work(worker, job, order, selection, crew)
+local function work(worker, job, order, selection, pool)
   local function add(ref, record)
-    crew:add(function()
+    pool:add(function()
       change(worker, job, order, ref, record or worker.failures:get(ref, worker:deadline()))
     end)
   end
@@ -158,9 +158,9 @@ function Jobs:start(order)
     end
   end
   worker.loop:spawn(function()
-    local crew = Crew.new(worker.loop, AT_ONCE)
-    local walked, whole = pcall(work, worker, job, order, selection, crew)
-    local settled, err = pcall(crew.finish, crew)
+    local pool = Pool.new(worker.loop, AT_ONCE)
+    local walked, whole = pcall(work, worker, job, order, selection, pool)
+    local settled, err = pcall(pool.finish, pool)
     job.error = not (walked and settled) and text.utf8(tostring(err or whole)) or nil
     job.state, job.stopping = job.error and "failed" or whole and "finished" or "stopped", nil
     job.ended_at, self.running = worker.host.time(), self.running - 1

@@ -1,9 +1,9 @@
 -- Watches the app for the HTTP side: one overview at a time for all who ask, the last hour of them, and loop lag.
 
-local Signal = require "moonpost.signal"
+local Condition = require "moonpost.async.condition"
 local json = require("moonpost.native").json
-local overview = require "moonpost.overview"
-local task = require "moonpost.task"
+local overview = require "moonpost.operations.status"
+local task = require "moonpost.async.task"
 
 local REDIS_SECONDS, BROKER_SECONDS = 1.5, 3
 local SAMPLE_SECONDS, CLOSEST_SECONDS, KEEP_SECONDS = 10, 1.5, 3600
@@ -23,16 +23,16 @@ local TICK_SECONDS, LAG_SECONDS = 0.1, 30
 ---@class moonpost.Monitor
 ---@field package worker moonpost.Worker
 ---@field package samples moonpost.Sample[]
----@field package reading? moonpost.Signal
+---@field package reading? moonpost.Condition
 ---@field package lags number[] The worst of this stretch of time, and of the one before.
----@field package stopped moonpost.Signal
+---@field package stopped moonpost.Condition
 local Monitor = {}
 Monitor.__index = Monitor
 
 ---@param worker moonpost.Worker
 ---@return moonpost.Monitor
 function Monitor.start(worker)
-  local self = setmetatable({ worker = worker, samples = {}, lags = { 0, 0 }, stopped = Signal.new() }, Monitor)
+  local self = setmetatable({ worker = worker, samples = {}, lags = { 0, 0 }, stopped = Condition.new() }, Monitor)
   worker.loop:spawn(self.measure_lag, self)
   worker.loop:spawn(function()
     while not worker.stopping do
@@ -97,7 +97,7 @@ end
 function Monitor:read()
   local worker = self.worker
   if not self.reading then
-    self.reading = Signal.new()
+    self.reading = Condition.new()
     worker.loop:spawn(function(reading)
       local outcome = table.pack(pcall(overview.read, worker, REDIS_SECONDS))
       self.reading = nil

@@ -3,13 +3,13 @@
 local delayed = require "moonpost.admin.delayed"
 local errors = require "moonpost.errors"
 local failures = require "moonpost.admin.failures"
-local fleet = require "moonpost.fleet"
+local fleet = require "moonpost.operations.fleet"
 local metrics = require "moonpost.admin.metrics"
 local native = require "moonpost.native"
 local reply = require "moonpost.admin.reply"
 local send = require "moonpost.admin.send"
 local text = require "moonpost.text"
-local trace = require "moonpost.trace"
+local trace = require "moonpost.operations.trace"
 
 local PLAIN = "text/plain; charset=utf-8"
 local FILE_TYPES = { html = "text/html", css = "text/css", js = "text/javascript", svg = "image/svg+xml" }

@@ -2,7 +2,7 @@
 
 local errors = require "moonpost.errors"
 local json = require("moonpost.native").json
-local outgoing = require "moonpost.outgoing"
+local outgoing = require "moonpost.message.outgoing"
 local reply = require "moonpost.admin.reply"
 local text = require "moonpost.text"
 

@@ -1,14 +1,14 @@
 -- `moonpost.amqp`: the broker as it is, with none of the guarantees of `send` and the consumers.
 
 local Subscription = require "moonpost.clients.amqp.subscription"
-local blame = require "moonpost.blame"
 local errors = require "moonpost.errors"
+local faults = require "moonpost.app.faults"
 local native = require "moonpost.native"
 local outage = require "moonpost.api.outage"
-local outgoing = require "moonpost.outgoing"
+local outgoing = require "moonpost.message.outgoing"
 local running = require "moonpost.api.running"
 local schema = require "moonpost.app.schema"
-local task = require "moonpost.task"
+local task = require "moonpost.async.task"
 local tasks = require "moonpost.api.tasks"
 
 local name, boolean, fields = schema.text(0, 255), schema.of_type "boolean", schema.of_type "table"
@@ -174,7 +174,7 @@ function amqp.consume(queue, fn, options)
     local subscription = Subscription.new(worker, queue, prefetch, function(channel, tag, ...)
       local message, generation = raw_message(...), scope.generation
       worker.loop:spawn(function()
-        local fault = blame.outcome(generation:call(generation:scope(), fn, message))
+        local fault = faults.outcome(generation:call(generation:scope(), fn, message))
         if fault then
           worker.log:error("amqp.consume: " .. fault.text, { queue = queue })
           task.sleep(1)

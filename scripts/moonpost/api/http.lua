@@ -2,7 +2,7 @@
 
 local client = require "moonpost.clients.http"
 local errors = require "moonpost.errors"
-local guard = require "moonpost.guard"
+local guard = require "moonpost.app.guard"
 local request = require "moonpost.clients.http_request"
 
 ---@class moonpost.Http

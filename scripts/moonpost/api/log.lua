@@ -1,6 +1,6 @@
 -- `moonpost.log`. A line written while a message is handled names the message and its consumer.
 
-local guard = require "moonpost.guard"
+local guard = require "moonpost.app.guard"
 
 ---@param level "debug"|"info"|"warn"|"error"
 ---@return fun(message: any, fields?: table<string, any>)

@@ -1,7 +1,7 @@
 -- `moonpost.mail`: hands a mail to the SMTP server, and raises unless the server took it.
 
 local errors = require "moonpost.errors"
-local guard = require "moonpost.guard"
+local guard = require "moonpost.app.guard"
 
 ---@class moonpost.MailApi
 local mail = {}

@@ -1,8 +1,8 @@
 -- Finds the worker for a call of the public API that needs the servers.
 
 local errors = require "moonpost.errors"
-local guard = require "moonpost.guard"
-local task = require "moonpost.task"
+local guard = require "moonpost.app.guard"
+local task = require "moonpost.async.task"
 
 ---Raises unless the caller can wait and its app is loaded.
 ---@param what string

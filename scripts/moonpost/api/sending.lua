@@ -1,11 +1,11 @@
 -- `moonpost.send`, `moonpost.cancel` and `moonpost.transaction`.
 
-local blame = require "moonpost.blame"
 local checks = require "moonpost.roles.producer.checks"
 local duration = require "moonpost.duration"
 local errors = require "moonpost.errors"
+local faults = require "moonpost.app.faults"
 local outage = require "moonpost.api.outage"
-local outgoing = require "moonpost.outgoing"
+local outgoing = require "moonpost.message.outgoing"
 local running = require "moonpost.api.running"
 local schema = require "moonpost.app.schema"
 local text = require "moonpost.text"
@@ -119,7 +119,7 @@ function sending.transaction(route, id, fn, options)
   if sent then
     worker.producer.counts.accepted = worker.producer.counts.accepted + 1
   else
-    worker.log:warn("committed, and left to its check: " .. blame.describe(reason), fields)
+    worker.log:warn("committed, and left to its check: " .. faults.describe(reason), fields)
   end
   return hollow.id
 end

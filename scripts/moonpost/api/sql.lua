@@ -3,11 +3,11 @@
 local Transaction = require "moonpost.clients.sql.transaction"
 local client = require "moonpost.clients.sql"
 local errors = require "moonpost.errors"
-local guard = require "moonpost.guard"
+local guard = require "moonpost.app.guard"
 local native = require "moonpost.native"
 local running = require "moonpost.api.running"
 local statement = require "moonpost.clients.sql.statement"
-local task = require "moonpost.task"
+local task = require "moonpost.async.task"
 local text = require "moonpost.text"
 
 ---What a transaction's function is given. `tx.query(...)` and `tx:query(...)` are the same.

@@ -1,18 +1,18 @@
 -- `moonpost.spawn`, `moonpost.sleep` and `moonpost.timer`. Tasks and timers end with the generation that made them.
 
-local Signal = require "moonpost.signal"
-local blame = require "moonpost.blame"
+local Condition = require "moonpost.async.condition"
 local duration = require "moonpost.duration"
 local errors = require "moonpost.errors"
-local guard = require "moonpost.guard"
+local faults = require "moonpost.app.faults"
+local guard = require "moonpost.app.guard"
 local schema = require "moonpost.app.schema"
-local task = require "moonpost.task"
+local task = require "moonpost.async.task"
 
 local DEFAULT_CPU = 1
 
 ---@class moonpost.Handle
 ---@field private scope moonpost.Scope
----@field private ended moonpost.Signal
+---@field private ended moonpost.Condition
 ---@field private results? table
 ---@field private fault? moonpost.Fault
 local Handle = {}
@@ -51,7 +51,7 @@ end
 ---@param fn fun(): table
 function Handle:run(fn)
   local scope = self.scope
-  local ok, result = false, scope.stopped and blame.fault(scope.stopped)
+  local ok, result = false, scope.stopped and faults.fault(scope.stopped)
   if not scope.stopped then
     ok, result = guard.call(scope, fn)
   end
@@ -82,7 +82,7 @@ function tasks.spawn(fn, ...)
     traceparent = parent.traceparent,
     step_key = parent.step_key,
   }
-  local handle = setmetatable({ scope = scope, ended = Signal.new() }, Handle)
+  local handle = setmetatable({ scope = scope, ended = Condition.new() }, Handle)
   generation:own(scope, function()
     handle:run(function()
       return table.pack(fn(table.unpack(arguments, 1, arguments.n)))
@@ -122,9 +122,9 @@ function tasks.timer.every(interval, fn)
     local due = worker.loop.now() + seconds
     while true do
       task.sleep(due - worker.loop.now())
-      local ok, fault = xpcall(fn, blame.caught)
+      local ok, fault = xpcall(fn, faults.caught)
       if not ok then
-        worker.log:error("a timer failed: " .. blame.fault(fault).text)
+        worker.log:error("a timer failed: " .. faults.fault(fault).text)
       end
       due = due + seconds * math.max(1, math.ceil((worker.loop.now() - due) / seconds))
     end

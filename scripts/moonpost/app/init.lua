@@ -1,6 +1,6 @@
 -- Turns what app.lua returns into an AppSpec: checks each key, then what the keys must agree on.
 
-local Topology = require "moonpost.topology"
+local Topology = require "moonpost.worker.topology"
 local amqp = require("moonpost.native").amqp
 local duration = require "moonpost.duration"
 local keys = require "moonpost.app.keys"
@@ -167,7 +167,7 @@ local function settle_timers(spec)
     elseif timer.timezone and not timer.cron then
       refuse(path .. ".timezone", "only applies to `cron`")
     elseif timer.cron then
-      local schedule, reason = require("moonpost.cron").parse(timer.cron, timer.timezone)
+      local schedule, reason = require("moonpost.timers.cron").parse(timer.cron, timer.timezone)
       timer.schedule = schedule or refuse(path .. ".cron", "%s", reason)
     end
   end
@@ -185,7 +185,7 @@ function app.settle(given)
   settle_routes(spec)
   settle_timers(spec)
   for name, message_table in pairs(spec.tables) do
-    local named, err = pcall(require("moonpost.tables.schema").names, "postgres", message_table.table)
+    local named, err = pcall(require("moonpost.message.table_schema").names, "postgres", message_table.table)
     message_table.name = named and name or refuse(path_of("tables", name) .. ".table", "%s", err)
   end
   return spec

@@ -1,6 +1,6 @@
 -- Finds the name of an app whose app.lua does not load, so that its workers can still be reached.
 
-local guard = require "moonpost.guard"
+local guard = require "moonpost.app.guard"
 local schema = require "moonpost.app.schema"
 
 local LOAD_SECONDS, MOST_GUESSES = 1, 20

@@ -1,6 +1,6 @@
 -- `moonpost declare`: creates the whole topology, wait queues included, ahead of a deployment.
 
-local Topology = require "moonpost.topology"
+local Topology = require "moonpost.worker.topology"
 local common = require "moonpost.cli.common"
 local errors = require "moonpost.errors"
 local output = require "moonpost.cli.output"

@@ -1,15 +1,15 @@
 -- `moonpost dev`: a worker that reloads on each save, on private servers unless the environment names others.
 
-local Servers = require "moonpost.servers"
-local Signal = require "moonpost.signal"
+local Condition = require "moonpost.async.condition"
+local Servers = require "moonpost.cli.servers"
 local common = require "moonpost.cli.common"
 local errors = require "moonpost.errors"
 local json = require("moonpost.native").json
-local reload = require "moonpost.reload"
+local reload = require "moonpost.worker.reload"
 local run = require "moonpost.cli.run"
-local task = require "moonpost.task"
+local task = require "moonpost.async.task"
 local text = require "moonpost.text"
-local watcher = require "moonpost.watcher"
+local watcher = require "moonpost.app.watcher"
 
 local ADMIN = "127.0.0.1:8479"
 
@@ -122,7 +122,7 @@ end
 ---@param loop moonpost.Loop
 ---@param args table
 function dev.run(loop, args)
-  local read, options = {}, { test = args.test, stop = Signal.new(), admin = ADMIN }
+  local read, options = {}, { test = args.test, stop = Condition.new(), admin = ADMIN }
   local loaded = common.load(loop, args, { globals = { io = noting_io(loop.host.files, read) } })
   -- Servers take seconds to start, and a save in that time counts.
   reload_on_save(loaded, read, args.test)

@@ -1,7 +1,7 @@
 -- `moonpost doctor`.
 
 local common = require "moonpost.cli.common"
-local doctor = require "moonpost.doctor"
+local doctor = require "moonpost.operations.doctor"
 local errors = require "moonpost.errors"
 local output = require "moonpost.cli.output"
 local text = require "moonpost.text"

@@ -1,9 +1,9 @@
 -- `moonpost exec`: a script with the whole API, beside a worker.
 
-local blame = require "moonpost.blame"
 local common = require "moonpost.cli.common"
 local errors = require "moonpost.errors"
-local guard = require "moonpost.guard"
+local faults = require "moonpost.app.faults"
+local guard = require "moonpost.app.guard"
 
 local exec = {}
 
@@ -48,7 +48,7 @@ function exec.run(loop, args)
   if scope.stopped then
     error(scope.stopped, 0)
   end
-  local fault = blame.outcome(guard.call(scope, function()
+  local fault = faults.outcome(guard.call(scope, function()
     return chunk(table.unpack(args.arguments))
   end))
   if fault then

@@ -1,14 +1,14 @@
 -- `moonpost failed`: list, show, replay and discard the records of the failed store.
 
-local Crew = require "moonpost.crew"
 local Failures = require "moonpost.ledger.failures"
+local Pool = require "moonpost.async.pool"
 local common = require "moonpost.cli.common"
 local duration = require "moonpost.duration"
 local errors = require "moonpost.errors"
 local json = require("moonpost.native").json
 local output = require "moonpost.cli.output"
 local text = require "moonpost.text"
-local triage = require "moonpost.triage"
+local triage = require "moonpost.operations.triage"
 
 local AT_ONCE, TABLE_ROWS, SHOWN_BODY = 200, 100, 4000
 
@@ -160,10 +160,10 @@ local function change(worker, args)
     worker:start()
   end
   do
-    local crew = Crew.new(worker.loop, AT_ONCE)
+    local pool = Pool.new(worker.loop, AT_ONCE)
     local progress <close> = output.progress(worker.loop, verb)
     for record in selection(worker, args) do
-      crew:add(function()
+      pool:add(function()
         local _, err
         if replaying then
           _, err = triage.replay(worker, record, step, args.dry_run)
@@ -176,7 +176,7 @@ local function change(worker, args)
         count, progress.done = count + (err and 0 or 1), progress.done + 1
       end)
     end
-    crew:finish()
+    pool:finish()
   end
   if args.json then
     output.json { [verb] = count, refused = refused, dry_run = args.dry_run == true }

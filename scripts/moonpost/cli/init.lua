@@ -3,7 +3,7 @@
 local argparse = require "argparse"
 local errors = require "moonpost.errors"
 local output = require "moonpost.cli.output"
-local task = require "moonpost.task"
+local task = require "moonpost.async.task"
 local text = require "moonpost.text"
 
 ---What a module in this folder returns. A command fails by raising a moonpost.Error; code "usage" gives status 2.

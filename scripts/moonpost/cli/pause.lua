@@ -1,7 +1,7 @@
 -- `moonpost pause`, and the making of its twin `moonpost resume`.
 
 local common = require "moonpost.cli.common"
-local fleet = require "moonpost.fleet"
+local fleet = require "moonpost.operations.fleet"
 local output = require "moonpost.cli.output"
 
 ---@param paused boolean

@@ -2,7 +2,7 @@
 
 local common = require "moonpost.cli.common"
 local errors = require "moonpost.errors"
-local fleet = require "moonpost.fleet"
+local fleet = require "moonpost.operations.fleet"
 local json = require("moonpost.native").json
 local names = require "moonpost.app.names"
 local output = require "moonpost.cli.output"

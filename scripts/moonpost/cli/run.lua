@@ -1,11 +1,11 @@
 -- `moonpost run`: a worker, until it is told to stop.
 
-local Signal = require "moonpost.signal"
-local Systemd = require "moonpost.systemd"
+local Condition = require "moonpost.async.condition"
+local Systemd = require "moonpost.worker.systemd"
 local Worker = require "moonpost.worker"
 local common = require "moonpost.cli.common"
-local redis_checks = require "moonpost.doctor.redis"
-local reload = require "moonpost.reload"
+local redis_checks = require "moonpost.operations.doctor.redis"
+local reload = require "moonpost.worker.reload"
 
 local run = {}
 
@@ -16,10 +16,10 @@ end
 
 ---Starts a connected worker, and returns when it is to stop.
 ---@param worker moonpost.Worker
----@param options { test?: boolean, stopped?: boolean, stop?: moonpost.Signal, admin?: string }
+---@param options { test?: boolean, stopped?: boolean, stop?: moonpost.Condition, admin?: string }
 function run.serve(worker, options)
   local loop, failure = worker.loop, nil
-  local stop = options.stop or Signal.new()
+  local stop = options.stop or Condition.new()
   if not options.stop then
     common.on_stop(worker, function()
       options.stopped = true

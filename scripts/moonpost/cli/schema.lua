@@ -5,7 +5,7 @@ local client = require "moonpost.clients.sql"
 local common = require "moonpost.cli.common"
 local errors = require "moonpost.errors"
 local output = require "moonpost.cli.output"
-local schema = require "moonpost.tables.schema"
+local schema = require "moonpost.message.table_schema"
 local target = require "moonpost.clients.sql.target"
 local text = require "moonpost.text"
 

@@ -1,12 +1,12 @@
 -- `moonpost send`: one message, or one for each line of standard input.
 
-local Crew = require "moonpost.crew"
+local Pool = require "moonpost.async.pool"
 local common = require "moonpost.cli.common"
 local errors = require "moonpost.errors"
 local json = require("moonpost.native").json
-local outgoing = require "moonpost.outgoing"
+local outgoing = require "moonpost.message.outgoing"
 local output = require "moonpost.cli.output"
-local task = require "moonpost.task"
+local task = require "moonpost.async.task"
 local text = require "moonpost.text"
 
 local AT_ONCE, BOM_AND_CR = 500, 4
@@ -100,7 +100,7 @@ end
 ---@param result table
 local function send_lines(worker, args, result)
   local loop, number = worker.loop, 0
-  local crew = Crew.new(loop, AT_ONCE)
+  local pool = Pool.new(loop, AT_ONCE)
   local progress <close> = output.progress(loop, "sent")
   local limit = worker.app.limits.body
   for line in lines(loop, limit + BOM_AND_CR) do
@@ -118,7 +118,7 @@ local function send_lines(worker, args, result)
       result.refused = result.refused + 1
       loop.host.log(("moonpost: line %d: %s\n"):format(this, text.line(tostring(envelope))))
     elseif envelope then
-      crew:add(function()
+      pool:add(function()
         local _, err = worker.producer:send(envelope)
         if err then
           errors.raise(err.code, "line %d: %s; lines from here on may not have been sent", this, err.message)
@@ -127,7 +127,7 @@ local function send_lines(worker, args, result)
       end)
     end
   end
-  crew:finish()
+  pool:finish()
 end
 
 ---@param args table

@@ -2,8 +2,8 @@
 
 local common = require "moonpost.cli.common"
 local output = require "moonpost.cli.output"
-local overview = require "moonpost.overview"
-local task = require "moonpost.task"
+local overview = require "moonpost.operations.status"
+local task = require "moonpost.async.task"
 
 local REDIS_SECONDS, REFRESH_SECONDS = 2, 2
 local WAITING = { paused = "paused", breaker = "waiting: its breaker is open", rate = "waiting: rate limit" }

@@ -4,7 +4,7 @@ local common = require "moonpost.cli.common"
 local json = require("moonpost.native").json
 local output = require "moonpost.cli.output"
 local text = require "moonpost.text"
-local trace = require "moonpost.trace"
+local trace = require "moonpost.operations.trace"
 
 local STATUS = {
   done = "done",

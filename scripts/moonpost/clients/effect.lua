@@ -2,7 +2,7 @@
 
 local duration = require "moonpost.duration"
 local errors = require "moonpost.errors"
-local task = require "moonpost.task"
+local task = require "moonpost.async.task"
 local text = require "moonpost.text"
 
 local DEFAULT_TIMEOUT = 20

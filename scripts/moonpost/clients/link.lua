@@ -1,6 +1,6 @@
 -- The health of our way to one server: logs each cause once, paces retries, and remembers when it last failed.
 
-local Signal = require "moonpost.signal"
+local Condition = require "moonpost.async.condition"
 
 local FIRST_BACKOFF, LAST_BACKOFF, MOST_CAUSES = 0.05, 3, 8
 
@@ -9,9 +9,9 @@ local FIRST_BACKOFF, LAST_BACKOFF, MOST_CAUSES = 0.05, 3, 8
 ---@field trouble? moonpost.Error Why the server can't be used now.
 ---@field troubled_at number When a try last failed.
 ---@field tried boolean Whether a first try has ended, either way.
----@field changed moonpost.Signal
+---@field changed moonpost.Condition
 ---@field private causes string[] What has been logged of this outage.
----@field private pause moonpost.Signal
+---@field private pause moonpost.Condition
 ---@field private loop moonpost.Loop
 ---@field private log moonpost.Log
 local Link = {}
@@ -28,9 +28,9 @@ function Link.new(loop, log, name)
     name = name,
     troubled_at = -math.huge,
     tried = false,
-    changed = Signal.new(),
+    changed = Condition.new(),
     causes = {},
-    pause = Signal.new(),
+    pause = Condition.new(),
   }, Link)
 end
 

@@ -3,7 +3,7 @@
 -- Redis then pays for a batch what it would for a message. The record is deleted once all of them are confirmed. Each
 -- message still has a token of its own, and a script that is given one first splits the bundle into single records.
 
-local wire = require "moonpost.wire"
+local wire = require "moonpost.message.wire"
 
 -- Confirmed messages wait this long for the others, which is well within the time that the record is left to us.
 local PATIENCE_SECONDS = 0.25

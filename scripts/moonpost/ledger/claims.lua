@@ -33,7 +33,7 @@ local milliseconds = duration.milliseconds
 ---@class moonpost.Claims
 ---@field spec moonpost.ConsumerSpec
 ---@field held table<string, moonpost.Delivery> By digest.
----@field package claimed moonpost.Lane
+---@field package claimed moonpost.Stage
 ---@field package committed moonpost.OnCommitted
 ---@field package ledger moonpost.Ledger
 ---@field package claims table<integer, moonpost.Batch>
@@ -149,7 +149,7 @@ end
 
 ---@param ledger moonpost.Ledger
 ---@param spec moonpost.ConsumerSpec
----@param claimed moonpost.Lane Gets each delivery with its verdict and number; see redis/claim.lua.
+---@param claimed moonpost.Stage Gets each delivery with its verdict and number; see redis/claim.lua.
 ---@param committed moonpost.OnCommitted
 ---@return moonpost.Claims
 function Claims.new(ledger, spec, claimed, committed)

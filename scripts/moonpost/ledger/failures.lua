@@ -5,7 +5,7 @@ local duration = require "moonpost.duration"
 local errors = require "moonpost.errors"
 local native = require "moonpost.native"
 local text = require "moonpost.text"
-local wire = require "moonpost.wire"
+local wire = require "moonpost.message.wire"
 
 local PAGE, SEARCH_STRETCH, MAX_CAUSE = 500, 200, 160
 local BEFORE_STATUS = { http = true, smtp = true, status = true, code = true, error = true, answered = true }

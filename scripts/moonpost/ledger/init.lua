@@ -2,10 +2,10 @@
 --
 -- Every script may be sent again after a lost reply. The modules beside this one own the keys and transitions.
 
-local Batch = require "moonpost.batch"
+local Batch = require "moonpost.async.batch"
 local errors = require "moonpost.errors"
 local scripts = require "moonpost.ledger.scripts"
-local task = require "moonpost.task"
+local task = require "moonpost.async.task"
 
 local FORMAT = "1"
 

@@ -5,7 +5,7 @@ local duration = require "moonpost.duration"
 local errors = require "moonpost.errors"
 local native = require "moonpost.native"
 local text = require "moonpost.text"
-local wire = require "moonpost.wire"
+local wire = require "moonpost.message.wire"
 
 local PUT_BYTES, CLAIM_BYTES, LIST_BYTES = 512 * 1024, 4 * 1024 * 1024, 512 * 1024
 

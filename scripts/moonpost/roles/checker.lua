@@ -1,13 +1,13 @@
 -- The callback checker: stores consumers' receipts, and when a check falls due without all of them, schedules the
 -- next check and asks a producer to send the message again.
 
+local Condition = require "moonpost.async.condition"
+local OwnQueue = require "moonpost.worker.own_queue"
 local Receipts = require "moonpost.ledger.receipts"
-local Signal = require "moonpost.signal"
-local Station = require "moonpost.roles.station"
 local checks = require "moonpost.roles.producer.checks"
 local json = require("moonpost.native").json
-local task = require "moonpost.task"
-local wire = require "moonpost.wire"
+local task = require "moonpost.async.task"
+local wire = require "moonpost.message.wire"
 
 local SETTLE_SECONDS, RETRY_SECONDS = 0.1, 1
 
@@ -15,9 +15,9 @@ local SETTLE_SECONDS, RETRY_SECONDS = 0.1, 1
 ---@field counts { verified: integer, resent: integer }
 ---@field package worker moonpost.Worker
 ---@field package store moonpost.Receipts
----@field package receipts? moonpost.Station
----@field package checks? moonpost.Station
----@field package next_round? moonpost.Signal
+---@field package receipts? moonpost.OwnQueue
+---@field package checks? moonpost.OwnQueue
+---@field package next_round? moonpost.Condition
 ---@field package catching_up? boolean
 local Checker = {}
 Checker.__index = Checker
@@ -49,13 +49,13 @@ end
 ---Waits until the receipts that are in the queue now are stored, by this checker or another.
 ---@package
 function Checker:drain_receipts()
-  local station, target = assert(self.receipts), nil
+  local own_queue, target = assert(self.receipts), nil
   while not self.worker.stopping do
-    local depth = self.worker.topology:depth(station.queue)
-    local backlog = depth and depth.messages + station.active
-    target = target or (backlog and station.handled + backlog)
+    local depth = self.worker.topology:depth(own_queue.queue)
+    local backlog = depth and depth.messages + own_queue.active
+    target = target or (backlog and own_queue.handled + backlog)
     task.wait({}, SETTLE_SECONDS, not depth)
-    if (backlog == 0 and station.active == 0) or (target and station.handled >= target) then
+    if (backlog == 0 and own_queue.active == 0) or (target and own_queue.handled >= target) then
       return
     end
   end
@@ -64,13 +64,13 @@ end
 ---Waits for a draining that starts after now. All checks that wait share one.
 ---@package
 function Checker:catch_up()
-  self.next_round = self.next_round or Signal.new()
-  local round = self.next_round --[[@as moonpost.Signal]]
+  self.next_round = self.next_round or Condition.new()
+  local round = self.next_round --[[@as moonpost.Condition]]
   if not self.catching_up then
     self.catching_up = true
     self.worker.loop:spawn(function()
       while self.next_round do
-        local waiting = self.next_round --[[@as moonpost.Signal]]
+        local waiting = self.next_round --[[@as moonpost.Condition]]
         self.next_round = nil
         self:drain_receipts()
         waiting:notify_all()
@@ -143,10 +143,10 @@ end
 ---@param app moonpost.AppSpec
 function Checker:apply(app)
   if app.checked and not self.checks then
-    self.receipts = Station.new(self.worker, "receipts", function(body)
+    self.receipts = OwnQueue.new(self.worker, "receipts", function(body)
       return self:take_receipts(body)
     end)
-    self.checks = Station.new(self.worker, "checks", function(body)
+    self.checks = OwnQueue.new(self.worker, "checks", function(body)
       return self:take_check(body)
     end)
   end

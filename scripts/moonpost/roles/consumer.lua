@@ -8,10 +8,10 @@
 
 local Claims = require "moonpost.ledger.claims"
 local Failures = require "moonpost.ledger.failures"
-local Topology = require "moonpost.topology"
+local Topology = require "moonpost.worker.topology"
 local attempts = require "moonpost.roles.consumer.attempts"
 local duration = require "moonpost.duration"
-local wire = require "moonpost.wire"
+local wire = require "moonpost.message.wire"
 
 -- A retry that is nearly due waits here; a longer wait would hold a place in the prefetch.
 local NEARLY_DUE, BUSY_SECONDS, OUTAGE_SECONDS = 1, 1, 1

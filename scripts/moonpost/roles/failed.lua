@@ -1,9 +1,9 @@
 -- The failed-queue handler: stores each failure notice with its exact message, and then acks it.
 --
--- The same script notes that `on_failed` is owed a call, which roles/hooks.lua makes.
+-- The same script notes that `on_failed` is owed a call, which failed/hooks.lua makes.
 
-local Station = require "moonpost.roles.station"
-local wire = require "moonpost.wire"
+local OwnQueue = require "moonpost.worker.own_queue"
+local wire = require "moonpost.message.wire"
 
 local STAGES = { consume = true, publish = true, check = true }
 local TEXTS = { "consumer", "queue", "route", "routing_key", "uncertain", "message_id" }
@@ -29,9 +29,9 @@ local function well_formed(notice)
 end
 
 ---@param worker moonpost.Worker
----@return moonpost.Station
+---@return moonpost.OwnQueue
 function failed.start(worker)
-  return Station.new(worker, "failed", function(body)
+  return OwnQueue.new(worker, "failed", function(body)
     local notice, reason = wire.open_parcel(body)
     if not (notice and well_formed(notice)) then
       return notice and "it is no failure notice" or reason

@@ -4,13 +4,13 @@
 -- none. When its route's retries are used up, the record is addressed to the failed queue instead.
 
 local Outbox = require "moonpost.ledger.outbox"
-local Topology = require "moonpost.topology"
+local Topology = require "moonpost.worker.topology"
 local checks = require "moonpost.roles.producer.checks"
 local duration = require "moonpost.duration"
 local errors = require "moonpost.errors"
-local task = require "moonpost.task"
+local task = require "moonpost.async.task"
 local text = require "moonpost.text"
-local wire = require "moonpost.wire"
+local wire = require "moonpost.message.wire"
 
 -- For our own hops, whose last wait repeats for ever, and for a route that the app no longer has.
 local OWN_RETRY = { 1, 3, 10 }

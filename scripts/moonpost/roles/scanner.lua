@@ -1,16 +1,16 @@
 -- The retry scanner: publishes outbox records that are due. These are delayed sends, publishes that the broker
 -- refused, what an outage held back, and what a producer left when it died. Any number of scanners may run.
 
-local Patrol = require "moonpost.roles.patrol"
+local Poller = require "moonpost.async.poller"
 local hex = require("moonpost.native").hex
-local wire = require "moonpost.wire"
+local wire = require "moonpost.message.wire"
 
 local BATCH = 500
 
 ---@class moonpost.Scanner: moonpost.Part
 ---@field package worker moonpost.Worker
----@field package scans moonpost.Patrol
----@field package sweeps moonpost.Patrol
+---@field package scans moonpost.Poller
+---@field package sweeps moonpost.Poller
 local Scanner = {}
 Scanner.__index = Scanner
 
@@ -65,10 +65,10 @@ end
 ---@return moonpost.Scanner
 function Scanner.start(worker)
   local self = setmetatable({ worker = worker }, Scanner)
-  self.scans = Patrol.start(worker.loop, function()
+  self.scans = Poller.start(worker.loop, function()
     return self:scan()
   end)
-  self.sweeps = Patrol.start(worker.loop, function()
+  self.sweeps = Poller.start(worker.loop, function()
     return self:sweep()
   end)
   function worker.producer.on_due(seconds)

@@ -1,7 +1,7 @@
 -- Holds a run that has come to rest to Moonpost's promises, by its history, the broker's record and the failed store.
 
 local History = require "moonpost.simulation.history"
-local Topology = require "moonpost.topology"
+local Topology = require "moonpost.worker.topology"
 local app = require "moonpost.app"
 local text = require "moonpost.text"
 

@@ -16,11 +16,11 @@ local duration = require "moonpost.duration"
 local errors = require "moonpost.errors"
 local foreign = require "moonpost.testing.foreign"
 local list = require "moonpost.testing.list"
-local outgoing = require "moonpost.outgoing"
+local outgoing = require "moonpost.message.outgoing"
 local promises = require "moonpost.simulation.promises"
 local scripts = require "moonpost.ledger.scripts"
 local text = require "moonpost.text"
-local triage = require "moonpost.triage"
+local triage = require "moonpost.operations.triage"
 
 local START_SECONDS, LOOK_SECONDS, STRIDE_SECONDS = 10, 0.05, 0.2
 local MOST_REPLAYS, MOST_ITEMS = 3, 1000000

@@ -2,10 +2,10 @@
 
 local errors = require "moonpost.errors"
 local foreign = require "moonpost.testing.foreign"
-local guard = require "moonpost.guard"
+local guard = require "moonpost.app.guard"
 local list = require "moonpost.testing.list"
 local moonpost = require "moonpost"
-local outgoing = require "moonpost.outgoing"
+local outgoing = require "moonpost.message.outgoing"
 local schema = require "moonpost.app.schema"
 local text = require "moonpost.text"
 

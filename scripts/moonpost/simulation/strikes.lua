@@ -1,7 +1,7 @@
 -- What each kind of fault does to the worker, and the link, whose traffic has set it off.
 
 local list = require "moonpost.testing.list"
-local reload = require "moonpost.reload"
+local reload = require "moonpost.worker.reload"
 
 local HOUR = 3600
 

@@ -5,7 +5,7 @@
 local History = require "moonpost.simulation.history"
 local commands = require "moonpost.clients.redis.commands"
 local errors = require "moonpost.errors"
-local guard = require "moonpost.guard"
+local guard = require "moonpost.app.guard"
 local text = require "moonpost.text"
 
 -- A wait for a server that is longer than this is the server's fault.

@@ -3,7 +3,7 @@
 local History = require "moonpost.simulation.history"
 local json = require("moonpost.native").json
 local text = require "moonpost.text"
-local wire = require "moonpost.wire"
+local wire = require "moonpost.message.wire"
 
 local SETTLED = { ["basic.ack"] = "acks", ["basic.nack"] = "gives back" }
 

@@ -1,7 +1,7 @@
 -- Crashes that a spec has ordered for a place in a handler, and the events that set them off.
 
 local schema = require "moonpost.app.schema"
-local task = require "moonpost.task"
+local task = require "moonpost.async.task"
 
 ---@class moonpost.testing.CrashOptions
 ---@field consumer? string Any by default.

@@ -4,13 +4,13 @@
 local Claims = require "moonpost.ledger.claims"
 local Failures = require "moonpost.ledger.failures"
 local Ledger = require "moonpost.ledger"
-local content = require "moonpost.content"
+local content = require "moonpost.message.body"
 local errors = require "moonpost.errors"
 local list = require "moonpost.testing.list"
 local native = require "moonpost.native"
 local text = require "moonpost.text"
-local triage = require "moonpost.triage"
-local wire = require "moonpost.wire"
+local triage = require "moonpost.operations.triage"
+local wire = require "moonpost.message.wire"
 
 ---@class moonpost.testing.Outcome
 ---@field status "pending"|"running"|"retrying"|"done"|"failed"|"replaying"|"discarded"

@@ -6,14 +6,14 @@ local Inspector = require "moonpost.testing.inspector"
 local Stubs = require "moonpost.testing.stubs"
 local errors = require "moonpost.errors"
 local foreign = require "moonpost.testing.foreign"
-local guard = require "moonpost.guard"
+local guard = require "moonpost.app.guard"
 local list = require "moonpost.testing.list"
 local moonpost = require "moonpost"
-local outgoing = require "moonpost.outgoing"
-local reload = require "moonpost.reload"
+local outgoing = require "moonpost.message.outgoing"
+local reload = require "moonpost.worker.reload"
 local schema = require "moonpost.app.schema"
 local text = require "moonpost.text"
-local triage = require "moonpost.triage"
+local triage = require "moonpost.operations.triage"
 
 -- Longer than the clients' longest backoff.
 local RECONNECT_SECONDS = 10

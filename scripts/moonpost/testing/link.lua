@@ -12,7 +12,7 @@ local HEARTBEAT_BYTES = 8
 ---@field close fun(self: moonpost.testing.Session)
 
 ---What is on its way in one direction.
----@class moonpost.testing.Lane
+---@class moonpost.testing.Stage
 ---@field link moonpost.testing.Link
 ---@field arrive fun(link: moonpost.testing.Link, item: table)
 ---@field [integer] { at: number, item: table }
@@ -26,8 +26,8 @@ local HEARTBEAT_BYTES = 8
 ---@field session? moonpost.testing.Session
 ---@field private world moonpost.testing.World
 ---@field private id integer
----@field private up moonpost.testing.Lane
----@field private down moonpost.testing.Lane
+---@field private up moonpost.testing.Stage
+---@field private down moonpost.testing.Stage
 ---@field private buffer table[] Requests that the machine has not flushed.
 ---@field private events table[]
 ---@field private head integer
@@ -40,7 +40,7 @@ local HEARTBEAT_BYTES = 8
 local Link = {}
 Link.__index = Link
 
----@param lane moonpost.testing.Lane
+---@param lane moonpost.testing.Stage
 local function pump(lane)
   local link = lane.link
   while lane[1] and not link.silent and lane[1].at <= link.machine.world.now do
@@ -49,7 +49,7 @@ local function pump(lane)
 end
 
 ---@private
----@param lane moonpost.testing.Lane
+---@param lane moonpost.testing.Stage
 ---@param item table
 function Link:carry(lane, item)
   local world = self.world

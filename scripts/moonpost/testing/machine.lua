@@ -4,7 +4,7 @@ local Link = require "moonpost.testing.link"
 local errors = require "moonpost.errors"
 local list = require "moonpost.testing.list"
 local sockets = require "moonpost.testing.sockets"
-local task = require "moonpost.task"
+local task = require "moonpost.async.task"
 
 -- The loop reads the clock after each task that it runs, so this many readings in one turn mean it will never end.
 local MAX_READINGS = 1000000

@@ -6,7 +6,7 @@ local Table = require "moonpost.testing.sql.table"
 local errors = require "moonpost.errors"
 local list = require "moonpost.testing.list"
 local replies = require "moonpost.testing.replies"
-local schema = require "moonpost.tables.schema"
+local schema = require "moonpost.message.table_schema"
 local text = require "moonpost.text"
 
 local REPLY = {

@@ -4,7 +4,7 @@ local Broker = require "moonpost.testing.broker"
 local Machine = require "moonpost.testing.machine"
 local Random = require "moonpost.testing.random"
 local Redis = require "moonpost.testing.redis"
-local Timers = require "moonpost.timers"
+local TimerHeap = require "moonpost.async.timer_heap"
 local errors = require "moonpost.errors"
 
 -- 2030-01-01T00:00:00Z.
@@ -33,8 +33,8 @@ local SLACK_SECONDS = 0.0015
 ---@field max_turns integer How many turns at one instant count as a livelock.
 ---@field attention number For how many seconds after a change polls fire on time. Less is faster, and makes them late.
 ---@field lacking string[] What was asked of an in-memory server that it cannot do.
----@field timers moonpost.Timers Their firing is a change.
----@field crossings moonpost.Timers Items on links. Polls cause them, so they are no change.
+---@field timers moonpost.TimerHeap Their firing is a change.
+---@field crossings moonpost.TimerHeap Items on links. Polls cause them, so they are no change.
 ---@field private changed_at number
 ---@field private started integer
 ---@field private running boolean
@@ -54,8 +54,8 @@ function World.new(options)
     max_turns = 200000,
     attention = ATTENTION_SECONDS,
     lacking = {},
-    timers = Timers.new(),
-    crossings = Timers.new(),
+    timers = TimerHeap.new(),
+    crossings = TimerHeap.new(),
     changed_at = 0.0,
     started = 0,
     running = false,

@@ -1,7 +1,7 @@
 -- Writes COUNT done marks with the ledger's own commit, and no messages.
 
 local digest = require("moonpost.native").digest
-local ledger = require("moonpost.guard").scope().worker.ledger
+local ledger = require("moonpost.app.guard").scope().worker.ledger
 
 local BATCH, DAY = 500, 86400000
 

@@ -1,9 +1,9 @@
 -- Under `moonpost exec`, beside examples/orders: reloads it COUNT times with orders in flight, and prints the cost.
 
-local guard = require "moonpost.guard"
+local guard = require "moonpost.app.guard"
 local host = require "moonpost.host"
 local moonpost = require "moonpost"
-local reload = require "moonpost.reload"
+local reload = require "moonpost.worker.reload"
 
 local WARM, ORDERS = 10, 5
 local count, worker = math.tointeger(...), guard.scope().worker

@@ -3,7 +3,7 @@
 local databases = require "spec.support.databases"
 local host = require "moonpost.host"
 local support = require "spec.support"
-local task = require "moonpost.task"
+local task = require "moonpost.async.task"
 
 local SENT_ROWS, DEADLINE_SECONDS = 1000000, 600
 local FRESH, FULL = "No sent rows", "1,000,000 sent rows"

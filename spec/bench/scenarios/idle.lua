@@ -2,7 +2,7 @@
 
 local host = require "moonpost.host"
 local support = require "spec.support"
-local task = require "moonpost.task"
+local task = require "moonpost.async.task"
 
 -- Its CPU time is counted in steps of 10 ms, which is 0.1% of this.
 local SECONDS = 10

@@ -3,7 +3,7 @@
 local Growth = require "spec.bench.growth"
 local host = require "moonpost.host"
 local support = require "spec.support"
-local task = require "moonpost.task"
+local task = require "moonpost.async.task"
 
 local MESSAGES = 100000
 

@@ -2,7 +2,7 @@
 
 local Growth = require "spec.bench.growth"
 local support = require "spec.support"
-local task = require "moonpost.task"
+local task = require "moonpost.async.task"
 
 local SAMPLES, A_TENTH_OF_A_SECOND = 10, 50
 

@@ -3,7 +3,7 @@
 
 local clusters = require "spec.topologies.clusters"
 local support = require "spec.support"
-local task = require "moonpost.task"
+local task = require "moonpost.async.task"
 
 local APP = 'return { name = "$APP", routes = { job = { exchange = "$APP" } } }'
 local SENDER = [[

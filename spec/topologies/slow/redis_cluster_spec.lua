@@ -1,7 +1,7 @@
 local clusters = require "spec.topologies.clusters"
 local flow = require "spec.topologies.flow"
 local support = require "spec.support"
-local task = require "moonpost.task"
+local task = require "moonpost.async.task"
 
 local PARTITIONS = 8
 

@@ -1,7 +1,7 @@
 -- One AMQP channel: methods that wait for their answer, and acks gathered per turn. Tags die with their channel.
 
 local errors = require "moonpost.errors"
-local task = require "moonpost.task"
+local task = require "moonpost.async.task"
 
 local ANSWER_SECONDS, LARGE_BODY = 30, 16384
 

@@ -3,7 +3,7 @@
 local Channel = require "moonpost.clients.amqp.channel"
 local endpoints = require "moonpost.clients.endpoints"
 local errors = require "moonpost.errors"
-local task = require "moonpost.task"
+local task = require "moonpost.async.task"
 
 local HANDSHAKE_SECONDS, CLOSE_SECONDS, HEARTBEAT_SECONDS, FRAME_MAX, CHANNEL_MAX = 5, 2, 10, 131072, 2047
 local ACCESS_REFUSED, NOT_ALLOWED = 403, 530

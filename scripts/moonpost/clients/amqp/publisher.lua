@@ -1,9 +1,9 @@
 -- Confirmed publishing that outlives channels and connections, with a bound on what is unconfirmed.
 
+local Condition = require "moonpost.async.condition"
 local Confirms = require "moonpost.clients.amqp.confirms"
-local Signal = require "moonpost.signal"
 local errors = require "moonpost.errors"
-local task = require "moonpost.task"
+local task = require "moonpost.async.task"
 
 -- Enough to keep a broker busy; more only makes its queues, and our memory, grow.
 local MAX_UNCONFIRMED, STALL_SECONDS = 1000, 1
@@ -14,8 +14,8 @@ local RENEW_SECONDS = 0.5
 ---@field count integer Messages whose outcome is open.
 ---@field bytes integer
 ---@field max_bytes integer
----@field changed moonpost.Signal After the channel or the broker's state changed, or nothing is unconfirmed.
----@field package room moonpost.Signal
+---@field changed moonpost.Condition After the channel or the broker's state changed, or nothing is unconfirmed.
+---@field package room moonpost.Condition
 ---@field package stall? moonpost.Timer
 ---@field package stalled? boolean
 ---@field package moved? boolean
@@ -46,8 +46,8 @@ function Publisher.new(loop, amqp, topology, max_bytes)
     count = 0,
     bytes = 0,
     suspects = {},
-    changed = Signal.new(),
-    room = Signal.new(),
+    changed = Condition.new(),
+    room = Condition.new(),
   }, Publisher)
 end
 

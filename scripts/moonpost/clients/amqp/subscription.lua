@@ -1,6 +1,6 @@
 -- Keeps consuming one queue through reconnects, cancels by the broker and channel errors.
 
-local Signal = require "moonpost.signal"
+local Condition = require "moonpost.async.condition"
 
 local ACCESS_REFUSED = 403
 
@@ -10,7 +10,7 @@ local ACCESS_REFUSED = 403
 ---@field queue string
 ---@field consuming boolean
 ---@field package obstacle? moonpost.Error Why the broker would not let us consume.
----@field changed moonpost.Signal
+---@field changed moonpost.Condition
 ---@field package worker moonpost.Worker
 ---@field package prefetch integer
 ---@field package on_deliver moonpost.OnDeliver
@@ -134,7 +134,7 @@ function Subscription.new(worker, queue, prefetch, on_deliver, wanted)
     on_deliver = on_deliver,
     wanted = wanted ~= false,
     consuming = false,
-    changed = Signal.new(),
+    changed = Condition.new(),
   }, Subscription)
   worker.loop:spawn(self.maintain, self)
   return self

@@ -2,7 +2,7 @@
 
 local endpoints = require "moonpost.clients.endpoints"
 local errors = require "moonpost.errors"
-local task = require "moonpost.task"
+local task = require "moonpost.async.task"
 
 local CONNECT_SECONDS, SILENT_SECONDS = 5, 5
 

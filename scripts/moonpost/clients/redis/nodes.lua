@@ -1,7 +1,7 @@
 -- Finds the Redis server that holds a key: the only one, the primary that sentinels name, or a cluster's node.
 
+local Condition = require "moonpost.async.condition"
 local Connection = require "moonpost.clients.redis.connection"
-local Signal = require "moonpost.signal"
 local endpoints = require "moonpost.clients.endpoints"
 local errors = require "moonpost.errors"
 
@@ -10,7 +10,7 @@ local ASK_SECONDS, SENTINEL_POLL = 5, 1
 ---@class moonpost.RedisNode
 ---@field endpoint? moonpost.Endpoint Absent for the home node, which is whichever of the seeds answers.
 ---@field connection? moonpost.RedisConnection
----@field opening? moonpost.Signal
+---@field opening? moonpost.Condition
 ---@field err? moonpost.Error
 
 ---@class moonpost.RedisNodes
@@ -87,7 +87,7 @@ end
 ---@private
 ---@param connection moonpost.RedisConnection
 function Nodes:follow_sentinels(connection)
-  local idle, index = Signal.new(), self.turn
+  local idle, index = Condition.new(), self.turn
   while not idle:wait(SENTINEL_POLL, true) and not connection.closed do
     local primary = self:ask_sentinel(self.seeds[index])
     if not primary then
@@ -162,7 +162,7 @@ end
 ---@private
 ---@param node moonpost.RedisNode
 function Nodes:open(node)
-  local opening = node.opening --[[@as moonpost.Signal]]
+  local opening = node.opening --[[@as moonpost.Condition]]
   node.connection, node.err = self:connect(node)
   node.opening = nil
   if node.connection and self.closed then
@@ -183,7 +183,7 @@ function Nodes:connection(node, seconds)
     return node.connection
   end
   if not node.opening then
-    node.opening = Signal.new()
+    node.opening = Condition.new()
     self.loop:spawn(self.open, self, node)
   end
   if not node.opening:wait(seconds) then

@@ -1,7 +1,7 @@
 -- One connection to the database, in waiting style.
 
 local errors = require "moonpost.errors"
-local task = require "moonpost.task"
+local task = require "moonpost.async.task"
 local text = require "moonpost.text"
 
 ---@class moonpost.SqlConnection

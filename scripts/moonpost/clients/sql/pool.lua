@@ -5,7 +5,7 @@
 local Connection = require "moonpost.clients.sql.connection"
 local errors = require "moonpost.errors"
 local statement = require "moonpost.clients.sql.statement"
-local task = require "moonpost.task"
+local task = require "moonpost.async.task"
 
 -- A server can vanish without a word, and a statement that finds this out cannot safely be sent again.
 -- So a connection that has rested this long must first answer a ping.

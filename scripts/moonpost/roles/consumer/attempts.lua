@@ -2,12 +2,12 @@
 
 local Claims = require "moonpost.ledger.claims"
 local Message = require "moonpost.roles.consumer.message"
-local blame = require "moonpost.blame"
 local errors = require "moonpost.errors"
-local outgoing = require "moonpost.outgoing"
+local faults = require "moonpost.app.faults"
+local outgoing = require "moonpost.message.outgoing"
 local steps = require "moonpost.roles.consumer.steps"
 local text = require "moonpost.text"
-local wire = require "moonpost.wire"
+local wire = require "moonpost.message.wire"
 
 ---One run of a handler. It is also the scope that the handler runs under.
 ---@class moonpost.Attempt: moonpost.Scope
@@ -58,7 +58,7 @@ local function ask_identity(intake, delivery)
   local attempt = begin(intake, delivery, 1)
   attempt.ended = true
   local ok, name, err = attempt.generation:call(attempt, intake.spec.id, Message.new(attempt))
-  local fault = blame.outcome(ok, name, err)
+  local fault = faults.outcome(ok, name, err)
   if not fault then
     ok, name = pcall(outgoing.id, attempt.generation.app, name)
   end
@@ -143,7 +143,7 @@ function attempts.run(intake, delivery)
   local now = worker.loop.now
   local started = now()
   intake:started(delivery, attempt)
-  local fault = blame.outcome(attempt.generation:call(attempt, spec.handler, Message.new(attempt)))
+  local fault = faults.outcome(attempt.generation:call(attempt, spec.handler, Message.new(attempt)))
   attempt.ended = true
   intake:ended(delivery, now() - started)
   if attempt.steps then

@@ -1,22 +1,22 @@
 -- A consumer's rate limit and circuit breaker, which all workers share through Redis.
 
-local Batch = require "moonpost.batch"
-local Signal = require "moonpost.signal"
-local task = require "moonpost.task"
+local Batch = require "moonpost.async.batch"
+local Condition = require "moonpost.async.condition"
+local task = require "moonpost.async.task"
 
 ---@class moonpost.Gate
 ---@field waiting? "rate"|"breaker"
 ---@field package intake moonpost.Intake
 ---@field package outcomes moonpost.Batch
 ---@field package asking? boolean
----@field package changed moonpost.Signal
+---@field package changed moonpost.Condition
 local Gate = {}
 Gate.__index = Gate
 
 ---@param intake moonpost.Intake
 ---@return moonpost.Gate
 function Gate.new(intake)
-  local self = setmetatable({ intake = intake, changed = Signal.new() }, Gate)
+  local self = setmetatable({ intake = intake, changed = Condition.new() }, Gate)
   self.outcomes = Batch.new(intake.worker.loop, function(entries)
     local letters, spec = {}, intake.spec
     for index, entry in ipairs(entries) do

@@ -2,13 +2,13 @@
 
 local Claims = require "moonpost.ledger.claims"
 local Gate = require "moonpost.roles.consumer.gate"
-local Lane = require "moonpost.lane"
 local ReceiptSender = require "moonpost.roles.consumer.receipts"
+local Stage = require "moonpost.async.stage"
 local Subscription = require "moonpost.clients.amqp.subscription"
 local consumer = require "moonpost.roles.consumer"
 local duration = require "moonpost.duration"
 local errors = require "moonpost.errors"
-local guard = require "moonpost.guard"
+local guard = require "moonpost.app.guard"
 
 local ONWARD = consumer.ONWARD
 
@@ -31,7 +31,7 @@ local ONWARD = consumer.ONWARD
 ---@field aborted? boolean
 ---@field package group moonpost.Consumers
 ---@field package subscription moonpost.Subscription
----@field package starting moonpost.Lane
+---@field package starting moonpost.Stage
 ---@field package line table<integer, moonpost.Delivery>
 ---@field package head integer
 ---@field package tail integer
@@ -66,7 +66,7 @@ function Intake.new(group, worker, spec, paused)
     attempts = {},
   }, Intake)
   local function lane(stage)
-    return Lane.new(worker.loop, function(delivery, first, second)
+    return Stage.new(worker.loop, function(delivery, first, second)
       local again = stage(self, delivery, first, second)
       if again ~= ONWARD then
         self:finish(delivery, again)

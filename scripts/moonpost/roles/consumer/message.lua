@@ -1,15 +1,15 @@
 -- The `msg` that a handler gets.
 
 local commands = require "moonpost.clients.redis.commands"
-local content = require "moonpost.content"
+local content = require "moonpost.message.body"
 local duration = require "moonpost.duration"
 local errors = require "moonpost.errors"
-local guard = require "moonpost.guard"
-local blame = require "moonpost.blame"
+local faults = require "moonpost.app.faults"
+local guard = require "moonpost.app.guard"
 local native = require "moonpost.native"
-local outgoing = require "moonpost.outgoing"
+local outgoing = require "moonpost.message.outgoing"
 local steps = require "moonpost.roles.consumer.steps"
-local wire = require "moonpost.wire"
+local wire = require "moonpost.message.wire"
 
 -- These bound the work of the commit's script.
 local MAX_STAGED, MAX_WORDS, MAX_STAGED_BYTES = 1000, 4000, 64 * 1024 * 1024
@@ -110,7 +110,7 @@ end
 ---Ends the attempt, even under `pcall`, and sends the message to the failed store.
 ---@param reason? any
 function Message:reject(reason)
-  local words = reason == nil and "rejected" or "rejected: " .. blame.describe(reason)
+  local words = reason == nil and "rejected" or "rejected: " .. faults.describe(reason)
   stop(attempt_of(self, "reject"), errors.new("rejected", words, { permanent = true }))
 end
 
@@ -122,7 +122,7 @@ function Message:retry(after, reason)
   if not seconds then
     errors.raise("invalid", "msg:retry: %s", defect)
   end
-  local words = reason == nil and "the handler asked for a retry" or blame.describe(reason)
+  local words = reason == nil and "the handler asked for a retry" or faults.describe(reason)
   stop(attempt, errors.new("retry", words, { retry_after = seconds }))
 end
 

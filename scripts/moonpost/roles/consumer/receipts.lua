@@ -1,8 +1,8 @@
 -- Tells senders that use check delivery which of their messages a consumer has settled, in batches.
 
-local Batch = require "moonpost.batch"
+local Batch = require "moonpost.async.batch"
 local native = require "moonpost.native"
-local task = require "moonpost.task"
+local task = require "moonpost.async.task"
 local text = require "moonpost.text"
 
 local PROPERTIES = assert(native.amqp.encode_properties { content_type = "application/json", delivery_mode = 2 })

@@ -1,13 +1,13 @@
 -- Durable steps: a step that has finished is not run again, and a once step is not run when it may have happened.
 
-local Batch = require "moonpost.batch"
-local blame = require "moonpost.blame"
+local Batch = require "moonpost.async.batch"
 local errors = require "moonpost.errors"
-local guard = require "moonpost.guard"
+local faults = require "moonpost.app.faults"
+local guard = require "moonpost.app.guard"
 local native = require "moonpost.native"
 local outage = require "moonpost.api.outage"
 local schema = require "moonpost.app.schema"
-local task = require "moonpost.task"
+local task = require "moonpost.async.task"
 local text = require "moonpost.text"
 
 local json = native.json
@@ -115,7 +115,7 @@ function steps.run(attempt, name, fn, options, stop)
   scope.step_key, scope.uncertain = key, nil
   attempt.intake:trace("step", attempt.delivery, name)
   attempt.intake:tell("step", attempt.delivery, name)
-  local ok, result, err = xpcall(fn, blame.keep, key)
+  local ok, result, err = xpcall(fn, faults.keep, key)
   attempt.intake:tell("step_ended", attempt.delivery, name)
   scope.step_key = outer_key
   local encoded, reason = "null", nil ---@type string?, string?
@@ -129,7 +129,7 @@ function steps.run(attempt, name, fn, options, stop)
         )
       )
     then
-      stop(attempt, errors.new("uncertain", blame.describe(value)))
+      stop(attempt, errors.new("uncertain", faults.describe(value)))
     elseif once then
       state.open[name] = "starting"
     end

@@ -1,9 +1,9 @@
 -- Check delivery on the sender's side: a check goes to a wait queue, and the message to its exchange.
 
-local Topology = require "moonpost.topology"
+local Topology = require "moonpost.worker.topology"
 local amqp = require("moonpost.native").amqp
 local errors = require "moonpost.errors"
-local wire = require "moonpost.wire"
+local wire = require "moonpost.message.wire"
 
 ---The fields of a check, and of the resend command made from it. Its parcel carries the copy of the message.
 ---@class moonpost.CheckNote

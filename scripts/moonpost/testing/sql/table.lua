@@ -1,6 +1,6 @@
 -- A message table in memory. It answers the scanner's statements, which it knows by their names.
 
-local Store = require "moonpost.tables.store"
+local Store = require "moonpost.roles.scanner.tables.store"
 local errors = require "moonpost.errors"
 local json = require("moonpost.native").json
 local list = require "moonpost.testing.list"

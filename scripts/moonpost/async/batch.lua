@@ -1,0 +1,76 @@
+-- Gathers what tasks ask for in one turn, and hands it on as one piece of work.
+--
+-- One batch is under way at a time. An idle system therefore adds no delay, and a busy one makes larger batches.
+
+local task = require "moonpost.async.task"
+
+-- Redis's Lua can spread about 8,000 values into one call, and a script must stay short.
+local MAX_ENTRIES, MAX_BYTES = 500, 4 * 1024 * 1024
+
+---@class moonpost.Batch
+---@field running boolean
+---@field private loop moonpost.Loop
+---@field private run fun(entries: any[])
+---@field private open? any[] The batch that still takes entries.
+---@field private max_bytes integer
+---@field private room integer Bytes that the open batch still takes.
+---@field private queued any[][]
+local Batch = {}
+Batch.__index = Batch
+
+---@param loop moonpost.Loop
+---@param run fun(entries: any[]) Runs in a task, and wakes the entries that wait.
+---@param max_bytes? integer
+---@return moonpost.Batch
+function Batch.new(loop, run, max_bytes)
+  return setmetatable(
+    { loop = loop, run = run, running = false, max_bytes = max_bytes or MAX_BYTES, room = 0, queued = {} },
+    Batch
+  )
+end
+
+---@private
+function Batch:drain()
+  while self.queued[1] do
+    local entries = table.remove(self.queued, 1)
+    if entries == self.open then
+      self.open = nil
+    end
+    self.run(entries)
+  end
+  self.running = false
+end
+
+---@param entry any
+---@param bytes? integer Its size, where that can be large.
+function Batch:add(entry, bytes)
+  local open = self.open
+  if open then
+    open[#open + 1] = entry
+  else
+    -- In this order a caller that runs out of memory leaves neither an empty batch nor one without a task.
+    if not self.running then
+      self.loop:spawn(self.drain, self)
+      self.running = true
+    end
+    open = { entry }
+    self.queued[#self.queued + 1] = open
+    self.open, self.room = open, self.max_bytes
+  end
+  self.room = self.room - (bytes or 0)
+  if #open == MAX_ENTRIES or self.room <= 0 then
+    self.open = nil
+  end
+end
+
+---Adds an entry, and waits until `run` wakes it.
+---@param entry moonpost.Waiter
+---@param bytes? integer
+---@return any first
+---@return any second
+function Batch:call(entry, bytes)
+  self:add(entry, bytes)
+  return task.wait(entry)
+end
+
+return Batch

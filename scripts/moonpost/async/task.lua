@@ -1,0 +1,342 @@
+-- Tasks in waiting style, and the loop that runs them over a host.
+--
+-- A turn fires due timers, pulls news from the host, runs the tasks that can go on, and then runs the deferred
+-- callbacks, which send what those tasks asked for as one batch. Callbacks never wait; only tasks do.
+
+local TimerHeap = require "moonpost.async.timer_heap"
+local errors = require "moonpost.errors"
+
+local resume, yield, running_thread, isyieldable =
+  coroutine.resume, coroutine.yield, coroutine.running, coroutine.isyieldable
+
+-- A turn hands back to the host after this long, so that busy tasks cannot starve heartbeats and timers.
+local TURN_SECONDS = 0.004
+local SPARE_TASKS = 2048
+
+---Any table can stand for one wait. Waking it after that wait has ended does nothing.
+---@alias moonpost.Waiter table
+
+---@class moonpost.Task
+---@field loop moonpost.Loop
+---@field root thread
+---@field thread thread|false The innermost coroutine from which a yield reaches the loop.
+---@field fn? function
+---@field first any
+---@field second any
+---@field waiter? moonpost.Waiter
+---@field timer? moonpost.Timer
+---@field scope? moonpost.Scope
+
+---@class moonpost.Loop
+---@field host moonpost.Host
+---@field now fun(): number
+---@field timers moonpost.TimerHeap
+---@field polls moonpost.TimerHeap Timers that only look for changes; a virtual clock may skip them in a quiet world.
+---@field tasks integer How many are alive.
+---@field turn_ends number When this turn should hand back to the host.
+---@field package queue moonpost.Task[]
+---@field private head integer
+---@field package tail integer
+---@field private behind? boolean The last turn ran out of time.
+---@field private overtaken? integer The place of the first task that others were last put in front of.
+---@field package spare moonpost.Task[]
+---@field private deferred any[]
+---@field private watchers table<integer, fun()>
+---@field private last_id integer
+local Loop = {}
+Loop.__index = Loop
+
+local task = {}
+
+---What a task yields when it waits. Whoever resumes a coroutine inside a task passes it on.
+task.WAIT = coroutine.create(print)
+local WAIT = task.WAIT
+
+---@type moonpost.Task?
+local current
+
+---@param self moonpost.Task
+local function work(self)
+  while true do
+    local fn, first, second = self.fn, self.first, self.second
+    self.fn, self.first, self.second = nil, nil, nil
+    ---@cast fn function
+    fn(first, second)
+    fn, first, second = nil, nil, nil -- luacheck: ignore 311 (a spare task must keep nothing alive)
+    yield()
+  end
+end
+
+---@param host moonpost.Host
+---@return moonpost.Loop
+function task.loop(host)
+  return setmetatable({
+    host = host,
+    now = host.now,
+    timers = TimerHeap.new(),
+    polls = TimerHeap.new(),
+    tasks = 0,
+    turn_ends = 0,
+    queue = {},
+    head = 1,
+    tail = 0,
+    spare = {},
+    deferred = {},
+    watchers = {},
+    last_id = 0,
+  }, Loop)
+end
+
+---@package
+---@param ready moonpost.Task
+function Loop:enqueue(ready)
+  local tail = self.tail + 1
+  self.queue[tail], self.tail = ready, tail
+end
+
+---@param self moonpost.Loop
+---@param fn function
+---@param first any
+---@param second any
+---@return moonpost.Task
+local function hire(self, fn, first, second)
+  local spare = self.spare
+  local new = spare[#spare]
+  self.tasks = self.tasks + 1
+  if not new then
+    local root = coroutine.create(work)
+    return { loop = self, root = root, thread = root, fn = fn, first = first, second = second }
+  end
+  spare[#spare], new.fn, new.first, new.second = nil, fn, first, second
+  return new
+end
+
+---Runs a task until it waits or ends.
+---@param self moonpost.Loop
+---@param running moonpost.Task
+local function step(self, running)
+  local outer = current
+  current = running
+  local ok, mark = resume(running.root, running)
+  current = outer
+  if not ok then
+    error(debug.traceback(running.root, tostring(mark)), 0)
+  elseif mark ~= WAIT then
+    local spare = self.spare
+    self.tasks = self.tasks - 1
+    if #spare < SPARE_TASKS then
+      spare[#spare + 1] = running
+    end
+  end
+end
+
+---Starts a task. It must not raise: that is a fault of ours, and ends the loop. Users' code runs under `guard`.
+---@param fn fun(first: any, second: any)
+---@param first? any
+---@param second? any
+function Loop:spawn(fn, first, second)
+  self:enqueue(hire(self, fn, first, second))
+end
+
+---Like `spawn`, but the task runs at once, up to its first wait. Not for code that runs under `guard`.
+---@param fn fun(first: any)
+---@param first? any
+function Loop:start(fn, first)
+  step(self, hire(self, fn, first))
+end
+
+---@param seconds number
+---@param callback fun(argument: any)
+---@param argument? any
+---@return moonpost.Timer
+function Loop:after(seconds, callback, argument)
+  return self.timers:add(self.now() + seconds, callback, argument)
+end
+
+---Like `after`, for a callback that finds nothing to do unless something else has changed.
+---@param seconds number
+---@param callback fun(argument: any)
+---@param argument? any
+---@return moonpost.Timer
+function Loop:poll(seconds, callback, argument)
+  return self.polls:add(self.now() + seconds, callback, argument)
+end
+
+---Runs a callback at the end of this turn.
+---@param callback fun(argument: any)
+---@param argument table
+function Loop:defer(callback, argument)
+  local deferred = self.deferred
+  local count = #deferred
+  deferred[count + 1], deferred[count + 2] = callback, argument
+end
+
+---@param callback fun() Called each time the host reports the id.
+---@return integer id For the host's object.
+function Loop:watch(callback)
+  self.last_id = self.last_id + 1
+  self.watchers[self.last_id] = callback
+  return self.last_id
+end
+
+---@param id integer
+function Loop:unwatch(id)
+  self.watchers[id] = nil
+end
+
+---@private
+function Loop:run_tasks()
+  local queue, now = self.queue, self.now
+  local ends = now() + TURN_SECONDS
+  self.turn_ends = ends
+  while self.head <= self.tail do
+    local head = self.head
+    local running = queue[head]
+    queue[head], self.head = nil, head + 1
+    step(self, running)
+    if now() > ends then
+      break
+    end
+  end
+  self.behind = self.head <= self.tail
+  if not self.behind then
+    self.head, self.tail, self.overtaken = 1, 0, nil
+  end
+end
+
+---Fires timers. The tasks that they wake go ahead of a backlog, unless that has not moved since it was last overtaken.
+---@private
+---@param now number
+function Loop:fire_timers(now)
+  local queue, head, last = self.queue, self.head, self.tail
+  self.timers:fire(now)
+  if self.behind and self.tail > last and head > (self.overtaken or math.mininteger) then
+    self.overtaken = head
+    for index = self.tail, last + 1, -1 do
+      head = head - 1
+      queue[head], queue[index] = queue[index], nil
+    end
+    self.head, self.tail = head, last
+  end
+end
+
+---@return boolean busy Whether another turn has work at once.
+function Loop:turn()
+  local now = self.now()
+  for id in self.host.ready do
+    local callback = self.watchers[id]
+    if callback then
+      callback()
+    end
+  end
+  self:fire_timers(now)
+  self.polls:fire(now)
+  self:run_tasks()
+  local deferred = self.deferred
+  if deferred[1] then
+    self.deferred = {}
+    for index = 1, #deferred, 2 do
+      deferred[index](deferred[index + 1])
+    end
+  end
+  return self.head <= self.tail or self.deferred[1] ~= nil
+end
+
+---Runs the loop until `fn`, as a task, has returned.
+---@param fn fun(): any
+---@return any result
+function Loop:run(fn)
+  local finished, result = false, nil
+  self:spawn(function()
+    result = fn()
+    finished = true
+  end)
+  while true do
+    local busy = self:turn()
+    if finished then
+      self.host.wait(0)
+      return result
+    end
+    local due = math.min(self.timers:next_due(), self.polls:next_due())
+    self.host.wait(busy and 0 or math.max(0, math.min(due - self.now(), 60)))
+  end
+end
+
+---@return moonpost.Task?
+function task.current()
+  return current
+end
+
+---Raises unless the caller can wait. Call it before starting the I/O that a wait is for.
+---@return moonpost.Task
+function task.waitable()
+  local self = current
+  if not self then
+    errors.raise("cannot_wait", "this call waits, so it must run in a handler, a timer or a script")
+  elseif self.thread ~= running_thread() or not isyieldable() then
+    errors.raise(
+      "cannot_wait",
+      "this call waits, but Lua cannot pause here (in a sort or gsub callback, a metamethod such as __tostring, "
+        .. "or a library's own coroutine): make the call first, and pass its result in"
+    )
+  end
+  return self --[[@as moonpost.Task]]
+end
+
+---Ends a wait with up to two values. The task goes on later in this turn.
+---@param waiter moonpost.Waiter
+---@param first? any
+---@param second? any
+---@return boolean woken False if the wait had already ended.
+function task.wake(waiter, first, second)
+  local waiting = waiter.task
+  if not waiting then
+    return false
+  end
+  waiter.task, waiting.waiter, waiting.first, waiting.second = false, nil, first, second
+  if waiting.timer then
+    waiting.timer:cancel()
+    waiting.timer = nil
+  end
+  local loop = waiting.loop
+  loop.tail = loop.tail + 1
+  loop.queue[loop.tail] = waiting
+  return true
+end
+
+---@param waiter moonpost.Waiter
+local function expire(waiter)
+  task.wake(waiter, nil, "timeout")
+end
+
+---The one function that waits. Leave `seconds` out only where the waiter's holder has a deadline of its own.
+---@param waiter moonpost.Waiter
+---@param seconds? number
+---@param polling? boolean The timeout is a `Loop:poll`.
+---@return any first What `wake` was given, or `nil, "timeout"`.
+---@return any second
+function task.wait(waiter, seconds, polling)
+  local self = task.waitable()
+  if seconds then
+    self.timer = (polling and Loop.poll or Loop.after)(self.loop, seconds, expire, waiter)
+  end
+  waiter.task, self.waiter = self, waiter
+  yield(WAIT)
+  local first, second = self.first, self.second
+  self.first, self.second = nil, nil
+  return first, second
+end
+
+---Lets the other tasks that can go on do so first.
+function task.pass()
+  local self = task.waitable()
+  self.loop:enqueue(self)
+  yield(WAIT)
+end
+
+---@param seconds number
+function task.sleep(seconds)
+  task.wait({}, seconds)
+end
+
+return task

@@ -1,0 +1,191 @@
+-- Turns what a user sends into an envelope, and refuses what could not be delivered.
+
+local duration = require "moonpost.duration"
+local errors = require "moonpost.errors"
+local native = require "moonpost.native"
+local text = require "moonpost.text"
+local wire = require "moonpost.message.wire"
+
+local encode = native.json.encode
+local ABSOLUTE, LATEST = 1000000000000, 1e11
+local NONE = {}
+local OPTIONS = { id = true, headers = true, delay = true, at = true, wait = true, properties = true }
+local PROPERTIES = {
+  content_type = true,
+  content_encoding = true,
+  correlation_id = true,
+  reply_to = true,
+  priority = true,
+  timestamp = true,
+  type = true,
+  app_id = true,
+}
+
+local outgoing = {}
+
+---What a `resend` hook returns for an id whose transaction never committed.
+outgoing.ROLLED_BACK = setmetatable({}, {
+  __tostring = function()
+    return "moonpost.ROLLED_BACK"
+  end,
+})
+
+---@param app moonpost.AppSpec
+---@param name any
+---@return moonpost.RouteSpec
+function outgoing.route(app, name)
+  local route = app.routes[name]
+  if not route then
+    errors.raise("invalid", "unknown route %s (%s)", text.quote(name), text.suggest(name, app.routes))
+  end
+  return route
+end
+
+---@param app moonpost.AppSpec
+---@param value any A string, or a whole number.
+---@return string
+function outgoing.id(app, value)
+  local whole = type(value) == "number" and (math.type(value) == "integer" or math.abs(value) < 2 ^ 53)
+  local id = whole and math.tointeger(value) and ("%d"):format(value) or value
+  if type(id) ~= "string" or id == "" then
+    errors.raise("invalid", "%s is not an id (use a string that is not empty, or a whole number)", text.quote(value))
+  elseif #id > app.limits.id then
+    errors.raise("limit", "the id has %d bytes, and the limit is %d (limits.id)", #id, app.limits.id)
+  end
+  return id
+end
+
+---@param app moonpost.AppSpec
+---@param data any
+---@return string body
+---@return string content_type
+function outgoing.body(app, data)
+  local body, content_type, reason = data, "text/plain", nil
+  if data == nil or rawequal(data, outgoing.ROLLED_BACK) then
+    errors.raise("invalid", "there is no data to send (give a table, or a string)")
+  elseif type(data) ~= "string" then
+    content_type, body, reason = "application/json", encode(data, app.limits.nesting)
+  elseif #data <= app.limits.body and not utf8.len(data) then
+    content_type = "application/octet-stream"
+  end
+  if not body then
+    errors.raise("invalid", "the data cannot be sent as JSON: %s", reason)
+  elseif #body > app.limits.body then
+    errors.raise("limit", "the body has %d bytes, and the limit is %d (limits.body)", #body, app.limits.body)
+  end
+  return body, content_type
+end
+
+---@param given any
+---@param known table<string, true>
+---@param what string
+local function check_keys(given, known, what)
+  if type(given) ~= "table" then
+    errors.raise("invalid", "the %ss must be a table, not %s", what, text.quote(given))
+  end
+  for key in pairs(given) do
+    if not known[key] then
+      errors.raise("invalid", "unknown %s %s (%s)", what, text.quote(key), text.suggest(key, known))
+    end
+  end
+end
+
+---@param options moonpost.SendOptions
+---@return integer? due
+local function due_of(options)
+  local delay, at = options.delay, options.at
+  if options.wait ~= nil and options.wait ~= "confirm" then
+    errors.raise("invalid", 'wait: %s is not allowed (try "confirm")', text.quote(options.wait))
+  elseif (delay and at) or (options.wait and (delay or at)) then
+    errors.raise("invalid", "give only one of `delay`, `at` and `wait`")
+  elseif delay ~= nil then
+    local seconds, reason = duration.parse(delay)
+    return duration.milliseconds(seconds or errors.raise("invalid", "delay: %s", reason))
+  elseif at ~= nil then
+    if type(at) ~= "number" or not (at >= 0 and at < LATEST) then
+      errors.raise("invalid", "at: %s is not a time in Unix seconds", text.quote(at))
+    end
+    return math.max(ABSOLUTE, math.ceil(at * 1000))
+  end
+end
+
+---@param app moonpost.AppSpec
+---@param route moonpost.RouteSpec
+---@param id string
+---@param content_type string
+---@param options moonpost.SendOptions
+---@param traceparent? string
+---@return string
+local function properties_of(app, route, id, content_type, options, traceparent)
+  if options.headers ~= nil and type(options.headers) ~= "table" then
+    errors.raise("invalid", "the headers must be a table, not %s", text.quote(options.headers))
+  end
+  local headers = wire.headers(options.headers, traceparent, route.name, route.receipt_to)
+  local properties, reason = wire.properties(id, content_type, headers, options.properties, app.limits.nesting)
+  return properties or errors.raise("invalid", "the headers and properties cannot be sent: %s", reason)
+end
+
+---Raises for anything that is wrong with the arguments.
+---@param worker moonpost.Worker
+---@param app moonpost.AppSpec
+---@param route_name any
+---@param data any
+---@param options? moonpost.SendOptions
+---@param traceparent? string
+---@return moonpost.Envelope
+function outgoing.envelope(worker, app, route_name, data, options, traceparent)
+  local route, due = outgoing.route(app, route_name), nil
+  if options ~= nil then
+    check_keys(options, OPTIONS, "option")
+    if options.properties ~= nil then
+      check_keys(options.properties, PROPERTIES, "property")
+    end
+    due = due_of(options)
+  end
+  options = options or NONE
+  local id = options.id ~= nil and outgoing.id(app, options.id) or worker.ids:uuid()
+  local body, content_type = outgoing.body(app, data)
+  -- With more than eight fields the table has room for what the producer adds, and is never rehashed.
+  return {
+    route = route.name,
+    exchange = route.exchange,
+    routing_key = route.routing_key,
+    extras = route.extras,
+    id = id,
+    at = worker.host.time(),
+    properties = properties_of(app, route, id, content_type, options, traceparent),
+    body = body,
+    due = due,
+  }
+end
+
+---A stored message as a fresh send on its route, as that route stands now.
+---@param worker moonpost.Worker
+---@param route moonpost.RouteSpec
+---@param id string
+---@param properties string
+---@param body string
+---@param content_type? string If the body is a new one.
+---@return moonpost.Envelope
+function outgoing.again(worker, route, id, properties, body, content_type)
+  local old = native.amqp.decode_properties(properties, true, 255) or {}
+  local options = { headers = old.headers, properties = {} }
+  for name in pairs(PROPERTIES) do
+    options.properties[name] = old[name]
+  end
+  if content_type then
+    options.properties.content_type, options.properties.content_encoding = content_type, nil
+  end
+  return {
+    route = route.name,
+    exchange = route.exchange,
+    routing_key = route.routing_key,
+    extras = { check = route.extras and route.extras.check },
+    id = id,
+    at = worker.host.time(),
+    properties = properties_of(worker.app, route, id, "application/json", options),
+    body = body,
+  }
+end
+
+return outgoing

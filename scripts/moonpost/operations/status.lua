@@ -1,0 +1,109 @@
+-- How an app is doing, across all its workers, as its servers tell it.
+
+local Topology = require "moonpost.worker.topology"
+local errors = require "moonpost.errors"
+local json = require("moonpost.native").json
+local text = require "moonpost.text"
+
+---@class moonpost.ConsumerStatus
+---@field name string
+---@field queue string
+---@field ready? integer Messages in its queue. Absent if the queue does not exist, or RabbitMQ is away.
+---@field retrying? integer Messages in its wait queues.
+---@field workers integer
+---@field running integer
+---@field waiting? "paused"|"breaker"|"rate"
+---@field done integer Since the app began, as are the three that follow.
+---@field duplicate integer
+---@field retried integer
+---@field failed integer
+
+---@class moonpost.Overview
+---@field app string
+---@field servers table<"rabbitmq"|"redis", { up: boolean, error: string? }>
+---@field sent? integer Absent while Redis is away, as are `outbox` and `failed`.
+---@field outbox? { records: integer, delayed: integer, age: number? }
+---@field failed? { failed: integer, replaying: integer, success: integer, queued: integer? }
+---@field consumers moonpost.ConsumerStatus[]
+---@field workers moonpost.WorkerReport[]
+
+local overview = {}
+
+---@param worker moonpost.Worker
+---@param status moonpost.Overview
+---@param queue string
+---@return integer? messages
+local function depth(worker, status, queue)
+  if not status.servers.rabbitmq.up then
+    return nil
+  end
+  local found, err = worker.topology:depth(queue)
+  if err and not err.reply_code then
+    status.servers.rabbitmq = { up = false, error = text.utf8(err.message) }
+  end
+  return found and found.messages
+end
+
+---@param worker moonpost.Worker
+---@param status moonpost.Overview
+---@param spec moonpost.ConsumerSpec
+---@param totals table
+---@return moonpost.ConsumerStatus
+local function consumer_status(worker, status, spec, totals)
+  local entry =
+    { name = spec.name, queue = spec.queue, ready = depth(worker, status, spec.queue), workers = 0, running = 0 }
+  local seen = {}
+  for _, seconds in ipairs(entry.ready and spec.retry or {}) do
+    local waiting = seconds > 0
+      and not seen[seconds]
+      and depth(worker, status, Topology.wait_queue(spec.queue, seconds))
+    entry.retrying, seen[seconds] = (entry.retrying or 0) + (waiting or 0), true
+  end
+  entry.retrying = entry.retrying or (entry.ready and 0)
+  for _, outcome in ipairs { "done", "duplicate", "retried", "failed" } do
+    entry[outcome] = totals[outcome] or 0
+  end
+  for _, report in ipairs(status.workers) do
+    local own = report.consumers[spec.name]
+    if own then
+      entry.workers, entry.running = entry.workers + 1, entry.running + own.running
+      entry.waiting = entry.waiting or (own.waiting ~= "paused" and own.waiting or nil)
+    end
+  end
+  return entry
+end
+
+---Never raises for a server that is away; it says so, and leaves out what that server knows.
+---@param worker moonpost.Worker
+---@param seconds number How long to wait for Redis.
+---@param broker_error? string Why RabbitMQ is not to be asked.
+---@return moonpost.Overview
+function overview.read(worker, seconds, broker_error)
+  local app, control, deadline = worker.app, worker.control, worker.loop.now() + seconds
+  local servers = { rabbitmq = { up = not broker_error, error = broker_error }, redis = { up = true } }
+  ---@type moonpost.Overview
+  local status = { app = app.name, servers = servers, consumers = json.array {}, workers = json.array {} }
+  local totals, paused = {}, {}
+  local ok, err = pcall(function()
+    local counts = control:counts(deadline)
+    status.workers, paused, totals, status.sent =
+      control:workers(deadline), control:paused(deadline), counts.consumers, counts.sent
+    local age = counts.outbox_since and math.max(0, worker.host.time() - counts.outbox_since)
+    status.outbox = { records = counts.outbox, delayed = counts.delayed, age = age }
+    status.failed = { failed = counts.failed, replaying = counts.replaying, success = counts.success }
+  end)
+  if not ok then
+    servers.redis = { up = false, error = errors.is(err) and text.utf8(tostring(err)) or error(err, 0) }
+  end
+  local queued = depth(worker, status, Topology.queue(app.name, "failed"))
+  if status.failed then
+    status.failed.queued = queued
+  end
+  for index, name in ipairs(text.keys(app.consumers)) do
+    local entry = consumer_status(worker, status, app.consumers[name], totals[name] or {})
+    entry.waiting, status.consumers[index] = paused[name] and "paused" or entry.waiting, entry
+  end
+  return status
+end
+
+return overview

@@ -1,0 +1,157 @@
+-- Gathers what the ledger knows of one message id. A message that only stands in a queue leaves no trace.
+
+local Claims = require "moonpost.ledger.claims"
+local Receipts = require "moonpost.ledger.receipts"
+local app = require "moonpost.app"
+local errors = require "moonpost.errors"
+local json = require("moonpost.native").json
+local text = require "moonpost.text"
+local wire = require "moonpost.message.wire"
+
+local SEARCH_SECONDS = 2
+
+---@class moonpost.ConsumerTrace
+---@field consumer string
+---@field routing_key? string Absent where the consumer's `id` function gives the identity.
+---@field status "done"|"running"|"retrying"|"waiting"|"failed"|"replaying"
+---@field attempts integer That have failed in this round. The ledger forgets them, and the steps, at the commit.
+---@field round integer
+---@field retry_in? number Seconds.
+---@field errors moonpost.AttemptError[]
+---@field steps table<string, any>
+---@field uncertain? string
+
+---@class moonpost.Trace
+---@field id string
+---@field known boolean
+---@field outbox { route: string?, queue: string?, delayed: boolean, due_at: number, attempts: integer }[]
+---@field outbox_complete boolean False if the outbox was too large to search whole.
+---@field consumers moonpost.ConsumerTrace[]
+---@field receipts { route: string, received: string[], missing: string[] }[]
+---@field failures moonpost.FailureRecord[]
+---@field timeline { at: number, event: string, consumer: string?, route: string?, detail: string?, worker: string }[]
+
+local trace = {}
+
+---An identity is a digest of routing key and id, so each key that could have brought the message is tried.
+---@param spec moonpost.AppSpec
+---@param records moonpost.FailureRecord[]
+---@param given? string
+---@return table<string, table<string, true>> keys By consumer.
+local function routing_keys(spec, records, given)
+  local keys = {}
+  for name, consumer in pairs(spec.consumers) do
+    keys[name] = { [given or consumer.queue] = true }
+    for _, pattern in ipairs(consumer.bind) do
+      keys[name][pattern] = not pattern:find "[*#]" or nil
+    end
+  end
+  for _, route in pairs(spec.routes) do
+    for _, consumer in ipairs(app.audience(spec, route)) do
+      keys[consumer.name][route.routing_key] = true
+    end
+  end
+  for _, record in ipairs(records) do
+    if keys[record.consumer] then
+      keys[record.consumer][record.routing_key or ""] = true
+    end
+  end
+  return keys
+end
+
+---@param state moonpost.ClaimState
+---@param record? moonpost.FailureRecord
+---@return string
+local function status_of(state, record)
+  if state.done or state.lease > 0 then
+    return state.done and "done" or "running"
+  elseif record and record.status == "failed" then
+    return "failed"
+  end
+  return state.retry_in > 0 and "retrying" or record and record.status == "replaying" and "replaying" or "waiting"
+end
+
+---@param worker moonpost.Worker
+---@param id string
+---@param records moonpost.FailureRecord[]
+---@param given? string
+---@return moonpost.ConsumerTrace[]
+local function consumers_of(worker, id, records, given)
+  local keys, found = routing_keys(worker.app, records, given), json.array {}
+  for _, name in ipairs(text.keys(keys)) do
+    local custom = worker.app.consumers[name].id
+    for _, key in ipairs(custom and { false } or text.keys(keys[name])) do
+      local digest = key and wire.identity(key, id) or wire.custom_identity(id)
+      local state, record = errors.check(Claims.inspect(worker.ledger, name, digest, worker:deadline())), nil
+      for _, candidate in ipairs(records) do
+        record = candidate.ref == worker.failures.ref(name, digest) and candidate or record
+      end
+      if state.done or state.known then
+        local entry = { consumer = name, routing_key = key or nil, status = status_of(state, record), steps = {} }
+        entry.attempts, entry.round, entry.errors = state.attempts, state.round, json.array(state.errors)
+        entry.retry_in, entry.uncertain = state.retry_in > 0 and state.retry_in or nil, state.uncertain
+        for step, result in pairs(state.steps) do
+          entry.steps[step] = json.decode(result, 255)
+        end
+        found[#found + 1] = entry
+      end
+    end
+  end
+  return found
+end
+
+---@param worker moonpost.Worker
+---@param id string
+---@return table[]
+local function receipts_of(worker, id)
+  local found = json.array {}
+  for _, name in ipairs(text.keys(worker.app.routes)) do
+    local expect = worker.app.routes[name].expect
+    local received = expect and Receipts.list(worker.ledger, wire.identity(name, id), worker:deadline()) or {}
+    local missing, seen = json.array {}, {}
+    for _, consumer in ipairs(received) do
+      seen[consumer] = true
+    end
+    for _, consumer in ipairs(expect or {}) do
+      missing[#missing + 1] = not seen[consumer] and consumer or nil
+    end
+    found[#found + 1] = received[1] and { route = name, received = json.array(received), missing = missing } or nil
+  end
+  return found
+end
+
+---Raises if Redis stays away. The result can be written as JSON.
+---@param worker moonpost.Worker
+---@param id string
+---@param routing_key? string For a message from another sender, on a key that app.lua only has a pattern for.
+---@return moonpost.Trace
+function trace.read(worker, id, routing_key)
+  if #(routing_key or "") > 255 then
+    errors.raise("invalid", "a routing key has at most 255 bytes")
+  end
+  local records = worker.failures:find(id, worker:deadline())
+  local waiting, complete = worker.producer.outbox:search(id, SEARCH_SECONDS, worker:deadline() + SEARCH_SECONDS)
+  local seen = {
+    id = id,
+    outbox = json.array {},
+    outbox_complete = complete,
+    consumers = consumers_of(worker, id, records, routing_key),
+    receipts = receipts_of(worker, id),
+    failures = json.array(records),
+    timeline = worker.timeline:read(id, worker:deadline()),
+  }
+  for index, record in ipairs(waiting) do
+    local envelope = record.envelope
+    seen.outbox[index] = {
+      route = envelope.route,
+      queue = not envelope.route and envelope.routing_key or nil,
+      delayed = record.delayed,
+      due_at = record.due_at,
+      attempts = envelope.attempts,
+    }
+  end
+  seen.known = (waiting[1] or records[1] or seen.consumers[1] or seen.receipts[1] or seen.timeline[1]) ~= nil
+  return text.printable(seen)
+end
+
+return trace

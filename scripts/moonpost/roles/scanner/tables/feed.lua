@@ -1,0 +1,217 @@
+-- The scanner's work on one message table: claim what is due, wait for more, and prune what was sent.
+
+local Condition = require "moonpost.async.condition"
+local Link = require "moonpost.clients.link"
+local Store = require "moonpost.roles.scanner.tables.store"
+local batch = require "moonpost.roles.scanner.tables.batch"
+local client = require "moonpost.clients.sql"
+local errors = require "moonpost.errors"
+
+-- A batch gives up on the broker well before its claim lapses, so that no other scanner sends its rows as well.
+local CLAIM_SECONDS, PUBLISH_SECONDS = 30, 20
+-- One batch is claimed while another waits for its confirms.
+local MAX_BATCHES = 2
+local BROKER_LOOK_SECONDS, PRUNE_SECONDS, PING_SECONDS = 0.1, 10, 10
+local NO_SUCH_TABLE = { ["42P01"] = true, ["42S02"] = true }
+
+---@class moonpost.TableFeed
+---@field spec moonpost.TableSpec
+---@field link moonpost.Link
+---@field refusal? moonpost.Error Trouble that waiting will not mend.
+---@field stopped? boolean
+---@field ended? boolean Its batches are settled and its connections closed.
+---@field private worker moonpost.Worker
+---@field private store? moonpost.TableStore
+---@field private listener? moonpost.SqlConnection
+---@field private found? boolean The table has answered once.
+---@field private batches integer
+---@field private news boolean Something has changed since the table was last looked at.
+---@field private changed moonpost.Condition
+---@field private pause moonpost.Condition Where the listener and the pruner wait.
+local Feed = {}
+Feed.__index = Feed
+
+---@param worker moonpost.Worker
+---@param spec moonpost.TableSpec
+---@return moonpost.TableFeed
+function Feed.start(worker, spec)
+  local self = setmetatable({ worker = worker, spec = spec, batches = 0, news = false }, Feed)
+  self.link = Link.new(worker.loop, worker.log, "table " .. spec.table)
+  self.changed, self.pause = Condition.new(), Condition.new()
+  worker.loop:spawn(self.scan, self)
+  return self
+end
+
+function Feed:wake()
+  self.news = true
+  self.changed:notify_all()
+end
+
+function Feed:stop()
+  self.stopped = true
+  self:wake()
+  self.pause:notify_all()
+  if self.listener then
+    self.listener:close()
+  end
+end
+
+---Runs something that uses the database, and keeps the link's health.
+---@private
+---@param fn function
+---@param ... any
+---@return boolean ok
+---@return any result
+function Feed:try(fn, ...)
+  local ok, result = pcall(fn, ...)
+  if ok then
+    return true, result
+  elseif not errors.is(result) then
+    error(result, 0)
+  end
+  local message = ("message table %s: %s"):format(self.spec.table, result.message)
+  if NO_SUCH_TABLE[result.sqlstate] then
+    message = message .. " (create it with `moonpost schema --apply`)"
+  end
+  local lasting = not self.store or (result.sqlstate or ""):find "^42"
+  self.refusal = lasting and errors.new("refused", message) or nil
+  if not self.stopped then
+    self.link:fail(errors.new(result.code == "refused" and "sql" or result.code, message))
+  end
+  return false
+end
+
+---Only PostgreSQL can tell of a new row. Polling covers whatever this misses, so its failures are not reported.
+---@private
+---@param store moonpost.TableStore
+function Feed:listen(store)
+  local failures = 0
+  while not self.stopped do
+    local connection <close> = store:listener()
+    self.listener = connection
+    function connection.on_news()
+      self:wake()
+      if connection.closed then
+        self.pause:notify_all()
+      end
+    end
+    local listening = pcall(store.listen, store, connection)
+    failures = listening and 1 or failures + 1
+    self:wake()
+    while listening and not connection.closed do
+      if not self.pause:wait(PING_SECONDS, true) then
+        store:ping(connection)
+      end
+    end
+    if not self.stopped then
+      self.link:back_off(failures)
+    end
+  end
+end
+
+---@private
+---@param store moonpost.TableStore
+function Feed:prune(store)
+  local complaint
+  while not self.stopped do
+    ---@type boolean, any
+    local ok, result = pcall(store.prune, store, self.spec.keep)
+    if not ok and result.code == "refused" and not self.refusal and result.message ~= complaint then
+      complaint = result.message
+      self.worker.log:warn("sent rows cannot be pruned: " .. complaint, { table = self.spec.table })
+    end
+    if not (ok and result or self.stopped) then
+      self.pause:wait(math.min(PRUNE_SECONDS, self.spec.keep), true)
+    end
+  end
+end
+
+---If the outcomes cannot be written before the claim lapses, the rows go again, and consumers drop the duplicates.
+---@private
+---@param rows moonpost.TableRow[]
+function Feed:publish(rows)
+  local now, failures = self.worker.loop.now, 0
+  local lapse = now() + CLAIM_SECONDS
+  local groups = batch.publish(self.worker, self.spec.table, rows, PUBLISH_SECONDS)
+  while not self:try(batch.record, self.store, groups) and now() < lapse and not self.stopped do
+    failures = failures + 1
+    self.link:back_off(failures, lapse)
+  end
+  self.batches = self.batches - 1
+  self:wake()
+end
+
+---Looks at the table once. It claims nothing while the broker is away or blocked.
+---@private
+---@return number? seconds Until there is more to do, if that is known.
+function Feed:look()
+  local worker, name = self.worker, self.spec.table
+  local store = self.store or Store.new(worker.loop, client.target(worker.host, worker:setting "SQL_URL"), name)
+  self.store = store
+  local due = store:next_due()
+  if not self.found then
+    self.found = true
+    worker.loop:spawn(self.prune, self, store)
+    if store.dialect == "postgres" then
+      worker.loop:spawn(self.listen, self, store)
+    end
+  end
+  if not due or due > 0 then
+    return due
+  elseif self.stopped or not worker.publisher:usable() then
+    self.news = true
+    return nil
+  end
+  local rows = store:claim(CLAIM_SECONDS, worker.app.limits.body)
+  if rows[1] then
+    self.batches, self.news = self.batches + 1, true
+    worker.loop:spawn(self.publish, self, rows)
+  end
+  return nil
+end
+
+---@private
+---@param due? number
+function Feed:rest(due)
+  local timer = due and self.worker.loop:after(math.max(due, 0.001), self.wake, self)
+  if not self.news then
+    self.changed:wait(self.spec.poll, true)
+  end
+  while not self.stopped and (self.batches == MAX_BATCHES or not self.worker.publisher:usable()) do
+    self.changed:wait(BROKER_LOOK_SECONDS, true)
+  end
+  if timer then
+    timer:cancel()
+  end
+end
+
+---@private
+function Feed:scan()
+  local failures = 0
+  while not self.stopped do
+    self.news = false
+    local ok, due = self:try(self.look, self)
+    failures = ok and 0 or failures + 1
+    if ok then
+      self.refusal = nil
+      self.link:recover()
+      self:rest(due)
+    elseif not self.stopped then
+      self.link:back_off(failures)
+    end
+  end
+  while self.batches > 0 do
+    self.changed:wait()
+  end
+  if self.store then
+    self.store:close()
+  end
+  self.ended = true
+end
+
+---@return boolean
+function Feed:idle()
+  return self.ended or (self.link.trouble ~= nil and self.batches == 0)
+end
+
+return Feed

@@ -1,0 +1,67 @@
+-- The scanner's part for message tables: one feed for each table that the app names, kept in step with reloads.
+
+local Feed = require "moonpost.roles.scanner.tables.feed"
+local text = require "moonpost.text"
+
+---@class moonpost.TableScanner: moonpost.Part
+---@field private worker moonpost.Worker
+---@field private feeds moonpost.TableFeed[] With those that were stopped and still settle their last batches.
+local TableScanner = {}
+TableScanner.__index = TableScanner
+
+---@param worker moonpost.Worker
+---@return moonpost.TableScanner
+function TableScanner.start(worker)
+  return setmetatable({ worker = worker, feeds = {} }, TableScanner)
+end
+
+---@param app moonpost.AppSpec
+function TableScanner:apply(app)
+  local wanted, kept = {}, {}
+  for _, name in ipairs(text.keys(app.tables)) do
+    wanted[app.tables[name].table] = app.tables[name]
+  end
+  for _, feed in ipairs(self.feeds) do
+    local spec = not feed.stopped and wanted[feed.spec.table]
+    if spec then
+      feed.spec, wanted[spec.table] = spec, nil
+      feed:wake()
+    else
+      feed:stop()
+    end
+    kept[#kept + 1] = not feed.ended and feed or nil
+  end
+  for _, name in ipairs(text.keys(wanted)) do
+    kept[#kept + 1] = Feed.start(self.worker, wanted[name])
+  end
+  self.feeds = kept
+end
+
+---@return boolean
+---@return moonpost.Error?
+function TableScanner:ready()
+  for _, feed in ipairs(self.feeds) do
+    if not feed.stopped and (feed.link.trouble or not feed.link.tried) then
+      return false, feed.refusal
+    end
+  end
+  return true
+end
+
+function TableScanner:stop()
+  for _, feed in ipairs(self.feeds) do
+    feed:stop()
+  end
+end
+
+---@return boolean
+function TableScanner:idle()
+  for _, feed in ipairs(self.feeds) do
+    if not feed:idle() then
+      return false
+    end
+  end
+  return true
+end
+
+return TableScanner

@@ -1,0 +1,213 @@
+-- Every statement that the scanner runs on a message table. Each raises when it fails.
+--
+-- Rows are found by status and due time, never by "after the last one seen", so a transaction that commits late is
+-- not skipped. All times come from the database's clock. A statement begins with a comment that names it, for those
+-- who read the server's logs and for the test kit.
+
+local Connection = require "moonpost.clients.sql.connection"
+local Pool = require "moonpost.clients.sql.pool"
+local Transaction = require "moonpost.clients.sql.transaction"
+local client = require "moonpost.clients.sql"
+local errors = require "moonpost.errors"
+local schema = require "moonpost.message.table_schema"
+
+local BATCH_ROWS, BATCH_BYTES = 1000, 4 << 20
+
+local STATEMENTS = {
+  next = "SELECT {until_due} AS seconds FROM {table} WHERE status = 0 ORDER BY due_at LIMIT 1",
+  -- PostgreSQL's statistics know nothing of a sudden backlog, and would have it sort all of that for each batch.
+  steer = "SELECT set_config('enable_sort', 'off', true), set_config('jit', 'off', true)",
+  lock = "SELECT seq, octet_length(body) AS size, coalesce(octet_length(headers), 0) AS headers_size "
+    .. "FROM {table} {by_due} WHERE status = 0 AND due_at <= {now} "
+    .. "ORDER BY due_at LIMIT {batch} FOR UPDATE SKIP LOCKED",
+  read = "SELECT seq, left(route, 256) AS route, left(id, 256) AS id, attempts, "
+    .. "CASE WHEN octet_length(body) <= ? THEN body END AS body, left(headers, ?) AS headers "
+    .. "FROM {table} {by_seq} WHERE {listed} ORDER BY seq",
+  -- An attempt's outcome counts only for a row that still waits: another scanner may have sent it meanwhile.
+  postpone = "UPDATE {table} {by_seq} SET due_at = {later} WHERE {listed} AND {waiting}",
+  sent = "UPDATE {table} {by_seq} SET status = 1, due_at = {now}, error = NULL WHERE {listed}",
+  retry = "UPDATE {table} {by_seq} SET due_at = {later}, attempts = ?, error = ? WHERE {listed} AND {waiting}",
+  failed = "UPDATE {table} {by_seq} SET status = 2, due_at = {now}, attempts = ?, error = ? "
+    .. "WHERE {listed} AND {waiting}",
+  prune = "DELETE FROM {table} WHERE {prunable}",
+  listen = "LISTEN {channel}",
+}
+
+local PHRASES = {
+  postgres = {
+    now = "now()",
+    later = "now() + make_interval(secs => ?)",
+    until_due = "(extract(epoch FROM due_at) - extract(epoch FROM now()))::float8",
+    by_due = "",
+    by_seq = "",
+    -- Spelled so that the planner cannot take the index on status, which a backlog makes the worse way.
+    waiting = "status + 0 = 0",
+    prunable = "seq = ANY (ARRAY(SELECT seq FROM {table} WHERE status = 1 AND due_at < {later} "
+      .. "ORDER BY due_at LIMIT {batch} FOR UPDATE SKIP LOCKED))",
+  },
+  mysql = {
+    now = "now(6)",
+    later = "now(6) + INTERVAL round(? * 1000000) MICROSECOND",
+    until_due = "timestampdiff(MICROSECOND, now(6), due_at) / 1e6",
+    -- A scan of a small table would wait for the locks of applications' open transactions.
+    by_due = "FORCE INDEX (due)",
+    by_seq = "FORCE INDEX (PRIMARY)",
+    waiting = "status = 0",
+    prunable = "status = 1 AND due_at < {later} ORDER BY due_at LIMIT {batch}",
+  },
+}
+
+-- Gap locks would hold up applications' inserts, and local time repeats an hour each year.
+local MYSQL_SESSION = { "SET SESSION TRANSACTION ISOLATION LEVEL READ COMMITTED", "SET time_zone = '+00:00'" }
+
+---@class moonpost.TableRow
+---@field seq integer
+---@field route string
+---@field id string
+---@field body? string Absent if it is over the limit.
+---@field headers? string
+---@field attempts integer
+
+---@class moonpost.TableStore
+---@field name string
+---@field dialect moonpost.SqlDialect
+---@field private pool moonpost.SqlPool
+---@field private texts table<string, string>
+local Store = {}
+Store.__index = Store
+
+Store.BATCH_ROWS = BATCH_ROWS
+Store.HEADERS_BYTES = 128 << 10
+
+---It has connections of its own, so that busy handlers cannot starve the scanner.
+---@param loop moonpost.Loop
+---@param target moonpost.SqlTarget Becomes the store's.
+---@param name string
+---@return moonpost.TableStore
+function Store.new(loop, target, name)
+  local dialect = target.dialect
+  local names, texts = schema.names(dialect, name), {}
+  names.batch = tostring(BATCH_ROWS)
+  for purpose, written in pairs(STATEMENTS) do
+    local body = written:gsub("{([%l_]+)}", PHRASES[dialect]):gsub("{(later)}", PHRASES[dialect]):gsub("{(%l+)}", names)
+    texts[purpose] = ("/* moonpost:%s %s */ %s"):format(purpose, name, body)
+  end
+  -- A claim bounds its own result.
+  target.pool, target.max_result = 2, math.maxinteger
+  local setup = {}
+  for index, written in ipairs(dialect == "mysql" and MYSQL_SESSION or {}) do
+    setup[index] = "/* moonpost:setup */ " .. written
+  end
+  local pool = Pool.new(loop, target, setup)
+  return setmetatable({ name = name, dialect = dialect, pool = pool, texts = texts }, Store)
+end
+
+---@private
+---@param purpose string
+---@param rows { seq: integer }[]
+---@param ... any The values that come before the list of rows.
+---@return moonpost.SqlStatement
+function Store:about(purpose, rows, ...)
+  local values, count, seqs = { ... }, select("#", ...), {}
+  for index, row in ipairs(rows) do
+    seqs[index] = row.seq
+  end
+  local listed = "seq = ANY (?::bigint[])"
+  if self.dialect == "mysql" then
+    listed = "seq IN (?" .. (",?"):rep(#seqs - 1) .. ")"
+  else
+    seqs = { "{" .. table.concat(seqs, ",") .. "}" }
+  end
+  table.move(seqs, 1, #seqs, count + 1, values)
+  return self.pool:statement(self.texts[purpose]:gsub("{listed}", listed), table.unpack(values, 1, count + #seqs))
+end
+
+---@return number? seconds Until the next row is due, or nil if none waits.
+function Store:next_due()
+  local row = client.run(self.pool, self.pool:statement(self.texts.next)).rows[1]
+  return row and (row.seconds or 0)
+end
+
+---Takes a batch of due rows, by pushing their due time on.
+---@param seconds number
+---@param body_limit integer
+---@return moonpost.TableRow[]
+function Store:claim(seconds, body_limit)
+  local transaction <close> = Transaction.new(self.pool)
+  transaction:begin()
+  if self.dialect == "postgres" then
+    transaction:run(self.pool:statement(self.texts.steer))
+  end
+  local taken, bytes = {}, 0
+  for index, row in ipairs(transaction:run(self.pool:statement(self.texts.lock)).rows) do
+    if bytes < BATCH_BYTES then
+      taken[index] = row
+      bytes = bytes + (row.size <= body_limit and row.size or 0) + row.headers_size
+    end
+  end
+  if taken[1] then
+    transaction:run(self:about("postpone", taken, seconds))
+    taken = transaction:run(self:about("read", taken, body_limit, Store.HEADERS_BYTES + 1)).rows
+  end
+  transaction:commit()
+  return taken
+end
+
+---Gives up a claim without counting an attempt.
+---@param rows moonpost.TableRow[]
+---@param seconds number
+function Store:postpone(rows, seconds)
+  client.run(self.pool, self:about("postpone", rows, seconds))
+end
+
+---@param rows moonpost.TableRow[]
+function Store:sent(rows)
+  client.run(self.pool, self:about("sent", rows))
+end
+
+---@param rows moonpost.TableRow[]
+---@param seconds number
+---@param attempts integer
+---@param reason string
+function Store:retry(rows, seconds, attempts, reason)
+  client.run(self.pool, self:about("retry", rows, seconds, attempts, reason))
+end
+
+---@param rows moonpost.TableRow[]
+---@param attempts integer
+---@param reason string
+function Store:failed(rows, attempts, reason)
+  client.run(self.pool, self:about("failed", rows, attempts, reason))
+end
+
+---Deletes a batch of the rows that were sent longer ago than `keep`.
+---@param keep number
+---@return boolean more
+function Store:prune(keep)
+  return client.run(self.pool, self.pool:statement(self.texts.prune, -keep)).count >= BATCH_ROWS
+end
+
+---@return moonpost.SqlConnection connection For `listen`. It is the caller's to close.
+function Store:listener()
+  return Connection.new(self.pool.loop, self.pool.target)
+end
+
+---Has PostgreSQL tell this connection of each new row.
+---@param connection moonpost.SqlConnection
+function Store:listen(connection)
+  local deadline = self.pool:deadline()
+  errors.check(connection:open(deadline))
+  errors.check(connection:run(self.pool:statement(self.texts.listen), deadline))
+end
+
+---Closes a listener whose server has vanished without a word.
+---@param connection moonpost.SqlConnection
+function Store:ping(connection)
+  connection:run(self.pool:statement(Pool.PING), self.pool:deadline())
+end
+
+function Store:close()
+  self.pool:close()
+end
+
+return Store

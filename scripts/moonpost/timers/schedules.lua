@@ -1,0 +1,121 @@
+-- The app's `timers`. Every worker waits for each tick, and Redis gives it to one of them.
+
+local Condition = require "moonpost.async.condition"
+local duration = require "moonpost.duration"
+local errors = require "moonpost.errors"
+local faults = require "moonpost.app.faults"
+local guard = require "moonpost.app.guard"
+local text = require "moonpost.text"
+
+-- A tick that no worker has taken after this long counts as missed. A long wait is cut up to follow clock steps.
+local MISSED_MILLISECONDS, LONGEST_SLEEP = 5000, 60
+
+---@class moonpost.Schedules: moonpost.Part
+---@field package worker moonpost.Worker
+---@field package loops table<string, moonpost.Condition>
+---@field package running table<string, moonpost.Scope>
+local Schedules = {}
+Schedules.__index = Schedules
+
+---@param spec moonpost.TimerSpec
+---@param last integer Unix milliseconds.
+---@return number tick Intervals count from the epoch, so that all workers agree on them.
+local function tick_after(spec, last)
+  if spec.schedule then
+    return (spec.schedule:next(last // 1000) or math.huge) * 1000
+  end
+  local every = duration.milliseconds(spec.every)
+  return (last // every + 1) * every
+end
+
+---@package
+---@param name string
+---@param tick number
+---@param missed boolean
+function Schedules:fire(name, tick, missed)
+  local generation = self.worker.generation
+  local spec = generation.app.timers[name]
+  if spec then
+    local scope = generation:scope(spec.timeout)
+    self.running[name] = scope
+    local fault =
+      faults.outcome(generation:call(scope, spec.handler, { name = name, time = tick / 1000, missed = missed }))
+    self.running[name] = nil
+    if fault then
+      self.worker.log:error("the timer failed: " .. fault.text, { timer = name })
+    end
+  end
+end
+
+---@package
+---@param name string
+function Schedules:follow(name)
+  local worker, changed = self.worker, self.loops[name]
+  local _, last, now = worker.control:tick(name)
+  while worker.app.timers[name] and not worker.stopping do
+    local spec = worker.app.timers[name]
+    local tick, ours = tick_after(spec, last), false
+    if spec.every and last > now then
+      -- Redis's clock has stepped back. An interval starts anew, whereas a cron tick must not come twice.
+      _, last, now = worker.control:tick(name, last)
+    elseif tick > now then
+      local alarm = worker.loop:after((tick - now + 1) / 1000, changed.notify, changed)
+      changed:wait(LONGEST_SLEEP, true)
+      alarm:cancel()
+      _, last, now = worker.control:tick(name)
+    else
+      ours, last, now = worker.control:tick(name, last)
+    end
+    if ours then
+      -- All the ticks that were missed count as one, unless a recent one is due anyway.
+      local recent = tick_after(spec, math.max(math.floor(tick) - 1, last - MISSED_MILLISECONDS))
+      local missed = recent > last
+      if not (missed and spec.missed == "skip") then
+        self:fire(name, missed and tick or recent, missed)
+        _, last, now = worker.control:tick(name)
+      end
+    end
+  end
+  self.loops[name] = nil
+end
+
+---@param worker moonpost.Worker
+---@return moonpost.Schedules
+function Schedules.start(worker)
+  return setmetatable({ worker = worker, loops = {}, running = {} }, Schedules)
+end
+
+---@package
+function Schedules:wake()
+  for _, name in ipairs(text.keys(self.loops)) do
+    self.loops[name]:notify()
+  end
+end
+
+---@param app moonpost.AppSpec
+function Schedules:apply(app)
+  self:wake()
+  for _, name in ipairs(text.keys(app.timers)) do
+    if not self.loops[name] then
+      self.loops[name] = Condition.new()
+      self.worker.loop:spawn(self.follow, self, name)
+    end
+  end
+end
+
+function Schedules:stop()
+  self:wake()
+end
+
+---@return boolean
+function Schedules:idle()
+  return next(self.running) == nil
+end
+
+function Schedules:abort()
+  for _, name in ipairs(text.keys(self.running)) do
+    guard.stop(self.running[name], errors.new("cancelled", "the worker is stopping"))
+  end
+end
+
+return Schedules

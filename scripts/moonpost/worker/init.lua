@@ -1,0 +1,359 @@
+-- One process's share of an app: its generation, its connections and its roles, from start to a clean stop.
+
+local Amqp = require "moonpost.clients.amqp"
+local Control = require "moonpost.ledger.control"
+local Failures = require "moonpost.ledger.failures"
+local Generation = require "moonpost.app.generation"
+local Ids = require "moonpost.ids"
+local Ledger = require "moonpost.ledger"
+local Log = require "moonpost.log"
+local Presence = require "moonpost.worker.presence"
+local Producer = require "moonpost.roles.producer"
+local Publisher = require "moonpost.clients.amqp.publisher"
+local Redis = require "moonpost.clients.redis"
+local Timeline = require "moonpost.ledger.timeline"
+local Topology = require "moonpost.worker.topology"
+local endpoints = require "moonpost.clients.endpoints"
+local errors = require "moonpost.errors"
+local task = require "moonpost.async.task"
+local text = require "moonpost.text"
+
+local LOOK_SECONDS, FIRST_TRY_SECONDS, FLUSH_SECONDS = 0.01, 2, 5
+
+local PARTS = {
+  resender = "moonpost.roles.producer.resender",
+  consumers = "moonpost.roles.consumer.group",
+  schedules = "moonpost.timers.schedules",
+  checker = "moonpost.roles.checker",
+  scanner = "moonpost.roles.scanner",
+  table_scanner = "moonpost.roles.scanner.tables",
+  failed = "moonpost.roles.failed",
+  hooks = "moonpost.roles.failed.hooks",
+}
+
+---The parts that each role runs.
+local ROLES = {
+  producer = { "resender" },
+  consumer = { "consumers", "schedules" },
+  checker = { "checker" },
+  scanner = { "scanner", "table_scanner" },
+  failed = { "failed", "hooks" },
+}
+
+---A running part of a role. Its module's `start(worker)` returns one.
+---@class moonpost.Part
+---@field apply? fun(self: any, app: moonpost.AppSpec) Takes up the app at the start, and after each reload.
+---@field ready? fun(self: any): boolean, moonpost.Error? Whether it works; or why the broker will not let it.
+---@field stop fun(self: any) Takes no more work. Does not wait.
+---@field idle? fun(self: any): boolean Whether the work that it had is finished.
+---@field abort? fun(self: any) Gives up what is still running.
+
+---@class moonpost.WorkerOptions
+---@field app string|table The path of app.lua, or what it would return.
+---@field roles? string[] None makes a worker that can send and look, as commands do.
+---@field server_timeout? number In place of the app's.
+---@field settings? table<string, string> Stand in for variables that are not set, by their names less MOONPOST_.
+---@field globals? table Further globals for the app's files.
+---@field wrap_require? fun(require: function): function Gives the `require` that the app's files see.
+---@field log_level? string
+---@field log_format? string
+
+---@class moonpost.Worker
+---@field id string
+---@field host moonpost.Host
+---@field loop moonpost.Loop
+---@field log moonpost.Log
+---@field ids moonpost.Ids
+---@field options moonpost.WorkerOptions
+---@field roles string[]
+---@field state table `moonpost.state`.
+---@field generation moonpost.Generation
+---@field app moonpost.AppSpec
+---@field amqp moonpost.Amqp For consuming and declaring.
+---@field publisher moonpost.Publisher
+---@field topology moonpost.Topology
+---@field redis_endpoints moonpost.Endpoint[]
+---@field ledger moonpost.Ledger
+---@field failures moonpost.Failures
+---@field control moonpost.Control
+---@field timeline moonpost.Timeline
+---@field producer moonpost.Producer
+---@field presence moonpost.Presence
+---@field admin? moonpost.Admin
+---@field parts table<string, any>
+---@field handlers integer How many of the users' handlers and hooks are running, on any generation.
+---@field observer? moonpost.Observer
+---@field systemd? moonpost.Systemd
+---@field started? boolean
+---@field stopping? boolean
+---@field private held_bytes? integer
+---@field private part_list moonpost.Part[]
+---@field private publishing moonpost.Amqp
+---@field private services table<string, any>
+local Worker = {}
+Worker.__index = Worker
+
+Worker.ROLES = { "producer", "consumer", "checker", "scanner", "failed" }
+
+---Loads the app, and touches no server. Like the other methods, it runs in a task and raises a moonpost.Error.
+---@param loop moonpost.Loop
+---@param options moonpost.WorkerOptions
+---@return moonpost.Worker
+function Worker.new(loop, options)
+  local host = loop.host
+  local self =
+    setmetatable({ host = host, loop = loop, options = options, state = {}, services = {}, handlers = 0 }, Worker)
+  self.log, self.ids, self.parts, self.part_list = Log.new(host, options), Ids.new(host), {}, {}
+  self.id = ("%s:%d:%s"):format(text.utf8(host.hostname), host.pid, self.ids:uuid():sub(1, 4))
+  self.roles = options.roles or {}
+  for _, role in ipairs(self.roles) do
+    if not ROLES[role] then
+      errors.raise("usage", "unknown role %s (%s)", text.quote(role), text.suggest(role, ROLES))
+    end
+  end
+  self.generation = errors.check(Generation.load(self, options.app, 1))
+  self.app = self.generation.app
+  return self
+end
+
+---The variable MOONPOST_<name>, or the text of the file that MOONPOST_<name>_FILE names.
+---@param name string
+---@return string?
+function Worker:setting(name)
+  local variable = "MOONPOST_" .. name
+  local value, path = self.host.getenv(variable), self.host.getenv(variable .. "_FILE")
+  if (value or "") == "" and (path or "") ~= "" then
+    local file <close>, reason = io.open(path --[[@as string]], "rb")
+    value = file and file:read "a" or errors.raise("invalid", "%s_FILE: %s", variable, reason or "it is a folder")
+  end
+  value = value and value:gsub("^\xEF\xBB\xBF", ""):match "^%s*(.-)%s*$"
+  return value ~= "" and value or (self.options.settings or {})[name]
+end
+
+---@return string
+function Worker:uuid()
+  return self.ids:uuid()
+end
+
+---The client `moonpost.clients.<name>`, opened on first use.
+---@param name string
+---@return any
+function Worker:service(name)
+  self.services[name] = self.services[name] or require("moonpost.clients." .. name).open(self)
+  return self.services[name]
+end
+
+---When a call that starts now should stop waiting for a server.
+---@return number
+function Worker:deadline()
+  return self.loop.now() + (self.options.server_timeout or self.app.server_timeout)
+end
+
+---Reads the servers' URLs and sets up the clients, which connect on first use.
+---@return moonpost.Worker
+function Worker:connect()
+  local loop, log, brokers = self.loop, self.log, endpoints.amqp(self:setting "AMQP_URL")
+  local owner = ("moonpost %s %s"):format(self.app.name, self.id)
+  self.redis_endpoints = endpoints.redis(self:setting "REDIS_URL")
+  self.amqp, self.publishing =
+    Amqp.new(loop, log, brokers, "consume", owner), Amqp.new(loop, log, brokers, "publish", owner)
+  function self.amqp.on_weight(bytes)
+    self:allow_memory(bytes)
+  end
+  self.topology = Topology.new(self)
+  self.publisher = Publisher.new(loop, self.publishing, self.topology, self.app.limits.unconfirmed)
+  self.ledger = Ledger.new(self, Redis.new(loop, log, self.redis_endpoints, "ledger"))
+  self.failures, self.control, self.timeline =
+    Failures.new(self.ledger), Control.new(self.ledger), Timeline.new(self.ledger)
+  self.producer, self.presence = Producer.new(self), Presence.new(self)
+  return self
+end
+
+---Turns the HTTP side on if MOONPOST_ADMIN asks for it. It answers from now on, whatever the servers do.
+---@param default? string An address for when it is not set; its port gives way to a free one.
+function Worker:open_admin(default)
+  local setting = self:setting "ADMIN"
+  local address = setting or default
+  if address then
+    self.admin = require("moonpost.admin").open(self, address, not setting)
+    self.part_list[#self.part_list + 1] = self.admin
+    self.log:info("the dashboard is at " .. self.admin.url)
+  end
+end
+
+---The memory limit is for what handlers use, so a prefetch of large bodies must not count against them.
+---@private
+---@param bytes integer More or fewer that are held in deliveries.
+function Worker:allow_memory(bytes)
+  self.held_bytes = (self.held_bytes or 0) + bytes
+  if self.host.system then
+    self.host.system.limit_memory(self.app.limits.memory + self.held_bytes)
+  end
+end
+
+---Makes a generation the one that new work runs on.
+---@param generation moonpost.Generation
+function Worker:adopt(generation)
+  local old, app = self.generation, generation.app
+  self.generation, self.app = generation, app
+  self.publisher.max_bytes, self.producer.outbox.limit = app.limits.unconfirmed, app.limits.outbox
+  self:allow_memory(0)
+  for _, part in ipairs(self.part_list) do
+    if part.apply then
+      part:apply(app)
+    end
+  end
+  if old ~= generation then
+    old:retire()
+  end
+  generation:activate()
+end
+
+---@param err moonpost.Error?
+local function raise_refusal(err)
+  if err and err.code == "refused" then
+    error(err, 0)
+  end
+end
+
+---Looks at intervals, since these waits happen once in a worker's life and span many parts.
+---@private
+---@param condition fun(): any
+---@param seconds number
+---@return boolean
+function Worker:await(condition, seconds)
+  local deadline, pause = self.loop.now() + seconds, 0.001
+  while not condition() do
+    if self.loop.now() >= deadline then
+      return false
+    end
+    task.wait({}, pause, seconds == math.huge)
+    pause = math.min(2 * pause, seconds == math.huge and 10 * LOOK_SECONDS or LOOK_SECONDS)
+  end
+  return true
+end
+
+---Tries each server once and starts the roles. A server that is away is waited for in the background; one that
+---refuses our login, our queues or our data makes this raise.
+function Worker:start()
+  self.publisher:start()
+  raise_refusal(select(2, self.topology:declare(true)))
+  self:await(function()
+    return self.publisher:usable() or self.publisher.link.trouble or not self.amqp.connection
+  end, FLUSH_SECONDS)
+  raise_refusal(self.publisher.link.trouble)
+  local opened, err = self.ledger:open(self.loop.now() + FIRST_TRY_SECONDS, true)
+  raise_refusal(err)
+  self.started = true
+  if self.stopping or not self.roles[1] then
+    return
+  end
+  for _, role in ipairs(self.roles) do
+    for _, name in ipairs(ROLES[role]) do
+      if not self.parts[name] then
+        self.parts[name] = require(PARTS[name]).start(self)
+        self.part_list[#self.part_list + 1] = self.parts[name]
+      end
+    end
+  end
+  self:adopt(self.generation)
+  self.loop:spawn(self.topology.maintain, self.topology)
+  self.presence:start(opened)
+end
+
+---@return boolean ready Whether both servers are there and every role works.
+---@return moonpost.Error? obstacle A refusal that stands in the way.
+function Worker:ready()
+  local ready = not self.stopping and self.presence.heard and self.amqp.connection ~= nil
+  for _, link in ipairs(self:links()) do
+    local trouble = link.trouble
+    if trouble and trouble.code == "refused" then
+      return false, trouble
+    end
+    ready = ready and (not trouble or trouble.blocked == true)
+  end
+  for _, part in ipairs(self.part_list) do
+    local works, err = true, nil
+    if part.ready then
+      works, err = part:ready()
+    end
+    if err and err.code == "refused" then
+      return false, err
+    end
+    ready = ready and works
+  end
+  return ready == true
+end
+
+---Waits, however long a server stays away, until the worker is ready or told to stop.
+---@return boolean ready
+function Worker:await_ready()
+  self:await(function()
+    local ready, obstacle = self:ready()
+    raise_refusal(obstacle or self.ledger.refusal)
+    return ready or self.stopping
+  end, math.huge)
+  return not self.stopping
+end
+
+---@return moonpost.Link[]
+function Worker:links()
+  return { self.amqp.link, self.publisher.link, self.ledger.redis.link }
+end
+
+---@return boolean idle Whether every part has finished the work that it had.
+function Worker:idle()
+  for _, part in ipairs(self.part_list) do
+    if part.idle and not part:idle() then
+      return false
+    end
+  end
+  return true
+end
+
+---Stops taking work, lets what is running finish until the app's `shutdown` deadline, and closes the connections.
+---Whatever is left is with the broker or in the outbox, and another worker takes it.
+function Worker:stop()
+  if self.stopping then
+    return
+  end
+  self.stopping = true
+  for _, part in ipairs(self.part_list) do
+    part:stop()
+  end
+  local deadline = self.loop.now() + self.app.shutdown
+  local function finished()
+    local outage = self.ledger.redis.link.trouble or self.publisher.link.trouble
+    return self:idle() or (outage and self.handlers == 0)
+  end
+  if not self:await(finished, self.app.shutdown) then
+    self.log:warn "the shutdown deadline has passed; handlers that still run are given up, free of charge"
+    for _, part in ipairs(self.part_list) do
+      if part.abort then
+        part:abort()
+      end
+    end
+    self:await(finished, 1)
+  end
+  self.generation:retire()
+  self:await(function()
+    return self.producer:flushed()
+  end, math.max(0.5, math.min(FLUSH_SECONDS, deadline - self.loop.now())))
+  self.presence:leave()
+  if self.admin then
+    self.admin:close()
+  end
+  for _, name in ipairs(text.keys(self.services)) do
+    self.services[name]:close()
+  end
+  self.ledger.redis:close()
+  self.loop:spawn(self.publishing.close, self.publishing)
+  self.amqp:close()
+  self:await(function()
+    return not self.publishing.connection
+  end, 1)
+end
+
+Worker.__close = Worker.stop
+
+return Worker

@@ -39,18 +39,18 @@ include_directories(SYSTEM ${LUA_INCLUDE_DIRS} ${EV_INCLUDE_DIR})
 # The functions that do no I/O. They take Lua from whichever program loads them.
 add_library(moonpost_pure OBJECT
   runtime/watchdog.c
-  bindings/amqp_guard.c
-  bindings/amqp_properties.c
-  bindings/amqp_table.c
-  bindings/bytes.c
-  bindings/json_check.c
-  bindings/json_decode.c
-  bindings/json_encode.c
-  bindings/http_text.c
+  bindings/amqp/guard.c
+  bindings/amqp/properties.c
+  bindings/amqp/table.c
+  bindings/system/bytes.c
+  bindings/json/check.c
+  bindings/json/decode.c
+  bindings/json/encode.c
+  bindings/http/text.c
   bindings/native.c
   bindings/object.c
-  bindings/zone.c
-  bindings/url.c
+  bindings/system/zone.c
+  bindings/http/url.c
   bindings/value.c
 )
 target_link_libraries(moonpost_pure PUBLIC PkgConfig::NATIVE Threads::Threads m rt)
@@ -68,24 +68,24 @@ add_library(moonpost_host OBJECT
   runtime/state.c
   runtime/thread.c
   runtime/tls.c
-  bindings/admin.c
-  bindings/admin_server.c
-  bindings/amqp.c
-  bindings/amqp_frames.c
-  bindings/amqp_methods.c
-  bindings/files.c
-  bindings/curl.c
+  bindings/admin/admin.c
+  bindings/admin/server.c
+  bindings/amqp/amqp.c
+  bindings/amqp/frames.c
+  bindings/amqp/methods.c
+  bindings/system/files.c
+  bindings/http/curl.c
   bindings/host.c
-  bindings/http.c
-  bindings/http_multi.c
-  bindings/mail.c
-  bindings/process.c
-  bindings/redis.c
-  bindings/resolver.c
+  bindings/http/http.c
+  bindings/http/multi.c
+  bindings/mail/mail.c
+  bindings/system/process.c
+  bindings/redis/redis.c
+  bindings/system/resolver.c
   bindings/socket.c
-  bindings/sql.c
-  bindings/sql_result.c
-  bindings/system.c
+  bindings/sql/sql.c
+  bindings/sql/result.c
+  bindings/system/system.c
 )
 target_link_libraries(moonpost_host PUBLIC moonpost_pure PkgConfig::HOST ${EV_LIBRARY})
 
@@ -108,12 +108,12 @@ function(add_sql_driver switch library)
   endif()
   if(${switch} AND ${switch}_LIBRARY_FOUND)
     target_sources(moonpost_host PRIVATE ${ARGN})
-    set_property(SOURCE bindings/sql.c APPEND PROPERTY COMPILE_DEFINITIONS ${switch})
+    set_property(SOURCE bindings/sql/sql.c APPEND PROPERTY COMPILE_DEFINITIONS ${switch})
     target_link_libraries(moonpost_host PUBLIC PkgConfig::${switch}_LIBRARY)
   endif()
 endfunction()
-add_sql_driver(MOONPOST_POSTGRES libpq bindings/sql_postgres.c)
-add_sql_driver(MOONPOST_MYSQL libmariadb bindings/sql_mysql.c bindings/sql_mysql_calls.c)
+add_sql_driver(MOONPOST_POSTGRES libpq bindings/sql/postgres.c)
+add_sql_driver(MOONPOST_MYSQL libmariadb bindings/sql/mysql.c bindings/sql/mysql_calls.c)
 
 add_executable(moonpost runtime/main.c)
 target_link_libraries(moonpost PRIVATE moonpost_host moonpost_pure)

@@ -1,7 +1,7 @@
 // The host's bindings. `MP_BINDING(name)` makes `host.name` the value that `int mp_open_name(lua_State *)` returns.
 //
-// To add one, write bindings/name.c (resolver.c is a small example), add a line here and one in CMakeLists.txt.
-// The opener may run more than once in a process. This file is included once for each use of the list.
+// To add one, write bindings/name/name.c (system/resolver.c is a small example), add a line here and one in
+// CMakeLists.txt. The opener may run more than once in a process. This file is included once for each use of the list.
 
 MP_BINDING(admin)
 MP_BINDING(amqp)

@@ -1,7 +1,7 @@
 // Feeds bytes from Lua to the frame splitter.
 #include "spec/fuzz/frames.h"
 
-#include "bindings/amqp_frames.h"
+#include "bindings/amqp/frames.h"
 #include "bindings/object.h"
 
 #define FEED "spec.Feed"

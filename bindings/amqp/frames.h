@@ -1,7 +1,7 @@
 // Turns the bytes that a broker sends into the events of moonpost.AmqpSocket. It does no I/O.
 #pragma once
 
-#include "bindings/amqp_codec.h"
+#include "bindings/amqp/codec.h"
 #include "runtime/buffer.h"
 
 #define MP_FRAME_HEAD 7

@@ -1,5 +1,5 @@
 // `host.sql`: the socket that Lua sees, over whichever drivers were built.
-#include "bindings/sql.h"
+#include "bindings/sql/sql.h"
 
 #include "bindings/host.h"
 #include "bindings/object.h"

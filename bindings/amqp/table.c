@@ -1,5 +1,5 @@
 // AMQP field tables, from Lua values and to them.
-#include "bindings/amqp_codec.h"
+#include "bindings/amqp/codec.h"
 #include "bindings/object.h"
 
 #include <float.h>

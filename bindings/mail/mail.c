@@ -1,8 +1,8 @@
 // `host.mail`: one mail over one SMTP connection. The contract is types/mail.lua.
 //
 // libcurl blocks while the server answers a mail's body, even in multi mode, so each mail runs on a worker thread.
-#include "bindings/curl.h"
 #include "bindings/host.h"
+#include "bindings/http/curl.h"
 #include "bindings/object.h"
 #include "runtime/loop.h"
 #include "runtime/thread.h"

@@ -2,7 +2,7 @@
 //
 // A TLS handshake takes milliseconds of CPU, and hundreds may be due at once. So transfers that are to start and
 // sockets that are ready wait in one queue, of which each pass of the loop serves a slice.
-#include "bindings/http_multi.h"
+#include "bindings/http/multi.h"
 
 #include "runtime/loop.h"
 

@@ -1,7 +1,7 @@
 // The blocking half of the MySQL driver. These functions run on threads, and touch neither Lua nor the loop.
 #pragma once
 
-#include "bindings/sql.h"
+#include "bindings/sql/sql.h"
 
 #include <mysql.h>
 

@@ -1,7 +1,7 @@
 // `host.http`: one request and its reply. Redirects and deadlines are Lua's. The contract is types/http.lua.
-#include "bindings/curl.h"
 #include "bindings/host.h"
-#include "bindings/http_multi.h"
+#include "bindings/http/curl.h"
+#include "bindings/http/multi.h"
 #include "bindings/object.h"
 #include "runtime/loop.h"
 

@@ -1,6 +1,6 @@
 // `host.amqp`: a connection's frames, written and read. The handshake and the channels are Lua's.
-#include "bindings/amqp_frames.h"
-#include "bindings/amqp_methods.h"
+#include "bindings/amqp/frames.h"
+#include "bindings/amqp/methods.h"
 #include "bindings/host.h"
 #include "bindings/object.h"
 #include "bindings/socket.h"

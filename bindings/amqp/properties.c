@@ -1,5 +1,5 @@
 // `native.amqp`: message properties and whole tables, as bytes and back.
-#include "bindings/amqp_codec.h"
+#include "bindings/amqp/codec.h"
 #include "bindings/native.h"
 #include "bindings/object.h"
 

@@ -1,5 +1,5 @@
 // Logging in to MySQL or MariaDB, and running one statement there.
-#include "bindings/sql_mysql.h"
+#include "bindings/sql/mysql.h"
 
 #include <errmsg.h>
 #include <mysqld_error.h>

@@ -2,7 +2,7 @@
 //
 // libmariadb's non-blocking calls would not do. They wait in `poll` during the TLS handshake, and can check a
 // certificate's name only if they resolve that name themselves, which also blocks.
-#include "bindings/sql_mysql.h"
+#include "bindings/sql/mysql.h"
 
 #include "runtime/thread.h"
 

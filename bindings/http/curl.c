@@ -1,5 +1,5 @@
 // Sets up libcurl's handles.
-#include "bindings/curl.h"
+#include "bindings/http/curl.h"
 
 #include "bindings/object.h"
 

@@ -1,5 +1,5 @@
 // The PostgreSQL driver: libpq's non-blocking calls on the loop.
-#include "bindings/sql.h"
+#include "bindings/sql/sql.h"
 
 #include <libpq-fe.h>
 #include <stdio.h>

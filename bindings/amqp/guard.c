@@ -1,5 +1,5 @@
 // Walks AMQP bytes without decoding them, to find a field or to vet a table before rabbitmq-c sees it.
-#include "bindings/amqp_codec.h"
+#include "bindings/amqp/codec.h"
 
 amqp_bytes_t mp_take(struct mp_cursor *cursor, size_t size) {
   if (cursor->bad || size > cursor->left) {

@@ -1,7 +1,7 @@
 // Runs libmicrohttpd on the loop through its epoll descriptor, and bounds what its clients can hold.
 //
 // libmicrohttpd's own timeout counts silence, which a byte now and then defeats. So each phase has a fixed deadline.
-#include "bindings/admin_server.h"
+#include "bindings/admin/server.h"
 
 #include <errno.h>
 #include <fcntl.h>

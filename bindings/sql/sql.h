@@ -1,7 +1,7 @@
 // What `host.sql` and its drivers share. The Lua side's contract is scripts/moonpost/types/sql.lua.
 #pragma once
 
-#include "bindings/sql_result.h"
+#include "bindings/sql/result.h"
 #include "runtime/loop.h"
 
 enum mp_sql_type { MP_SQL_NULL, MP_SQL_BOOLEAN, MP_SQL_INTEGER, MP_SQL_FLOAT, MP_SQL_TEXT, MP_SQL_BYTES };

@@ -1,6 +1,6 @@
 // A result's cells lie one after another in a buffer: a size, the bytes and a NUL. The columns come first, each as a
 // cell that holds its kind and then its name.
-#include "bindings/sql_result.h"
+#include "bindings/sql/result.h"
 
 #include <lauxlib.h>
 #include <stdint.h>

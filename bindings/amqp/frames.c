@@ -1,7 +1,7 @@
 // Splits frames, and joins a method, a header and body frames into one message.
-#include "bindings/amqp_frames.h"
+#include "bindings/amqp/frames.h"
 
-#include "bindings/amqp_methods.h"
+#include "bindings/amqp/methods.h"
 #include "bindings/object.h"
 
 #include <stdlib.h>

@@ -2,7 +2,7 @@
 //
 // Its strict mode is no help: that still takes NaN, "1." and overlong UTF-8, saturates long integers and cuts a key
 // at a NUL, and in 0.18 it refuses all text outside ASCII.
-#include "bindings/json.h"
+#include "bindings/json/json.h"
 
 #include <stdint.h>
 #include <string.h>

@@ -1,5 +1,5 @@
 // `host.admin`: an HTTP server whose requests Lua answers. The contract is types/admin.lua.
-#include "bindings/admin_server.h"
+#include "bindings/admin/server.h"
 #include "bindings/host.h"
 #include "bindings/object.h"
 

@@ -1,5 +1,5 @@
 // `json.decode`: json-c parses, and its tree becomes Lua values.
-#include "bindings/json.h"
+#include "bindings/json/json.h"
 #include "bindings/native.h"
 #include "bindings/object.h"
 #include "bindings/value.h"

@@ -1,5 +1,5 @@
 // `json.encode`: Lua values become a json-c tree, which json-c writes out.
-#include "bindings/json.h"
+#include "bindings/json/json.h"
 #include "bindings/native.h"
 #include "bindings/object.h"
 #include "bindings/value.h"

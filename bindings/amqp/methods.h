@@ -1,7 +1,7 @@
 // AMQP methods as a name and a table of fields.
 #pragma once
 
-#include "bindings/amqp_codec.h"
+#include "bindings/amqp/codec.h"
 
 struct mp_method;
 

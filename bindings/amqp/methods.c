@@ -1,5 +1,5 @@
 // The table of methods, and their fields between Lua and rabbitmq-c's structs. Reserved fields stay zero.
-#include "bindings/amqp_methods.h"
+#include "bindings/amqp/methods.h"
 
 #include "bindings/object.h"
 

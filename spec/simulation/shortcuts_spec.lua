@@ -22,6 +22,6 @@ end)
 
 it("refuses a patch whose text is gone", function()
   assert.error_matches(function()
-    mutant({ { "triage", "no such text", "" } }, error)
-  end, "triage no longer has the text to patch")
+    mutant({ { "operations.triage", "no such text", "" } }, error)
+  end, "operations.triage no longer has the text to patch")
 end)

@@ -1,9 +1,9 @@
 -- Turns what app.lua returns into an AppSpec: checks each key, then what the keys must agree on.
 
-local Topology = require "moonpost.worker.topology"
 local amqp = require("moonpost.native").amqp
 local duration = require "moonpost.duration"
 local keys = require "moonpost.app.keys"
+local queues = require "moonpost.message.queues"
 local schema = require "moonpost.app.schema"
 local text = require "moonpost.text"
 
@@ -74,8 +74,8 @@ end
 ---@param spec moonpost.AppSpec
 local function settle_consumers(spec)
   local owners = {}
-  for _, purpose in ipairs(Topology.OWN_QUEUES) do
-    owners[Topology.queue(spec.name, purpose)] = "Moonpost itself"
+  for _, purpose in ipairs(queues.OWN) do
+    owners[queues.name(spec.name, purpose)] = "Moonpost itself"
   end
   for _, name in ipairs(text.keys(spec.consumers)) do
     local consumer, path = spec.consumers[name], path_of("consumers", name)
@@ -90,7 +90,7 @@ local function settle_consumers(spec)
     if not encoded then
       refuse(path .. ".arguments", "%s", reason)
     end
-    consumer.name, consumer.queue = name, consumer.queue or Topology.queue(spec.name, name)
+    consumer.name, consumer.queue = name, consumer.queue or queues.name(spec.name, name)
     consumer.queue_type = consumer.queue_type or spec.queue_type
     consumer.prefetch = consumer.prefetch or (2 * consumer.concurrency)
     if owners[consumer.queue] then
@@ -136,7 +136,7 @@ local function settle_checks(spec, route, path)
       )
     end
   end
-  route.check_after, route.expect, route.receipt_to = waits, expect, Topology.queue(spec.name, "receipts")
+  route.check_after, route.expect, route.receipt_to = waits, expect, queues.name(spec.name, "receipts")
   route.extras, spec.checked = { check = { after = waits, expect = expect } }, math.max(spec.checked or 0, span)
 end
 

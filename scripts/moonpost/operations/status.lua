@@ -1,8 +1,8 @@
 -- How an app is doing, across all its workers, as its servers tell it.
 
-local Topology = require "moonpost.worker.topology"
 local errors = require "moonpost.errors"
 local json = require("moonpost.native").json
+local queues = require "moonpost.message.queues"
 local text = require "moonpost.text"
 
 ---@class moonpost.ConsumerStatus
@@ -56,7 +56,7 @@ local function consumer_status(worker, status, spec, totals)
   for _, seconds in ipairs(entry.ready and spec.retry or {}) do
     local waiting = seconds > 0
       and not seen[seconds]
-      and depth(worker, status, Topology.wait_queue(spec.queue, seconds))
+      and depth(worker, status, queues.wait(spec.queue, seconds))
     entry.retrying, seen[seconds] = (entry.retrying or 0) + (waiting or 0), true
   end
   entry.retrying = entry.retrying or (entry.ready and 0)
@@ -95,7 +95,7 @@ function overview.read(worker, seconds, broker_error)
   if not ok then
     servers.redis = { up = false, error = errors.is(err) and text.utf8(tostring(err)) or error(err, 0) }
   end
-  local queued = depth(worker, status, Topology.queue(app.name, "failed"))
+  local queued = depth(worker, status, queues.name(app.name, "failed"))
   if status.failed then
     status.failed.queued = queued
   end

@@ -8,9 +8,9 @@
 
 local Claims = require "moonpost.ledger.claims"
 local Failures = require "moonpost.ledger.failures"
-local Topology = require "moonpost.worker.topology"
 local attempts = require "moonpost.roles.consumer.attempts"
 local duration = require "moonpost.duration"
+local queues = require "moonpost.message.queues"
 local wire = require "moonpost.message.wire"
 
 -- A retry that is nearly due waits here; a longer wait would hold a place in the prefetch.
@@ -137,7 +137,7 @@ local function give_up(intake, delivery, crashed)
     steps = state.steps,
     uncertain = state.uncertain,
   }
-  local failed_queue = Topology.queue(worker.app.name, "failed")
+  local failed_queue = queues.name(worker.app.name, "failed")
   worker.producer:report(wire.note(failed_queue, notice, delivery.properties, delivery.body))
   local former = former_record(intake, delivery)
   local superseded = former and worker.failures:get(former)

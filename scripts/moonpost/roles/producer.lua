@@ -4,10 +4,10 @@
 -- none. When its route's retries are used up, the record is addressed to the failed queue instead.
 
 local Outbox = require "moonpost.ledger.outbox"
-local Topology = require "moonpost.worker.topology"
 local checks = require "moonpost.roles.producer.checks"
 local duration = require "moonpost.duration"
 local errors = require "moonpost.errors"
+local queues = require "moonpost.message.queues"
 local task = require "moonpost.async.task"
 local text = require "moonpost.text"
 local wire = require "moonpost.message.wire"
@@ -214,7 +214,7 @@ function Producer:notice(envelope, stage, reason)
     "the send failed for good: " .. notice.error,
     { id = id, route = envelope.route, stage = stage }
   )
-  return wire.note(Topology.queue(self.worker.app.name, "failed"), notice, envelope.properties, envelope.body)
+  return wire.note(queues.name(self.worker.app.name, "failed"), notice, envelope.properties, envelope.body)
 end
 
 ---Waits until a failure notice is safe: in the failed queue, or, should the broker refuse it, in the failed store.
@@ -244,7 +244,7 @@ function Producer:charge(envelope, reason)
   local worker, attempts = self.worker, (envelope.attempts or 0) + 1
   local route = worker.app.routes[envelope.route]
   local wait = (route and route.retry or OWN_RETRY)[attempts]
-  local notice = envelope.routing_key == Topology.queue(worker.app.name, "failed") and wire.open_parcel(envelope.body)
+  local notice = envelope.routing_key == queues.name(worker.app.name, "failed") and wire.open_parcel(envelope.body)
   envelope.attempts = math.min(attempts, 255)
   if not wait and envelope.route then
     -- The replay of a failed check must end in the record that it came from, which else stays `replaying`.

@@ -1,8 +1,8 @@
 -- Holds a run that has come to rest to Moonpost's promises, by its history, the broker's record and the failed store.
 
 local History = require "moonpost.simulation.history"
-local Topology = require "moonpost.worker.topology"
 local app = require "moonpost.app"
+local queues = require "moonpost.message.queues"
 local text = require "moonpost.text"
 
 ---@class moonpost.simulation.Violation
@@ -164,7 +164,7 @@ end
 ---A check's record stays `failed` with good reason only if the broker has refused a receipt.
 ---@param case moonpost.simulation.Case
 local function check_receipts(case)
-  local receipts = Topology.queue(case.app.name, "receipts")
+  local receipts = queues.name(case.app.name, "receipts")
   for _, publish in ipairs(case.published) do
     if publish.routing_key == receipts and not publish.queues[1] then
       return

@@ -1,8 +1,8 @@
 -- Works through one of Moonpost's own queues: each message gets a task, and is acked when that task has passed it on.
 
 local Subscription = require "moonpost.clients.amqp.subscription"
-local Topology = require "moonpost.worker.topology"
 local native = require "moonpost.native"
+local queues = require "moonpost.message.queues"
 local wire = require "moonpost.message.wire"
 
 local PREFETCH = 256
@@ -22,7 +22,7 @@ OwnQueue.__index = OwnQueue
 ---@return moonpost.OwnQueue
 function OwnQueue.new(worker, purpose, handle)
   local self = setmetatable(
-    { worker = worker, queue = Topology.queue(worker.app.name, purpose), active = 0, handled = 0 },
+    { worker = worker, queue = queues.name(worker.app.name, purpose), active = 0, handled = 0 },
     OwnQueue
   )
   self.subscription = Subscription.new(worker, self.queue, PREFETCH, function(channel, tag, _, _, _, properties, body)

@@ -3,6 +3,7 @@
 local Condition = require "moonpost.async.condition"
 local duration = require "moonpost.duration"
 local errors = require "moonpost.errors"
+local queues = require "moonpost.message.queues"
 local text = require "moonpost.text"
 
 -- RabbitMQ 4 drops a quorum message after 21 deliveries. -1 lifts that there, but drops after one on 3.10.
@@ -28,22 +29,6 @@ local NOT_FOUND, PRECONDITION_FAILED = 404, 406
 local Topology = {}
 Topology.__index = Topology
 
----@param app_name string
----@param purpose string A consumer's name, or "failed", "checks", "receipts" or "resend".
----@return string
-function Topology.queue(app_name, purpose)
-  return app_name .. "." .. purpose
-end
-
-Topology.OWN_QUEUES = { "failed", "checks", "receipts", "resend" }
-
----@param queue string
----@param seconds number
----@return string
-function Topology.wait_queue(queue, seconds)
-  return queue .. ".wait." .. duration.format(seconds)
-end
-
 ---@param name string
 ---@param queue_type string
 ---@param extra? table
@@ -63,7 +48,7 @@ end
 ---@param seconds number
 ---@return moonpost.Declaration
 local function wait_queue(target, seconds)
-  return queue(Topology.wait_queue(target, seconds), "quorum", {
+  return queue(queues.wait(target, seconds), "quorum", {
     ["x-message-ttl"] = duration.milliseconds(seconds),
     ["x-dead-letter-exchange"] = "",
     ["x-dead-letter-routing-key"] = target,
@@ -106,13 +91,13 @@ function Topology.plan(app, with_waits)
     local fields = { exchange = name, type = exchange.type, durable = true, passive = not exchange.declare }
     add { method = "exchange.declare", fields = fields, title = "exchange " .. name }
   end
-  for index, purpose in ipairs(Topology.OWN_QUEUES) do
+  for index, purpose in ipairs(queues.OWN) do
     if index == 1 or app.checked then
-      add(queue(Topology.queue(app.name, purpose), app.queue_type))
+      add(queue(queues.name(app.name, purpose), app.queue_type))
     end
   end
   for _, name in ipairs(text.keys(app.routes)) do
-    add_waits(Topology.queue(app.name, "checks"), app.routes[name].check_after)
+    add_waits(queues.name(app.name, "checks"), app.routes[name].check_after)
   end
   for _, name in ipairs(text.keys(app.consumers)) do
     local consumer = app.consumers[name]
@@ -260,7 +245,7 @@ end
 ---@return string? name The wait queue that leads to `target`, once it exists.
 ---@return moonpost.Error?
 function Topology:wait_queue_for(target, seconds, deadline)
-  local name, worker = Topology.wait_queue(target, seconds), self.worker
+  local name, worker = queues.wait(target, seconds), self.worker
   local known = self.waits[name]
   if not known then
     known = { done = Condition.new() }

@@ -1,8 +1,8 @@
 -- Check delivery on the sender's side: a check goes to a wait queue, and the message to its exchange.
 
-local Topology = require "moonpost.worker.topology"
 local amqp = require("moonpost.native").amqp
 local errors = require "moonpost.errors"
+local queues = require "moonpost.message.queues"
 local wire = require "moonpost.message.wire"
 
 ---The fields of a check, and of the resend command made from it. Its parcel carries the copy of the message.
@@ -59,7 +59,7 @@ end
 ---@return true?
 ---@return moonpost.Error?
 function checks.schedule(worker, check, properties, body, deadline)
-  local target, seconds = Topology.queue(worker.app.name, "checks"), check.extras.check.after[check.number]
+  local target, seconds = queues.name(worker.app.name, "checks"), check.extras.check.after[check.number]
   local sent, err
   -- A wait queue that an operator has deleted is declared again for the second try.
   for _ = 1, 2 do
@@ -84,7 +84,7 @@ end
 ---@return true?
 ---@return moonpost.Error?
 function checks.command(worker, check, properties, body, deadline)
-  return worker.publisher:send(wire.note(Topology.queue(worker.app.name, "resend"), check, properties, body), deadline)
+  return worker.publisher:send(wire.note(queues.name(worker.app.name, "resend"), check, properties, body), deadline)
 end
 
 ---Confirms a message's first check, without the message.

@@ -1,0 +1,24 @@
+-- The names of an app's queues.
+
+local duration = require "moonpost.duration"
+
+local queues = {}
+
+---What Moonpost's own queues are for.
+queues.OWN = { "failed", "checks", "receipts", "resend" }
+
+---@param app_name string
+---@param purpose string A consumer's name, or one of `OWN`.
+---@return string
+function queues.name(app_name, purpose)
+  return app_name .. "." .. purpose
+end
+
+---@param queue string
+---@param seconds number
+---@return string name Of the wait queue that leads back to `queue` after this long.
+function queues.wait(queue, seconds)
+  return queue .. ".wait." .. duration.format(seconds)
+end
+
+return queues

@@ -101,4 +101,5 @@ install_npm() {
 build_peers() {
   install_npm "$PWD/build/peers" "$(cat spec/bench/peers/package.json)"
   quietly cc -O2 -pthread spec/bench/peers/ceiling.c -lrabbitmq -o build/peers/ceiling
+  quietly cc -O2 -pthread spec/bench/peers/delay.c -o build/peers/delay
 }

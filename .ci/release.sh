@@ -1,5 +1,5 @@
 # shellcheck shell=bash
-# The last release, which `./dev upgrade` builds from the project's history to test the upgrade from it.
+# The last release, built from the project's history: `./dev upgrade` upgrades from it, and `./dev bench` races it.
 
 RELEASE_COMMIT=eb18d11f84f005f2afcd623f225670271d75850b
 RELEASE=$PWD/build/release-${RELEASE_COMMIT:0:7}
@@ -26,6 +26,8 @@ build_release() {
     mv "$RELEASE.part" "$RELEASE"
   fi
   say "building the release in ${RELEASE#"$PWD"/}"
-  quietly cmake -S "$RELEASE" -B "$RELEASE/build" -DCMAKE_BUILD_TYPE=Release -DCMAKE_C_FLAGS_RELEASE=-O1
+  # It is optimised as its package was, or the benchmark would flatter us.
+  quietly cmake -S "$RELEASE" -B "$RELEASE/build" -DCMAKE_BUILD_TYPE=Release "-DCMAKE_C_FLAGS_RELEASE=-O2 -DNDEBUG"
   quietly cmake --build "$RELEASE/build" --target moonpost --parallel "$(nproc)"
+  export MOONPOST_TEST_RELEASE=$RELEASE
 }

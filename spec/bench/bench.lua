@@ -13,9 +13,9 @@ local TICKS = 100
 local Bench = {}
 Bench.__index = Bench
 
--- `count` and `runs` are the scenario's to read.
+-- The options `count`, `runs`, `exchange` and `draws` are the scenario's to read. Its targets are added to `targets`.
 function Bench.new(options)
-  return setmetatable({ count = options.count, runs = options.runs, draws = options.draws, targets = {} }, Bench)
+  return setmetatable(options, Bench)
 end
 
 function Bench.machine()
@@ -54,7 +54,7 @@ function Bench:interleave(contestants)
     print(self.rabbitmq:log():match "Starting (RabbitMQ %S+ on Erlang %S+)" .. ".")
     -- A broker loads its code on first use, which the first contestant should not pay for.
     scope.open()
-    self:measure { "build/peers/ceiling", tostring(self.rabbitmq.port), "warm-up", "quorum", "10000" }
+    self:measure { "build/peers/ceiling", tostring(self.rabbitmq.port), "warm-up", "quorum", "10000", self.exchange }
     scope.close()
   end
   local samples = {}
@@ -141,6 +141,7 @@ function Bench:table(rows)
       print("| " .. table.concat(rule, " | ") .. " |")
     end
   end
+  io.stdout:flush()
 end
 
 -- Notes a figure beside its goal, `{ at_least = x }` or `{ at_most = x }` with an optional `aim`. A miss is reported,
@@ -159,11 +160,11 @@ function Bench:target(name, format, value, goal)
   }
 end
 
-function Bench:print_targets()
-  if self.targets[1] then
-    self:table { { "Measure", "Result", "Must reach", "Aim", "Verdict" }, table.unpack(self.targets) }
+function Bench.print_targets(targets)
+  if targets[1] then
+    print "\n## Targets"
+    Bench:table { { "Measure", "Result", "Must reach", "Aim", "Verdict" }, table.unpack(targets) }
   end
-  io.stdout:flush()
 end
 
 -- With `--chart`, draws docs/NAME.svg from a list of `{ label, value, ours }`.

@@ -1,7 +1,8 @@
 -- `./dev bench`: runs the scenarios named, each of which is a file in scenarios/.
 --
--- A scenario returns `{ summary = "...", count = N, by_default = true, run = function(bench) ... end }`, where `count`
--- is its usual size and `bench` is described in bench.lua. Whatever it starts through spec.support ends with it.
+-- A scenario returns `{ summary = "...", count = N, runs = N, by_default = true, run = function(bench) ... end }`, where
+-- `count` is its usual size, `runs` is three unless given, and `bench` is described in bench.lua. Whatever it starts
+-- through spec.support ends with it.
 
 local Bench = require "spec.bench.bench"
 local argparse = require "argparse"
@@ -29,8 +30,9 @@ end
 local parser = argparse("./dev bench", "Measures Moonpost on fresh private servers.", table.concat(listing, "\n"))
 parser:argument("name", "A scenario."):args "*"
 parser:option("--count", "The size of a run, in place of each scenario's own."):convert(positive)
-parser:option("--runs", "How many runs each median is taken over.", "3"):convert(positive)
-parser:flag("--chart", "Also draw the charts, into docs/.")
+parser:option("--runs", "How many runs each median is taken over: five for those with *."):convert(positive)
+parser:option("--exchange", "What every program of `throughput` publishes to.", "topic"):choices { "topic", "default" }
+parser:flag("--chart", "Also measure BullMQ, and draw the charts into docs/.")
 
 local parsed, args = parser:pparse { ... }
 if not parsed then
@@ -45,14 +47,21 @@ for _, name in ipairs(names) do
 end
 
 print(Bench.machine())
+local targets = {}
 for _, name in ipairs(names) do
-  local bench = Bench.new { count = args.count or scenarios[name].count, runs = args.runs, draws = args.chart }
+  local bench = Bench.new {
+    count = args.count or scenarios[name].count,
+    runs = args.runs or scenarios[name].runs or 3,
+    exchange = args.exchange,
+    draws = args.chart,
+    targets = targets,
+  }
   local size = scenarios[name].count and ("Count: %d. "):format(bench.count) or ""
   print(("\n## %s\n\n%s. %sRuns for each median: %d."):format(name, scenarios[name].summary, size, bench.runs))
   io.stdout:flush()
   scope.open()
   scenarios[name].run(bench)
   scope.close()
-  bench:print_targets()
 end
+Bench.print_targets(targets)
 return 0

@@ -1,19 +1,27 @@
 -- Measures a script of app/ under `moonpost exec`, and makes sure that its work was really done.
 
+local builds = require "spec.upgrade.builds"
 local support = require "spec.support"
 
--- `tuning` is nil for the defaults, or has the consumer's `concurrency` and, to publish through the default exchange as
--- the peers do, `direct`. The script gets `count` and the further words.
-return function(bench, tuning, script, count, ...)
+-- The script gets `count` and the further words. `setup` is empty for this build with default settings, or has:
+--   concurrency  the consumer's
+--   exchange     "default" to publish straight to the queue
+--   release      true to run the last release
+--   redis_url    another way to this run's Redis
+--   under        the words of a program that runs Moonpost, such as a profiler
+return function(bench, setup, script, count, ...)
   local app = bench:app({
     ["app.lua"] = support.read "spec/bench/app/app.lua",
     [script] = support.read("spec/bench/app/" .. script),
   }, {
-    BENCH_CONCURRENCY = tuning and tostring(tuning.concurrency) or false,
-    BENCH_DIRECT = tuning and tuning.direct and "1" or false,
+    BENCH_CONCURRENCY = setup.concurrency and tostring(setup.concurrency) or false,
+    BENCH_DIRECT = setup.exchange == "default" and "1" or false,
   })
-  local result, cost =
-    bench:measure(app:command("exec", "--roles", "producer,consumer,scanner,failed", script, count, ...))
+  app = setup.release and builds.release(app) or app
+  local argv, options = app:command("exec", "--roles", "producer,consumer,scanner,failed", script, count, ...)
+  options.env.MOONPOST_REDIS_URL = setup.redis_url or bench.redis.url
+  local words = { table.unpack(setup.under or {}) }
+  local result, cost = bench:measure(table.move(argv, 1, #argv, #words + 1, words), options)
 
   local status = app:json("status", "--json")
   local work = status.consumers[1]

@@ -19,4 +19,4 @@ local function run(bench)
   bench:target("Idle CPU, of one core", "%.1f%%", medians.Moonpost.share, { at_most = 0.5 })
 end
 
-return { summary = "A worker with no messages, for 10 s", by_default = true, run = run }
+return { summary = "A worker with no messages, for 10 s", run = run }

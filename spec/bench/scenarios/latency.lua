@@ -13,7 +13,7 @@ local function run(bench)
     return { median = 1000 * bench.median(result.latencies), p99 = 1000 * bench.percentile(result.latencies, 0.99) }
   end
   local function moonpost()
-    return figures(workload(bench, nil, "paced.lua", count, RATE))
+    return figures(workload(bench, { exchange = "default" }, "paced.lua", count, RATE))
   end
   local function recipe()
     local amqp, redis = bench.rabbitmq.port, bench.redis.port
@@ -33,6 +33,5 @@ end
 return {
   summary = "From send to handler, at 100 messages a second",
   count = 1000,
-  by_default = true,
   run = run,
 }

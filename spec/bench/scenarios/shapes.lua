@@ -1,11 +1,11 @@
--- Loads of other shapes: many consumers, bodies of other sizes, and messages that fail once.
+-- Loads of other shapes: bodies of other sizes, and messages that fail once.
 
 local Growth = require "spec.bench.growth"
 
 local ALL_BYTES = 256 * 1024 * 1024
 
 return {
-  summary = "20 and 200 consumers, bodies from 100 bytes to 8 MiB, and half of all messages failing once",
+  summary = "Bodies from 100 bytes to 8 MiB, and half of all messages failing once",
   count = 100000,
   run = function(bench)
     local function flood(phase, count, env, plan)
@@ -15,9 +15,6 @@ return {
       growth:phase(phase, plan)
       return growth:result(count)
     end
-    Growth.tenfold(bench, { "consumers" }, function(consumers)
-      return flood("consumers", bench.count, { BENCH_CONSUMERS = tostring(consumers), BENCH_CONCURRENCY = "32" })
-    end, { 20, 200 })
     Growth.tenfold(bench, { "half fail once" }, function(size)
       return flood("half fail once", size, { BENCH_FAIL = "half" })
     end, { bench.count // 2, bench.count * 5 })

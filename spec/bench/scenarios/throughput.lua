@@ -1,10 +1,10 @@
--- Moonpost beside the broker's ceiling, the usual recipe on Node, and BullMQ, each as fast as it can go.
+-- Moonpost beside the broker's ceiling, the last release and the usual recipe on Node, each as fast as it can go.
 
 local support = require "spec.support"
 local workload = require "spec.bench.workload"
 
-local TUNED, TOPIC = "Moonpost, concurrency 1000", "The same, by a topic exchange"
-local DEFAULT = "Moonpost, default settings"
+local TUNED, DEFAULT = "Moonpost, concurrency 1000", "Moonpost, default settings"
+local OLD_TUNED, OLD_DEFAULT = "Release 0.1.0, concurrency 1000", "Release 0.1.0, default settings"
 local CEILING, RECIPE, BULL = "Broker alone (ceiling.c)", "Recipe on Node (recipe.js)", "BullMQ (bull.js)"
 
 local function figures(bench, result, cost)
@@ -33,38 +33,54 @@ local function data_bytes(url)
 end
 
 local function contestants(bench)
-  local function moonpost(tuning)
+  local function moonpost(setup)
+    setup.exchange = bench.exchange
     return function()
-      local measured = figures(bench, workload(bench, tuning, "flood.lua", bench.count))
+      local measured = figures(bench, workload(bench, setup, "flood.lua", bench.count))
       measured.mark = data_bytes(bench.redis.url) / bench.count
       return measured
     end
   end
   local function ceiling()
-    local port, count = tostring(bench.rabbitmq.port), tostring(bench.count)
-    return figures(bench, bench:measure { "build/peers/ceiling", port, support.name(), "quorum", count })
+    local port, queue, count = tostring(bench.rabbitmq.port), support.name(), tostring(bench.count)
+    return figures(bench, bench:measure { "build/peers/ceiling", port, queue, "quorum", count, bench.exchange })
   end
   local function recipe()
     local amqp, redis = bench.rabbitmq.port, bench.redis.port
-    return figures(bench, bench:node("recipe.js", amqp, redis, support.name(), "quorum", bench.count))
+    return figures(bench, bench:node("recipe.js", amqp, redis, support.name(), "quorum", bench.count, bench.exchange))
   end
   local function bull()
     return figures(bench, bench:node("bull.js", bench.redis.port, support.name(), bench.count))
   end
   return {
     { name = CEILING, run = ceiling },
-    { name = TUNED, run = moonpost { concurrency = 1000, direct = true }, ours = true },
-    { name = TOPIC, run = moonpost { concurrency = 1000 }, ours = true },
-    { name = DEFAULT, run = moonpost(nil), ours = true },
+    { name = TUNED, run = moonpost { concurrency = 1000 }, ours = true },
+    { name = OLD_TUNED, run = moonpost { concurrency = 1000, release = true } },
+    { name = DEFAULT, run = moonpost {}, ours = true },
+    { name = OLD_DEFAULT, run = moonpost { release = true } },
     { name = RECIPE, run = recipe },
-    { name = BULL, run = bull },
+    -- No target needs it, and it is the slowest.
+    bench.draws and { name = BULL, run = bull } or nil,
   }
+end
+
+local function note_targets(bench, medians)
+  local tuned, default = medians[TUNED], medians[DEFAULT]
+  local speed, share = default.rate / medians[RECIPE].rate, 100 * tuned.rate / medians[CEILING].rate
+  bench:target("Default settings, against the recipe", "%.2f×", speed, { at_least = 1.5, aim = 1.8 })
+  bench:target("Tuned, against the broker's ceiling", "%.0f%%", share, { at_least = 80, aim = 90 })
+  local cpu, memory = { at_most = 0.7, aim = 0.5 }, { at_most = 35, aim = 20 }
+  bench:target("CPU against the release's, default", "%.2f×", default.client / medians[OLD_DEFAULT].client, cpu)
+  bench:target("CPU against the release's, tuned", "%.2f×", tuned.client / medians[OLD_TUNED].client, cpu)
+  bench:target("Peak memory, default", "%.1f MB", default.megabytes, memory)
+  bench:target("Peak memory, tuned", "%.1f MB", tuned.megabytes, memory)
+  bench:target("Redis memory per done mark", "%.0f bytes", tuned.mark, { at_most = 70 })
 end
 
 local function run(bench)
   local list = contestants(bench)
   local medians, bars = bench:interleave(list), {}
-  local ours, recipe = medians[TUNED], medians[RECIPE]
+  local recipe = medians[RECIPE]
   local rows = { { "Program", "Messages/s", "× recipe", "Client µs", "Broker µs", "Redis µs", "Peak MB" } }
   for index, contestant in ipairs(list) do
     local its = medians[contestant.name]
@@ -79,19 +95,16 @@ local function run(bench)
     }
     bars[index] = { label = contestant.name, value = its.rate, ours = contestant.ours }
   end
+  print(("Every program publishes to the %s exchange."):format(bench.exchange))
   bench:table(rows)
   bench:chart("throughput", ("Messages a second, sent and consumed (%d of 256 bytes)"):format(bench.count), bars)
-  bench:target("Throughput against the recipe", "%.2f×", ours.rate / recipe.rate, { at_least = 1.5, aim = 2 })
-  local share = 100 * ours.rate / medians[CEILING].rate
-  bench:target("Throughput against the ceiling", "%.0f%%", share, { at_least = 60, aim = 85 })
-  bench:target("CPU against the recipe's", "%.2f×", ours.client / recipe.client, { at_most = 1 / 3, aim = 1 / 5 })
-  bench:target("Peak memory", "%.1f MB", ours.megabytes, { at_most = 40, aim = 15 })
-  bench:target("Redis memory per done mark", "%.0f bytes", ours.mark, { at_most = 70 })
+  note_targets(bench, medians)
 end
 
 return {
   summary = "One process sends and consumes messages of 256 bytes, on a quorum queue",
-  count = 100000,
+  count = 60000,
+  runs = 5,
   by_default = true,
   run = run,
 }

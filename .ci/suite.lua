@@ -94,8 +94,11 @@ end
 local jobs = plan(roots[1] and roots or { "spec", "examples" })
 
 -- A job that is alone starts the shared servers itself, if it needs them.
-local env = jobs[2]
-  and { MOONPOST_TEST_AMQP_URL = support.servers.amqp_url(), MOONPOST_TEST_REDIS_URL = support.servers.redis_url() }
+local env = jobs[2] and { MOONPOST_TEST_REDIS_URL = support.servers.redis_url() }
+if env and not host.getenv "MOONPOST_TEST_AMQP_URL" then
+  local broker = support.servers.managed()
+  env.MOONPOST_TEST_AMQP_URL, env.MOONPOST_TEST_MANAGEMENT_URL = broker.url, broker.management_url
+end
 local logs, progress, taken, finished = support.folder(), Condition.new(), 0, 0
 support.cleanup(function()
   -- After Ctrl-C, no further job starts.

@@ -51,8 +51,9 @@ function Client:refused(method, fields)
   return close.reply_text, close
 end
 
-function Client:queue(arguments)
-  return self:call("queue.declare", { queue = support.name "contract", durable = true, arguments = arguments }).queue
+function Client:queue(arguments, name)
+  name = name or support.name "contract"
+  return self:call("queue.declare", { queue = name, durable = true, arguments = arguments }).queue
 end
 
 function Client:exchange(kind)

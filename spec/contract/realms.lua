@@ -46,13 +46,27 @@ function realms.real(body)
   end)
 end
 
+-- The same on the broker that has the management API. The body also gets `policy(prefix, definition, options)`.
+function realms.managed(body)
+  return body(function(protocol)
+    return connect(protocol, support.servers.managed().url)
+  end, support.management.policy)
+end
+
 function realms.memory(body)
   local world, outcome = World.new(), nil
   local urls = { amqp = world:broker().url, redis = world:redis().url }
+  local function policy(prefix, definition, options)
+    local all = { name = support.name(), pattern = "^" .. prefix, operator = (options or {}).operator }
+    for key, value in pairs(definition) do
+      all[key] = value
+    end
+    world:broker():policy(all)
+  end
   world:machine().loop:spawn(function()
     outcome = table.pack(pcall(body, function(protocol)
       return connect(protocol, urls[protocol])
-    end))
+    end, policy))
   end)
   assert(world:advance(3600, function()
     return outcome
@@ -65,9 +79,9 @@ function realms.memory(body)
 end
 
 -- Gives an `it` that defines each spec once for each realm. The body gets `connect(protocol)`.
-function realms.both(it)
+function realms.both(it, real)
   return function(name, body)
-    for _, realm in ipairs { "real", "memory" } do
+    for _, realm in ipairs { real or "real", "memory" } do
       it(("%s (%s)"):format(name, realm), function()
         realms[realm](body)
       end)

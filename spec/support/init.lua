@@ -23,6 +23,7 @@ return {
   servers = require "spec.support.servers",
   redis = require "spec.support.redis",
   amqp = require "spec.support.amqp",
+  management = require "spec.support.management",
   proxy = require "spec.support.proxy",
   certificates = require "spec.support.certificates",
 }

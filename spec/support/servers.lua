@@ -33,6 +33,17 @@ function servers.amqp_url()
   return host.getenv "MOONPOST_TEST_AMQP_URL" or scope.once("rabbitmq", servers.rabbitmq).url
 end
 
+-- The shared broker that has the management API: `{ url, management_url }`. In a whole run it is the only shared one.
+function servers.managed()
+  local management_url = host.getenv "MOONPOST_TEST_MANAGEMENT_URL"
+  if management_url then
+    return { url = servers.amqp_url(), management_url = management_url }
+  end
+  return scope.once("managed rabbitmq", function()
+    return servers.rabbitmq { management = true }
+  end)
+end
+
 function servers.redis_url()
   return host.getenv "MOONPOST_TEST_REDIS_URL" or scope.once("redis", servers.redis).url
 end

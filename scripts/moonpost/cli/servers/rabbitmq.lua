@@ -15,6 +15,8 @@ local ERLANG_FLAGS = "-start_epmd false -kernel inet_dist_use_interface {127,0,0
 
 ---@class moonpost.RabbitMQServer: moonpost.Server
 ---@field node string Its name in a cluster.
+---@field management_url? string
+---@field private management_port? integer
 ---@field private epmd_port integer
 ---@field private node_port integer
 local RabbitMQ = setmetatable({ name = "RabbitMQ", ready_text = "Server startup complete" }, Server)
@@ -28,6 +30,10 @@ function RabbitMQ.new(loop, options)
   local password = native.url_encode(options.password or "guest")
   self.url = ("amqp://guest:%s@127.0.0.1:%d"):format(password, self.port)
   self.tls_url = self.tls_port and ("amqps://guest:%s@localhost:%d"):format(password, self.tls_port)
+  if options.management then
+    self.management_port = loop.host.system.free_port()
+    self.management_url = ("http://guest:%s@127.0.0.1:%d"):format(password, self.management_port)
+  end
   self.node = ("moonpost%s@localhost"):format(options.cluster and self.port or "")
   self.epmd_port = options.cluster and options.cluster.epmd_port or loop.host.system.free_port()
   self.node_port = loop.host.system.free_port()
@@ -79,6 +85,10 @@ function RabbitMQ:settings()
     lines[#lines + 1] = "ssl_options.verify = " .. (tls.verify and "verify_peer" or "verify_none")
     lines[#lines + 1] = "ssl_options.fail_if_no_peer_cert = " .. tostring(tls.verify == true)
   end
+  if self.management_port then
+    lines[#lines + 1] = "management.tcp.ip = 127.0.0.1"
+    lines[#lines + 1] = "management.tcp.port = " .. self.management_port
+  end
   return lines
 end
 
@@ -111,7 +121,8 @@ function RabbitMQ:prepare()
     return nil, missing or no_epmd or err
   end
   local env = self:environment()
-  env.RABBITMQ_PLUGINS_DIR = self:plugins(program)
+  env.RABBITMQ_ENABLED_PLUGINS = self.management_port ~= nil and "rabbitmq_management"
+  env.RABBITMQ_PLUGINS_DIR = not self.management_port and self:plugins(program)
   -- As bytes, since rabbitmq.conf has no quoting that every version reads alike.
   local password = self.options.password
   env.RABBITMQ_SERVER_START_ARGS = password ~= nil

@@ -23,6 +23,7 @@ local EXCERPT_BYTES = 1500
 ---@field config? string[] More lines for its configuration file. They are read again at each start.
 ---@field env? table<string, string> More variables for its process.
 ---@field cluster? { epmd_port: integer, cookie: string } Lets RabbitMQ nodes find each other. The caller runs the epmd.
+---@field management? boolean Adds RabbitMQ's management API on loopback, named by `management_url`.
 ---@field sentinel? boolean Runs Redis as a sentinel.
 ---@field prefix? string An installation with `bin/` and `lib/`; by default MOONPOST_SERVERS, or else the system's.
 

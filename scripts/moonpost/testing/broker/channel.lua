@@ -132,6 +132,9 @@ function Channel:settle(tag, multiple, fate)
   self.oldest = multiple and math.max(self.oldest, tag + 1) or self.oldest
   for _, queue in ipairs(queues) do
     self.broker.world:touch()
+    if queue.quorum and queue.unacked == 0 then
+      queue:renew()
+    end
     queue:dispatch()
   end
 end
@@ -204,6 +207,7 @@ commands["basic.reject"] = commands["basic.nack"]
 commands["basic.get"] = function(self, fields)
   local queue = self:queue(fields.queue)
   local entry = queue:shift()
+  queue:renew()
   if entry then
     self:deliver(queue, entry, nil, fields.no_ack)
     queue:dispatch()
@@ -235,6 +239,8 @@ commands["basic.consume"] = function(self, fields)
     no_ack = fields.no_ack or false,
     exclusive = fields.exclusive or false,
     prefetch = self.prefetch,
+    -- RabbitMQ 3 lets a consumer begin without credit.
+    starved = self.broker.version:find "^3%." and ((fields.arguments or {})["x-credit"] or {}).credit == 0,
     unacked = 0,
   }
   table.insert(self.consumers, consumer)

@@ -47,7 +47,7 @@ function Connection.new(broker, link)
     locales = "en_US",
     server_properties = {
       product = "RabbitMQ",
-      version = "3.10.8",
+      version = broker.version,
       cluster_name = "rabbit@" .. broker.address.host,
       capabilities = {
         publisher_confirms = true,

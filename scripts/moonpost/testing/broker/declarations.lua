@@ -10,6 +10,7 @@ local named, refuse = refusal.name, refusal.raise
 
 ---The queue arguments that are honoured, in the order in which RabbitMQ compares them.
 local ARGUMENTS = {
+  "x-expires",
   "x-message-ttl",
   "x-dead-letter-exchange",
   "x-dead-letter-routing-key",
@@ -20,7 +21,7 @@ local ARGUMENTS = {
   "x-queue-type",
 }
 ---Those that make no difference to a single broker in a short life.
-local HARMLESS = { "x-expires", "x-queue-mode", "x-quorum-initial-group-size", "x-queue-leader-locator" }
+local HARMLESS = { "x-queue-mode", "x-quorum-initial-group-size", "x-queue-leader-locator" }
 
 ---Each takes the method's fields, and returns those of its "-ok".
 ---@type table<string, fun(channel: moonpost.testing.Channel, fields: table): table?>
@@ -112,6 +113,7 @@ local function create(channel, queue)
     refuse(406, "invalid property '%s' for %s", unfit, subject)
   end
   channel.broker.queues[queue.name] = queue
+  queue:configure()
 end
 
 declarations["queue.declare"] = function(channel, fields)
@@ -128,12 +130,24 @@ declarations["queue.declare"] = function(channel, fields)
     require_equal(subject, "durable", new.durable, current.durable)
     require_equal(subject, "auto_delete", new.auto_delete, current.auto_delete)
     for _, key in ipairs(ARGUMENTS) do
-      if key ~= "x-queue-type" or new.quorum ~= current.quorum then
+      if key ~= "x-queue-type" then
         require_equal(subject, key, new.arguments[key], current.arguments[key])
       end
     end
+    require_equal(
+      subject,
+      "x-queue-type",
+      new.quorum and "quorum" or "classic",
+      current.quorum and "quorum" or "classic"
+    )
   end
   local queue = channel:queue(name)
+  if not queue.quorum then
+    queue:renew()
+  end
+  if queue.doubtful then
+    return { queue = name, message_count = 0, consumer_count = 0 }
+  end
   return { queue = name, message_count = queue:depth(), consumer_count = #queue.consumers }
 end
 

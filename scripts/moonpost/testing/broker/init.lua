@@ -6,6 +6,7 @@ local Server = require "moonpost.testing.server"
 local amqp = require("moonpost.native").amqp
 local errors = require "moonpost.errors"
 local list = require "moonpost.testing.list"
+local policies = require "moonpost.testing.broker.policies"
 local text = require "moonpost.text"
 
 ---Never changed once it is made, so queues and records share it.
@@ -32,6 +33,9 @@ local text = require "moonpost.text"
 ---@field fate? moonpost.testing.Fate
 ---@field alarm? string Why publishers are blocked.
 ---@field max_message_size integer
+---@field version string What it tells its clients.
+---@field default_queue_type? "classic"|"quorum" For a durable queue that is declared without a type.
+---@field policies moonpost.testing.Policy[]
 ---@field private names integer
 local Broker = setmetatable({}, Server)
 Broker.__index = Broker
@@ -41,8 +45,8 @@ Broker.__index = Broker
 ---@param port integer
 ---@return moonpost.testing.Broker
 function Broker.new(world, host, port)
-  local self = setmetatable({ exchanges = {}, queues = {}, published = {}, names = 0 }, Broker)
-  self.max_message_size = 16 * 1024 * 1024
+  local self = setmetatable({ exchanges = {}, queues = {}, published = {}, policies = {}, names = 0 }, Broker)
+  self.max_message_size, self.version = 16 * 1024 * 1024, "3.10.8"
   for _, kind in ipairs { "direct", "fanout", "topic" } do
     self.exchanges["amq." .. kind] = Exchange.new("amq." .. kind, { type = kind, durable = true })
   end
@@ -197,6 +201,19 @@ function Broker:delete_queue(name)
     exchange:unbind(queue)
   end
   return queue:delete()
+end
+
+---Sets a policy, for the queues that exist and for later ones: `broker:policy { ["delivery-limit"] = 5 }`.
+---@param policy moonpost.testing.Policy
+function Broker:policy(policy)
+  policies.check(policy)
+  self.policies = list.filter(self.policies, function(earlier)
+    return earlier.name ~= policy.name or not earlier.operator ~= not policy.operator
+  end)
+  self.policies[#self.policies + 1] = policy
+  for _, name in ipairs(text.keys(self.queues)) do
+    self.queues[name]:configure()
+  end
 end
 
 ---Raises a resource alarm: a connection that publishes is no longer read.

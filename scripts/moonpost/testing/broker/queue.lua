@@ -1,7 +1,9 @@
 -- A queue of the in-memory broker: order, consumers, redelivery, expiry and dead-lettering.
 
+local Fifo = require "moonpost.async.queue"
 local amqp = require("moonpost.native").amqp
 local list = require "moonpost.testing.list"
+local policies = require "moonpost.testing.broker.policies"
 
 -- How long an at-least-once dead letter that found no home waits for its next try.
 local DEAD_LETTER_RETRY_SECONDS = 180
@@ -20,6 +22,7 @@ local DEAD_LETTER_RETRY_SECONDS = 180
 ---@field no_ack boolean
 ---@field exclusive boolean
 ---@field prefetch integer
+---@field starved? boolean It is counted, and gets nothing.
 ---@field unacked integer
 
 ---@class moonpost.testing.Queue
@@ -28,16 +31,17 @@ local DEAD_LETTER_RETRY_SECONDS = 180
 ---@field auto_delete boolean
 ---@field owner? moonpost.testing.Connection Set for an exclusive queue.
 ---@field arguments table<string, any>
+---@field settings table<string, any> What its arguments and the policies come to, by the policies' keys.
 ---@field quorum boolean
+---@field doubtful? boolean It reports 0 messages and 0 consumers, as a quorum queue does whose leader is slow.
 ---@field consumers moonpost.testing.Consumer[]
 ---@field unacked integer
 ---@field private broker moonpost.testing.Broker
----@field private entries table<integer, moonpost.testing.Entry>
----@field private head integer
----@field private tail integer
+---@field private entries moonpost.Queue Of moonpost.testing.Entry.
 ---@field private serial integer
 ---@field private turn integer
 ---@field private timer? moonpost.Timer
+---@field private unused? moonpost.Timer Deletes it under `expires`.
 ---@field private deleted? boolean
 local Queue = {}
 Queue.__index = Queue
@@ -48,33 +52,60 @@ Queue.__index = Queue
 ---@return moonpost.testing.Queue
 function Queue.new(broker, name, fields)
   local arguments = fields.arguments or {}
+  local kind = arguments["x-queue-type"]
+  if not kind and fields.durable and not (fields.exclusive or fields.auto_delete) then
+    kind = broker.default_queue_type
+  end
   return setmetatable({
     name = name,
     durable = fields.durable or false,
     auto_delete = fields.auto_delete or false,
     arguments = arguments,
-    quorum = arguments["x-queue-type"] == "quorum",
+    settings = {},
+    quorum = kind == "quorum",
     consumers = {},
     unacked = 0,
     broker = broker,
-    entries = {},
-    head = 1,
-    tail = 0,
+    entries = Fifo.new(),
     serial = 0,
     turn = 0,
   }, Queue)
 end
 
+---Takes up the broker's policies: when it is made, and when they change.
+function Queue:configure()
+  self.settings = policies.settings(self.broker.policies, self)
+  self:renew()
+end
+
+---Starts anew the time for which `expires` lets it go unused.
+function Queue:renew()
+  if self.unused then
+    self.unused:cancel()
+  end
+  local expires = not self.deleted and self.settings.expires
+  self.unused = expires and self.broker.world:after(expires / 1000, Queue.expire, self) or nil
+end
+
+---@package
+function Queue:expire()
+  self.unused = nil
+  -- A quorum queue counts a cancelled consumer until its deliveries are settled.
+  if not self.consumers[1] and not (self.quorum and self.unacked > 0) then
+    self.broker:delete_queue(self.name)
+  end
+end
+
 ---@return integer ready
 function Queue:depth()
-  return self.tail - self.head + 1
+  return self.entries.size
 end
 
 ---@return moonpost.testing.Message[] ready From the front.
 function Queue:messages()
   local messages = {}
-  for index = self.head, self.tail do
-    messages[#messages + 1] = self.entries[index].message
+  for place = 1, self.entries.size do
+    messages[place] = self.entries:peek(place).message
   end
   return messages
 end
@@ -116,8 +147,8 @@ function Queue:forward(message)
   for _, queue in ipairs(self.broker:route(message.exchange, message.routing_key)) do
     homed = queue:push(message) or homed
   end
-  local arguments = self.arguments
-  local kept = arguments["x-dead-letter-strategy"] == "at-least-once" and arguments["x-overflow"] == "reject-publish"
+  local settings = self.settings
+  local kept = settings["dead-letter-strategy"] == "at-least-once" and settings.overflow == "reject-publish"
   if kept and not homed and not self.deleted then
     self.broker.world:after(DEAD_LETTER_RETRY_SECONDS, function()
       self:forward(message)
@@ -129,7 +160,7 @@ end
 ---@param entry moonpost.testing.Entry
 ---@param reason "expired"|"rejected"|"maxlen"|"delivery_limit"
 function Queue:dead_letter(entry, reason)
-  local exchange, world, original = self.arguments["x-dead-letter-exchange"], self.broker.world, entry.message
+  local exchange, world, original = self.settings["dead-letter-exchange"], self.broker.world, entry.message
   if not exchange or self.deleted then
     return
   end
@@ -159,7 +190,7 @@ function Queue:dead_letter(entry, reason)
     headers["x-death"], properties.expiration = deaths, nil
   end)
   message.exchange = exchange
-  message.routing_key = self.arguments["x-dead-letter-routing-key"] or original.routing_key
+  message.routing_key = self.settings["dead-letter-routing-key"] or original.routing_key
   -- Later in this instant, since the target may be this very queue.
   world:after(0, function()
     self:forward(message)
@@ -168,10 +199,8 @@ end
 
 ---@return moonpost.testing.Entry?
 function Queue:shift()
-  local head = self.head
-  local entry = self.entries[head]
+  local entry = self.entries:pop()
   if entry then
-    self.entries[head], self.head = nil, head + 1
     self.broker.world:touch()
   end
   return entry
@@ -184,7 +213,8 @@ function Queue:next_consumer()
   for _ = 1, #consumers do
     self.turn = self.turn % #consumers + 1
     local consumer = consumers[self.turn]
-    if consumer.no_ack or consumer.prefetch == 0 or consumer.unacked < consumer.prefetch then
+    local has_room = consumer.no_ack or consumer.prefetch == 0 or consumer.unacked < consumer.prefetch
+    if has_room and not consumer.starved then
       return consumer
     end
   end
@@ -193,7 +223,7 @@ end
 
 ---Delivers what consumers have room for. As in RabbitMQ, a message expires only at the front.
 function Queue:dispatch()
-  local world, front = self.broker.world, self.entries[self.head]
+  local world, front = self.broker.world, self.entries:peek()
   while front do
     local expires = front.expires or math.huge
     local consumer = expires >= world.now and self:next_consumer()
@@ -204,7 +234,7 @@ function Queue:dispatch()
     else
       break
     end
-    front = self.entries[self.head]
+    front = self.entries:peek()
   end
   local due = front and front.expires
   if self.timer and self.timer.at ~= due then
@@ -219,24 +249,23 @@ end
 ---@param message moonpost.testing.Message
 ---@return boolean accepted
 function Queue:push(message)
-  local arguments, world = self.arguments, self.broker.world
-  local limit = arguments["x-max-length"] or math.huge
+  local settings, world = self.settings, self.broker.world
+  local limit = settings["max-length"] or math.huge
   -- A quorum queue refuses only once it is already past its limit.
-  if arguments["x-overflow"] == "reject-publish" and self:depth() >= (self.quorum and limit + 1 or limit) then
+  if settings.overflow == "reject-publish" and self:depth() >= (self.quorum and limit + 1 or limit) then
     return false
   end
-  local ttl = arguments["x-message-ttl"]
+  local ttl = settings["message-ttl"]
   -- The lowest bit of the first flag byte announces an expiration.
   if (message.properties:byte(1) or 0) & 1 == 1 then
     local own = tonumber((amqp.decode_properties(message.properties) or {}).expiration or "")
     ttl = own and math.min(own, ttl or own) or ttl
   end
-  self.serial, self.tail = self.serial + 1, self.tail + 1
-  self.entries[self.tail] = { message = message, serial = self.serial, returns = 0 }
-  self.entries[self.tail].expires = ttl and world.now + ttl / 1000
+  self.serial = self.serial + 1
+  self.entries:push { message = message, serial = self.serial, returns = 0, expires = ttl and world.now + ttl / 1000 }
   world:touch()
   self:dispatch()
-  while arguments["x-overflow"] ~= "reject-publish" and self:depth() > limit do
+  while settings.overflow ~= "reject-publish" and self:depth() > limit do
     self:dead_letter(self:shift() --[[@as moonpost.testing.Entry]], "maxlen")
   end
   return true
@@ -246,21 +275,24 @@ end
 ---@param entry moonpost.testing.Entry
 function Queue:requeue(entry)
   entry.returns = entry.returns + 1
-  if entry.returns > (self.arguments["x-delivery-limit"] or math.huge) then
+  if entry.returns > (self.settings["delivery-limit"] or math.huge) then
     return self:dead_letter(entry, "delivery_limit")
   end
-  local entries, index = self.entries, self.head - 1
-  self.head = index
-  while entries[index + 1] and entries[index + 1].serial < entry.serial do
-    entries[index], index = entries[index + 1], index + 1
+  local entries, ahead = self.entries, {}
+  while entries.size > 0 and entries:peek().serial < entry.serial do
+    ahead[#ahead + 1] = entries:pop()
   end
-  entries[index] = entry
+  entries:push_front(entry)
+  for index = #ahead, 1, -1 do
+    entries:push_front(ahead[index])
+  end
   self.broker.world:touch()
 end
 
 ---@param consumer moonpost.testing.Consumer
 function Queue:cancel(consumer)
   list.remove(self.consumers, consumer)
+  self:renew()
   if self.auto_delete and not self.consumers[1] and not self.deleted then
     self.broker:delete_queue(self.name)
   end
@@ -270,7 +302,7 @@ end
 ---@return integer count
 function Queue:purge()
   local count = self:depth()
-  self.entries, self.head, self.tail = {}, 1, 0
+  self.entries = Fifo.new()
   self:dispatch()
   self.broker.world:touch()
   return count
@@ -281,6 +313,7 @@ end
 function Queue:delete()
   local consumers = self.consumers
   self.deleted, self.consumers = true, {}
+  self:renew()
   for _, consumer in ipairs(consumers) do
     consumer.channel:revoke(consumer)
   end

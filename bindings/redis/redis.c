@@ -78,9 +78,11 @@ static const char *word_of(lua_State *L, lua_Integer index, char text[MP_FLOAT_S
 }
 
 // The words go straight into the output, where they count only once the command is whole.
+// Returns its size, or nothing if it is larger than the optional limit and was therefore not sent.
 static int redis_send(lua_State *L) {
   struct mp_socket *socket = &check_redis(L)->socket;
   luaL_checktype(L, 2, LUA_TTABLE);
+  size_t most = (size_t)luaL_optinteger(L, 3, LUA_MAXINTEGER);
   size_t count = lua_rawlen(L, 2);
   luaL_argcheck(L, count > 0, 2, "is empty");
   char *start = mp_room(L, socket, FRAMING);
@@ -90,12 +92,16 @@ static int redis_send(lua_State *L) {
     size_t size;
     lua_rawgeti(L, 2, index);
     const char *word = word_of(L, index, text, &size);
+    if (total + size > most) {
+      return 0;
+    }
     start = mp_room(L, socket, total + FRAMING + size);
     total = (size_t)(put_line(put_count(start + total, '$', size), word, size) - start);
     lua_pop(L, 1);
   }
   mp_socket_commit(socket, total);
-  return 0;
+  lua_pushinteger(L, (lua_Integer)total);
+  return 1;
 }
 
 static void push_reply(lua_State *L, const redisReply *reply) {

@@ -18,8 +18,9 @@ function redis.call(...)
   local blocking = commands.blocks(words)
   local _ <close> = outage.watch(scope, client.link, blocking)
   local deadline = worker:deadline() + (blocking and not client.link.trouble and DAY or 0)
-  local reply, err =
-    client:call { command = words, key = commands.key(words), deadline = deadline, blocking = blocking }
+  local request = { command = words, key = commands.key(words), deadline = deadline, blocking = blocking }
+  request.script_keys = commands.script_keys(words)
+  local reply, err = client:call(request)
   if err then
     scope.uncertain = scope.uncertain or err.uncertain
     error(err.code == "redis" and errors.new("redis", words[1] .. ": " .. err.message) or err, 0)

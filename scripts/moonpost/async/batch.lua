@@ -2,6 +2,7 @@
 --
 -- One batch is under way at a time. An idle system therefore adds no delay, and a busy one makes larger batches.
 
+local Queue = require "moonpost.async.queue"
 local task = require "moonpost.async.task"
 
 -- Redis's Lua can spread about 8,000 values into one call, and a script must stay short.
@@ -11,10 +12,10 @@ local MAX_ENTRIES, MAX_BYTES = 500, 4 * 1024 * 1024
 ---@field running boolean
 ---@field private loop moonpost.Loop
 ---@field private run fun(entries: any[])
----@field private open? any[] The batch that still takes entries.
+---@field private open any[]|false The batch that still takes entries.
 ---@field private max_bytes integer
 ---@field private room integer Bytes that the open batch still takes.
----@field private queued any[][]
+---@field private queued moonpost.Queue Lists of entries.
 local Batch = {}
 Batch.__index = Batch
 
@@ -23,29 +24,35 @@ Batch.__index = Batch
 ---@param max_bytes? integer
 ---@return moonpost.Batch
 function Batch.new(loop, run, max_bytes)
-  return setmetatable(
-    { loop = loop, run = run, running = false, max_bytes = max_bytes or MAX_BYTES, room = 0, queued = {} },
-    Batch
-  )
+  return setmetatable({
+    loop = loop,
+    run = run,
+    running = false,
+    open = false,
+    max_bytes = max_bytes or MAX_BYTES,
+    room = 0,
+    queued = Queue.new(),
+  }, Batch)
 end
 
 ---@private
 function Batch:drain()
-  while self.queued[1] do
-    local entries = table.remove(self.queued, 1)
+  while self.queued.size > 0 do
+    local entries = self.queued:pop()
     if entries == self.open then
-      self.open = nil
+      self.open = false
     end
     self.run(entries)
   end
   self.running = false
 end
 
+---An entry that does not fit starts the next batch. A large one thus goes alone, and fails alone if it is too large.
 ---@param entry any
 ---@param bytes? integer Its size, where that can be large.
 function Batch:add(entry, bytes)
-  local open = self.open
-  if open then
+  local open, room = self.open, self.room - (bytes or 0)
+  if open and room >= 0 then
     open[#open + 1] = entry
   else
     -- In this order a caller that runs out of memory leaves neither an empty batch nor one without a task.
@@ -53,14 +60,10 @@ function Batch:add(entry, bytes)
       self.loop:spawn(self.drain, self)
       self.running = true
     end
-    open = { entry }
-    self.queued[#self.queued + 1] = open
-    self.open, self.room = open, self.max_bytes
+    open, room = { entry }, self.max_bytes - (bytes or 0)
+    self.queued:push(open)
   end
-  self.room = self.room - (bytes or 0)
-  if #open == MAX_ENTRIES or self.room <= 0 then
-    self.open = nil
-  end
+  self.open, self.room = #open < MAX_ENTRIES and open, room
 end
 
 ---Adds an entry, and waits until `run` wakes it.

@@ -19,6 +19,11 @@ function Queue:push(item)
   self.size = size + 1
 end
 
+---Makes sure that the next push will not run out of memory. Until then `peek` and `pop` may give false for nil.
+function Queue:reserve()
+  self[self.first + self.size] = false
+end
+
 ---Puts an item ahead of all others.
 ---@param item any Not nil.
 function Queue:push_front(item)

@@ -3,21 +3,25 @@
 local Link = require "moonpost.clients.link"
 local Nodes = require "moonpost.clients.redis.nodes"
 local errors = require "moonpost.errors"
+local refusals = require "moonpost.clients.redis.refusals"
 
-local TRY_SECONDS, REPLICA_MILLISECONDS, MAX_REDIRECTS, SPARE_CONNECTIONS = 60, 1000, 5, 8
+local REPLICA_MILLISECONDS, MAX_REDIRECTS, SPARE_CONNECTIONS = 1000, 5, 8
 
--- Error replies that speak of the server's state and not of the command, which has then changed nothing.
--- Older servers put the word in the middle of a script's error.
-local OUTAGES =
-  { "LOADING", "READONLY", "OOM", "BUSY", "MASTERDOWN", "CLUSTERDOWN", "TRYAGAIN", "MISCONF", "NOREPLICAS" }
+-- A larger command gets a connection to itself: others would wait behind its upload, or be cut off along with it.
+local SHARED_BYTES = 1024 * 1024
+
+-- States in which another of the servers that we know may well serve.
+local PASSED_OVER = { READONLY = true, MASTERDOWN = true, CLUSTERDOWN = true }
 
 ---@class moonpost.RedisRequest
 ---@field command (string|number)[]
 ---@field key? any Chooses the node of a cluster.
+---@field node? moonpost.RedisNode In place of `key`.
 ---@field deadline? number Without one, the call goes on until it has an answer.
 ---@field once? boolean Gives up at the first sign of an outage.
 ---@field repeatable? boolean May be sent again after a lost reply.
 ---@field source? string The script to load when the server lacks it.
+---@field script_keys? string[] The command runs a user's script, on these keys.
 ---@field durable? boolean Counts only once the configured replicas have it.
 ---@field blocking? boolean Needs a connection to itself.
 
@@ -28,6 +32,7 @@ local OUTAGES =
 ---@field private loop moonpost.Loop
 ---@field private spare table<moonpost.RedisNode, moonpost.RedisConnection[]>
 ---@field package failing integer Calls that have met an outage, and are still trying.
+---@field private refusal? string The words with which a server last told of its state.
 ---@field private closed? boolean
 local Redis = {}
 Redis.__index = Redis
@@ -48,24 +53,69 @@ function Redis.new(loop, log, seeds, name)
   }, Redis)
 end
 
----@param message string
----@return string? word
-local function outage_word(message)
-  for _, word in ipairs(OUTAGES) do
-    if message:find("^" .. word .. " ") or message:find("^ERR Error running script.*%-" .. word .. " ") then
-      return word
+---Runs a request on a connection. An error that is about the server's state comes back with that `state`.
+---@private
+---@param connection moonpost.RedisConnection
+---@param request moonpost.RedisRequest
+---@param asking boolean
+---@param seconds? number
+---@param most? integer A command of more bytes is not sent, and then both results are nil.
+---@return any reply
+---@return moonpost.Error?
+function Redis:exchange(connection, request, asking, seconds, most)
+  if asking then
+    connection:post { "ASKING" }
+  end
+  local reply, err = connection:call(request.command, seconds, most)
+  if err and request.source and err.message:find "^NOSCRIPT" then
+    reply, err = connection:call({ "SCRIPT", "LOAD", request.source }, seconds)
+    if reply then
+      reply, err = connection:call(request.command, seconds)
     end
   end
+  if err then
+    err.state = refusals.state(err)
+    -- Words that the server has used need no second look, which would miss a state that has just ended.
+    local known = self.refusal and err.message:sub(1, #self.refusal) == self.refusal
+    if err.state and request.script_keys and not known then
+      local refusal = refusals.confirm(connection, request.script_keys, err)
+      if not refusal then
+        err.state = nil
+      elseif refusal.code == "redis" then
+        refusal.state, err = err.state, refusal
+      else
+        return nil, errors.new("unavailable", refusal.message, { uncertain = true })
+      end
+    end
+    self.refusal = err.state and not known and err.message or self.refusal
+  elseif reply ~= nil and request.durable and self.replicas > 0 then
+    -- WAIT covers this connection's last write, and a repeated script may have made none.
+    connection:post { "SET", request.key .. "fence", "", "PX", REPLICA_MILLISECONDS }
+    local count, failure = connection:call({ "WAIT", self.replicas, REPLICA_MILLISECONDS }, seconds)
+    if (count or 0) < self.replicas then
+      local message = "Redis at %s is unavailable: a write reached fewer than %d replicas%s"
+      message = message:format(connection.label, self.replicas, failure and " (" .. failure.message .. ")" or "")
+      return nil, errors.new("unavailable", message, { uncertain = true })
+    end
+  end
+  if err and err.state then
+    err.server = connection.label
+    if PASSED_OVER[err.state] then
+      self.nodes:leave(connection, err.message)
+    end
+  end
+  return reply, err
 end
 
----Lends a connection to one blocking command. If the caller is stopped, closing it withdraws the command.
+---Lends a connection to one command. If the caller is stopped, closing it withdraws the command.
 ---@private
 ---@param node moonpost.RedisNode
 ---@param request moonpost.RedisRequest
----@param seconds number
+---@param asking boolean
+---@param seconds? number
 ---@return any reply
 ---@return moonpost.Error?
-function Redis:try_alone(node, request, seconds)
+function Redis:try_alone(node, request, asking, seconds)
   self.spare[node] = self.spare[node] or {}
   local spare = self.spare[node]
   local connection = table.remove(spare)
@@ -82,15 +132,19 @@ function Redis:try_alone(node, request, seconds)
   local answered = false
   local _ <close> = setmetatable({}, {
     __close = function()
-      if answered and #spare < SPARE_CONNECTIONS then
+      if answered and #spare < SPARE_CONNECTIONS and not self.closed then
         spare[#spare + 1] = connection
       else
         connection:close()
       end
     end,
   })
-  connection.blocking = true
-  local reply, err = connection:call(request.command, seconds)
+  connection.blocking = request.blocking
+  if request.source then
+    connection:post { "SCRIPT", "LOAD", request.source } -- Or the upload might have to be made twice.
+  end
+  -- An upload takes as long as the link needs; only silence ends it.
+  local reply, err = self:exchange(connection, request, asking, request.blocking and seconds or nil)
   answered = not err or err.code == "redis"
   return reply, err
 end
@@ -102,44 +156,29 @@ end
 ---@return any reply
 ---@return moonpost.Error?
 function Redis:try(node, request, asking)
-  local seconds = request.deadline and math.max(0.001, request.deadline - self.loop.now()) or TRY_SECONDS
+  local seconds = request.deadline and math.max(0.001, request.deadline - self.loop.now())
   if request.blocking then
-    return self:try_alone(node, request, seconds)
+    return self:try_alone(node, request, asking, seconds)
   end
-  local connection, err = self.nodes:connection(node, seconds)
-  if not connection then
+  local shared, err = self.nodes:connection(node, seconds)
+  if not shared then
     return nil, err
-  elseif asking then
-    connection:post { "ASKING" }
   end
   local reply
-  reply, err = connection:call(request.command, seconds)
-  if err and request.source and err.message:find "^NOSCRIPT" then
-    reply, err = connection:call({ "SCRIPT", "LOAD", request.source }, seconds)
-    if reply then
-      reply, err = connection:call(request.command, seconds)
+  reply, err = self:exchange(shared, request, asking, seconds, not asking and SHARED_BYTES or nil)
+  if reply ~= nil or err then
+    return reply, err
+  end
+  for earlier = 0, math.huge do
+    reply, err = self:try_alone(node, request, false, seconds)
+    if not err then
+      return reply
+    end
+    local suspected, too_large = refusals.judge_size(shared, request.command, err, earlier)
+    if too_large or not suspected or (err.uncertain and not request.repeatable) then
+      return nil, too_large or err
     end
   end
-  if err and err.code == "redis" then
-    local word = outage_word(err.message)
-    if word == "READONLY" and not connection.closed then
-      self.nodes:pass_over()
-      connection:close "it has become a replica"
-    end
-    if word then
-      err = errors.new("unavailable", ("Redis at %s is unavailable: %s"):format(connection.label, err.message))
-    end
-  elseif not err and request.durable and self.replicas > 0 then
-    -- WAIT covers this connection's last write, and a repeated script may have made none.
-    connection:post { "SET", request.key .. "fence", "", "PX", REPLICA_MILLISECONDS }
-    local count, failure = connection:call({ "WAIT", self.replicas, REPLICA_MILLISECONDS }, seconds)
-    if (count or 0) < self.replicas then
-      local message = "Redis at %s is unavailable: a write reached fewer than %d replicas%s"
-      message = message:format(connection.label, self.replicas, failure and " (" .. failure.message .. ")" or "")
-      return nil, errors.new("unavailable", message, { uncertain = true })
-    end
-  end
-  return reply, err
 end
 
 -- Counts a call as failing until it ends, also if its caller is stopped.
@@ -151,15 +190,14 @@ local Failing = {
 
 ---@param request moonpost.RedisRequest
 ---@return any reply False for a nil reply.
----@return moonpost.Error? err Of code "redis" for an error reply; else the outage that outlasted the deadline.
+---@return moonpost.Error? err Of code "redis" for an error reply, or "too_large"; else the outage that outlasted the deadline.
 function Redis:call(request)
   local nodes, link = self.nodes, self.link
-  local node, asking, failures, redirects, uncertain = nodes:of(request.key), false, 0, 0, nil
+  local node, asking, failures, redirects, uncertain = request.node or nodes:of(request.key), false, 0, 0, nil
   local failing <close> = setmetatable({ redis = self, count = 0 }, Failing)
   while true do
     local reply, err = self:try(node, request, asking)
-    local redirect, slot, host, port = (err and err.message or ""):match "^(%u+) (%d+) (.*):(%d+)$"
-    if not err or (err.code == "redis" and not redirect) then
+    if not err or (err.code == "redis" and not err.state) or err.code == "too_large" then
       -- A Redis that is full, or lacks a replica or a node, answers some calls; that does not end the outage.
       if self.failing == failing.count then
         link:recover()
@@ -167,6 +205,10 @@ function Redis:call(request)
         link:hurry()
       end
       return reply, err
+    end
+    local redirect, slot, host, port
+    if err.state == "MOVED" or err.state == "ASK" then
+      redirect, slot, host, port = err.message:match "^(%u+) (%d+) (.*):(%d+)$"
     end
     -- A script must not follow ASK: while a slot moves, neither node holds all the keys that it uses.
     if redirect and redirects < MAX_REDIRECTS and (redirect == "MOVED" or not request.source) then
@@ -177,6 +219,8 @@ function Redis:call(request)
     else
       if redirect then
         err = errors.new("unavailable", "Redis Cluster is moving slot " .. slot)
+      elseif err.state then
+        err = errors.new("unavailable", ("Redis at %s is unavailable: %s"):format(err.server, err.message))
       end
       uncertain = uncertain or err.uncertain
       if not self.closed then
@@ -194,9 +238,9 @@ function Redis:call(request)
         link:back_off(failures, request.deadline)
       end
       if final or self.loop.now() >= (request.deadline or math.huge) then
-        return nil, errors.new(err.code, err.message, { uncertain = uncertain })
+        return nil, errors.new(err.code, err.message, { uncertain = uncertain, replica = err.replica })
       end
-      node, asking, redirects = nodes:of(request.key), false, 0
+      node, asking, redirects = request.node or nodes:of(request.key), false, 0
     end
   end
 end

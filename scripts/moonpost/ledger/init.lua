@@ -9,6 +9,9 @@ local task = require "moonpost.async.task"
 
 local FORMAT = "1"
 
+-- How seldom a command that is too large is uploaded again, in case Redis has been given more room.
+local TOO_LARGE_SECONDS = 30
+
 -- Scripts whose outcome a `send` or an ack rests on. They wait for replicas where the URL asks for that.
 local DURABLE = {
   outbox_put = true,
@@ -115,12 +118,13 @@ function Ledger:keep_to_control()
   self.opened = true
 end
 
----Sends a command from `command`, or a plain one whose second word is its key.
+---@private
 ---@param command table
----@param deadline? number Without one it returns only with a reply: an outage just makes it wait.
+---@param deadline? number
+---@param optional? boolean
 ---@return any reply
 ---@return moonpost.Error?
-function Ledger:send(command, deadline)
+function Ledger:persist(command, deadline, optional)
   local script = command.script
   local request = {
     command = command,
@@ -136,14 +140,31 @@ function Ledger:send(command, deadline)
     if reply then
       reply, err = self.redis:call(request)
     end
-    if not err or deadline then
+    if not err or deadline or (optional and err.code == "too_large") then
       return reply, err
     elseif not told then
       told = true
       self.log:error("the ledger cannot go on, and keeps trying: " .. err.message, { call = script or command[1] })
     end
-    task.wait({}, 1, true)
+    task.wait({}, err.code == "too_large" and TOO_LARGE_SECONDS or 1, true)
   end
+end
+
+---Sends a command from `command`, or a plain one whose second word is its key.
+---@param command table
+---@param deadline? number Without one it returns only with a reply: an outage just makes it wait.
+---@return any reply
+---@return moonpost.Error?
+function Ledger:send(command, deadline)
+  return self:persist(command, deadline)
+end
+
+---Like `send` without a deadline, but gives up on a command that Redis cannot take for its size. That is no outage.
+---@param command table
+---@return any reply
+---@return moonpost.Error? err Of code "too_large". Nothing has been written.
+function Ledger:offer(command)
+  return self:persist(command, nil, true)
 end
 
 ---Runs a script, and waits out any outage.
@@ -155,14 +176,13 @@ function Ledger:call(script, partition, ...)
   return (self:send(self:command(script, partition, ...)))
 end
 
----What the server of a partition says of itself. `INFO` works where `CONFIG` is denied.
----@param partition integer
+---What a server says of itself. `INFO` works where `CONFIG` is denied.
+---@param node moonpost.RedisNode
 ---@param deadline number
 ---@return table<string, string>?
 ---@return moonpost.Error?
-function Ledger:info(partition, deadline)
-  local reply, err =
-    self.redis:call { command = { "INFO" }, key = self:prefix(partition), deadline = deadline, once = true }
+function Ledger:info(node, deadline)
+  local reply, err = self.redis:call { command = { "INFO" }, node = node, deadline = deadline, once = true }
   local info = reply and {}
   for name, value in (reply or ""):gmatch "([%w_]+):([^\r\n]*)" do
     info[name] = value
@@ -190,15 +210,26 @@ end
 ---@param head? fun(): ... The arguments that come before the entries'.
 ---@return table<integer, moonpost.Batch>
 function Ledger:script_batches(script, head)
-  return self:batches(function(entries, partition)
+  ---@param send fun(self: moonpost.Ledger, command: table): any, moonpost.Error?
+  local function run(entries, partition, send)
     local command = head and self:command(script, partition, head()) or self:command(script, partition)
     for _, entry in ipairs(entries) do
       table.move(entry, 1, #entry, #command + 1, command)
     end
-    local reply = self:send(command)
+    local reply, too_large = send(self, command)
     for index, entry in ipairs(entries) do
-      task.wake(entry, type(reply) == "table" and reply[index] or reply)
+      if too_large then
+        -- Each waits for room by itself, so that the one at fault holds up neither these nor later ones.
+        self.loop:spawn(function()
+          run({ entry }, partition, self.send)
+        end)
+      else
+        task.wake(entry, type(reply) == "table" and reply[index] or reply)
+      end
     end
+  end
+  return self:batches(function(entries, partition)
+    run(entries, partition, self.offer)
   end)
 end
 

@@ -54,9 +54,7 @@ local function consumer_status(worker, status, spec, totals)
     { name = spec.name, queue = spec.queue, ready = depth(worker, status, spec.queue), workers = 0, running = 0 }
   local seen = {}
   for _, seconds in ipairs(entry.ready and spec.retry or {}) do
-    local waiting = seconds > 0
-      and not seen[seconds]
-      and depth(worker, status, queues.wait(spec.queue, seconds))
+    local waiting = seconds > 0 and not seen[seconds] and depth(worker, status, queues.wait(spec.queue, seconds))
     entry.retrying, seen[seconds] = (entry.retrying or 0) + (waiting or 0), true
   end
   entry.retrying = entry.retrying or (entry.ready and 0)

@@ -57,9 +57,26 @@ function sockets.words(command)
   return words
 end
 
+---@param words string[]
+---@return integer bytes
+function sockets.size(words)
+  local bytes = 0
+  for index = 1, #words do
+    bytes = bytes + #words[index]
+  end
+  return bytes
+end
+
 ---@param command (string|number)[]
-function RedisSocket:send(command)
-  self.link:write(sockets.words(command))
+---@param most? integer
+---@return integer? bytes
+function RedisSocket:send(command, most)
+  local words = sockets.words(command)
+  local bytes = sockets.size(words)
+  if bytes <= (most or bytes) then
+    self.link:write(words)
+    return bytes
+  end
 end
 
 ---@param channel integer

@@ -51,7 +51,7 @@
 ---  "error", text       an error reply
 ---  "closed", reason    the last event
 ---@class moonpost.RedisSocket: moonpost.Socket
----@field send fun(self: moonpost.RedisSocket, command: (string|number)[])
+---@field send fun(self: moonpost.RedisSocket, command: (string|number)[], most?: integer): integer? Its size; nil, and not sent, if over `most` bytes.
 ---@field next fun(self: moonpost.RedisSocket): string?, any
 
 ---Sends the protocol header by itself; the handshake is the caller's. Methods and their fields have the names that

@@ -21,10 +21,8 @@ OwnQueue.__index = OwnQueue
 ---@param handle fun(body: string): string|false? Returns a reason if the message makes no sense, or false to leave it with the broker.
 ---@return moonpost.OwnQueue
 function OwnQueue.new(worker, purpose, handle)
-  local self = setmetatable(
-    { worker = worker, queue = queues.name(worker.app.name, purpose), active = 0, handled = 0 },
-    OwnQueue
-  )
+  local self =
+    setmetatable({ worker = worker, queue = queues.name(worker.app.name, purpose), active = 0, handled = 0 }, OwnQueue)
   self.subscription = Subscription.new(worker, self.queue, PREFETCH, function(channel, tag, _, _, _, properties, body)
     self.active = self.active + 1
     worker.loop:spawn(function()

@@ -74,4 +74,13 @@ function commands.key(words)
   return (words[1]:find "^EVAL" or words[1]:find "^FCALL") and words[4] or words[2]
 end
 
+---@param words string[]
+---@return string[]? keys Those that it names, if the command runs a script or a function.
+function commands.script_keys(words)
+  if words[1]:find "^EVAL" or words[1]:find "^FCALL" then
+    local count = math.tointeger(tonumber(words[3] or "")) or 0
+    return table.move(words, 4, 3 + math.max(0, math.min(count, #words - 3)), 1, {})
+  end
+end
+
 return commands

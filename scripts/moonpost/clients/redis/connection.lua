@@ -1,32 +1,44 @@
 -- One connection to one Redis server: logs in, matches replies to requests, and notices silence.
 
+local Queue = require "moonpost.async.queue"
 local endpoints = require "moonpost.clients.endpoints"
 local errors = require "moonpost.errors"
+local refusals = require "moonpost.clients.redis.refusals"
 local task = require "moonpost.async.task"
 
 local CONNECT_SECONDS, SILENT_SECONDS = 5, 5
+
+-- Kernels and proxies hold up to this much of a command out of our sight, and a slow link passes it on at this rate.
+local BUFFERED_BYTES, SLOW_BYTES_PER_SECOND = 16 * 1024 * 1024, 256 * 1024
+
+---@class moonpost.RedisWaiter
+---@field bytes integer The size of its command.
+---@field ends integer How many bytes the connection had been given, up to the end of its command.
 
 ---@class moonpost.RedisConnection
 ---@field label string
 ---@field closed? moonpost.Error
 ---@field blocking? boolean Its commands may rightly stay unanswered.
+---@field turn? integer Which of the seeds it leads to.
 ---@field package loop moonpost.Loop
 ---@field package id integer
 ---@field package socket moonpost.RedisSocket
----@field package waiters table<integer, moonpost.Waiter>
----@field package head integer
----@field package tail integer
+---@field package waiters moonpost.Queue
+---@field retired? string Why it closes once its requests are answered.
 ---@field package opening moonpost.Waiter
+---@field package greeting? moonpost.Error
 ---@field package watch? moonpost.Timer
 ---@field package received integer
----@field package unsent integer
+---@field package posted integer
+---@field package written integer
 ---@field package silent integer
 local Connection = {}
 Connection.__index = Connection
 
 ---Requests that were under way fail as uncertain: the server may have run them.
 ---@param reason? string
-function Connection:close(reason)
+---@param hung_up? boolean The other side has ended it.
+function Connection:close(reason, hung_up)
   if self.closed then
     return
   end
@@ -40,30 +52,42 @@ function Connection:close(reason)
     self.watch:cancel()
   end
   task.wake(self.opening, nil, self.closed)
-  for index = self.head, self.tail do
-    task.wake(self.waiters[index], nil, errors.new("unavailable", message, { uncertain = true }))
+  while self.waiters.size > 0 do
+    task.wake(self.waiters:pop(), nil, errors.new("unavailable", message, { uncertain = true, hung_up = hung_up }))
   end
-  self.waiters = {}
+end
+
+---Closes it once the requests under way have their answers, so that none of them becomes uncertain.
+---@param reason string
+function Connection:retire(reason)
+  self.retired = reason
+  if self.waiters.size == 0 then
+    self:close(reason)
+  end
 end
 
 ---@package
 function Connection:pull()
+  local waiters = self.waiters
   while not self.closed do
     local event, value = self.socket:next()
     if not event then
       return
     elseif event == "open" then
       task.wake(self.opening, true)
-    elseif event == "closed" or self.head > self.tail then
+    elseif event == "closed" then
+      self:close(tostring(value), true)
+    elseif waiters.size == 0 then
+      -- A server that will not have us says why before it is asked.
+      self.greeting = event == "error" and errors.new("redis", value) or nil
       self:close(tostring(value))
+    elseif event == "reply" then
+      task.wake(waiters:pop(), value)
     else
-      local waiter = self.waiters[self.head]
-      self.waiters[self.head], self.head = nil, self.head + 1
-      if event == "reply" then
-        task.wake(waiter, value)
-      else
-        task.wake(waiter, nil, errors.new("redis", value))
-      end
+      task.wake(waiters:pop(), nil, errors.new("redis", value))
+    end
+    if self.retired then
+      self:retire(self.retired)
     end
   end
 end
@@ -73,12 +97,14 @@ end
 function Connection:look()
   self.watch = nil
   local received, unsent = self.socket:traffic()
-  self.silent = (received > self.received or unsent < self.unsent) and 0 or self.silent + 1
-  self.received, self.unsent = received, unsent
-  if self.head > self.tail then
-    self.silent = 0
-  elseif self.silent >= SILENT_SECONDS then
-    self:close(("no answer for %ds"):format(SILENT_SECONDS))
+  local oldest, written = self.waiters:peek(), self.posted - unsent
+  local uploading = oldest and written > self.written and written < oldest.ends
+  self.silent = (not oldest or uploading or received > self.received) and 0 or self.silent + 1
+  self.received, self.written = received, written
+  if not oldest then
+    return
+  elseif self.silent >= SILENT_SECONDS + math.min(oldest.bytes, BUFFERED_BYTES) // SLOW_BYTES_PER_SECOND then
+    self:close(("no answer for %ds"):format(self.silent))
   else
     self.watch = self.loop:poll(1, self.look, self)
   end
@@ -86,31 +112,62 @@ end
 
 ---Sends a command without waiting for its reply.
 ---@param command (string|number)[]
----@return moonpost.Waiter
-function Connection:post(command)
-  local waiter = { task = false }
-  self.waiters[self.tail + 1] = waiter
-  self.socket:send(command)
-  self.tail = self.tail + 1
+---@param most? integer A command of more bytes is not sent.
+---@return moonpost.RedisWaiter? waiter Nil if it was not sent.
+function Connection:post(command, most)
+  -- A handler may run out of memory at each of these steps. The waiter is queued once nothing else can fail, into a
+  -- place that has been made for it, or every later reply would go to the wrong request.
   if not (self.watch or self.blocking or self.closed) then
     self.watch = self.loop:poll(1, self.look, self)
   end
-  return waiter
+  local waiter, waiters = { task = false, bytes = 0, ends = 0 }, self.waiters
+  waiters:reserve()
+  local bytes = self.socket:send(command, most)
+  if bytes then
+    waiters:push(waiter)
+    waiter.bytes, waiter.ends, self.posted = bytes, self.posted + bytes, self.posted + bytes
+    return waiter
+  end
 end
 
 ---@param command (string|number)[]
----@param seconds number
+---@param seconds? number Without it, only the server's silence ends the wait.
+---@param most? integer A command of more bytes is not sent, and then both results are nil.
 ---@return any reply False for a nil reply.
 ---@return moonpost.Error? err Of code "redis" if the server answered with an error.
-function Connection:call(command, seconds)
+function Connection:call(command, seconds, most)
   if self.closed then
     return nil, self.closed
   end
-  local reply, err = task.wait(self:post(command), seconds)
+  local waiter = self:post(command, most)
+  if not waiter then
+    return nil
+  end
+  local reply, err = task.wait(waiter, seconds)
   if err == "timeout" then
     err = errors.new("unavailable", ("Redis at %s did not answer in time"):format(self.label), { uncertain = true })
   end
   return reply, err
+end
+
+---@package
+---@param verb string? What we had asked.
+---@param err moonpost.Error
+---@return moonpost.Error? refusal Nil if the connection can be used all the same.
+function Connection:judge_login(verb, err)
+  local words = err.message
+  if err.code ~= "redis" then
+    return self.closed or errors.new("unavailable", words)
+  elseif words:find "^DENIED " then
+    local format = "Redis at %s refused the connection: %s (give it a password, and put that in MOONPOST_REDIS_URL)"
+    return errors.new("refused", format:format(self.label, words:match "^[^.]*"))
+  elseif not verb or words:find "^ERR max number of clients" or (verb ~= "PING" and refusals.state(err)) then
+    return errors.new("unavailable", ("Redis at %s is unavailable: %s"):format(self.label, words))
+  elseif verb ~= "PING" or words:find "^NOAUTH" then
+    local advice = verb == "SELECT" and not words:find "^NOAUTH" and "database number" or "user and password"
+    local format = "Redis at %s refused the login: %s (check the %s in MOONPOST_REDIS_URL)"
+    return errors.new("refused", format:format(self.label, words, advice))
+  end
 end
 
 ---@package
@@ -124,14 +181,9 @@ function Connection:log_in(endpoint)
   commands[#commands + 1] = (endpoint.database or 0) > 0 and { "SELECT", endpoint.database } or { "PING" }
   for _, command in ipairs(commands) do
     local _, err = self:call(command, CONNECT_SECONDS)
-    if err and err.code ~= "redis" then
-      return self.closed or errors.new("unavailable", err.message)
-    elseif err and not (command[1] == "PING" and not err.message:find "^NOAUTH") then
-      local passing = err.message:find "^LOADING" or err.message:find "^BUSY" or err.message:find "max number"
-      local advice = command[1] == "SELECT" and not err.message:find "^NOAUTH" and "database number"
-        or "user and password"
-      local format = "Redis at %s refused the login: %s (check the %s in MOONPOST_REDIS_URL)"
-      return errors.new(passing and "unavailable" or "refused", format:format(self.label, err.message, advice))
+    local refusal = self.greeting and self:judge_login(nil, self.greeting) or err and self:judge_login(command[1], err)
+    if refusal then
+      return refusal
     end
   end
 end
@@ -144,12 +196,11 @@ function Connection.open(loop, endpoint)
   local self = setmetatable({
     loop = loop,
     label = endpoints.label(endpoint),
-    waiters = {},
-    head = 1,
-    tail = 0,
+    waiters = Queue.new(),
     opening = {},
     received = 0,
-    unsent = 0,
+    posted = 0,
+    written = 0,
     silent = 0,
   }, Connection)
   self.id = loop:watch(function()

@@ -4,6 +4,7 @@ local Condition = require "moonpost.async.condition"
 local Connection = require "moonpost.clients.redis.connection"
 local endpoints = require "moonpost.clients.endpoints"
 local errors = require "moonpost.errors"
+local refusals = require "moonpost.clients.redis.refusals"
 
 local ASK_SECONDS, SENTINEL_POLL = 5, 1
 
@@ -112,19 +113,44 @@ function Nodes:at(host, port)
   return self.by_label[label]
 end
 
----Learns whether this is a cluster, and which other nodes can be asked when this one is gone.
+---Learns whether this is a cluster, and which other nodes can be asked when this one is gone. What the user's ACL
+---does not let us ask is taken to be in order.
 ---@private
 ---@param connection moonpost.RedisConnection
+---@return moonpost.Error? unfit Why this server cannot be the home node.
 function Nodes:survey(connection)
-  local info = connection:call({ "INFO", "cluster" }, ASK_SECONDS)
-  if type(info) == "string" and info:find("cluster_enabled:1", 1, true) then
-    self.cluster = true
-    for _, range in ipairs(connection:call({ "CLUSTER", "SLOTS" }, ASK_SECONDS) or {}) do
+  local info, err = connection:call({ "INFO" }, ASK_SECONDS)
+  local replica = info and info:find("\nrole:slave", 1, true) and true or nil
+  local reason = replica and "it is a replica"
+  if info and info:find("\ncluster_enabled:1", 1, true) then
+    local ranges
+    self.cluster, ranges, err = true, connection:call({ "CLUSTER", "SLOTS" }, ASK_SECONDS)
+    reason = ranges and not ranges[1] and "it is no member of a working cluster" or reason
+    for _, range in ipairs(ranges or {}) do
       for index = 3, #range do
         self:at(range[index][1] or "", range[index][2])
       end
     end
   end
+  if err and err.code ~= "redis" then
+    return errors.new("unavailable", err.message)
+  end
+  reason = err and refusals.state(err) and err.message or reason
+  local message = reason and ("Redis at %s is unavailable: %s"):format(connection.label, reason)
+  return message and errors.new("unavailable", message, { replica = replica }) or nil
+end
+
+---@param seconds number
+---@return moonpost.RedisNode[] primaries The home node alone, unless it lists those of a cluster.
+function Nodes:primaries(seconds)
+  local connection = self:connection(self.home, seconds)
+  local ranges = connection and self.cluster and connection:call({ "CLUSTER", "SLOTS" }, seconds)
+  local primaries, seen = {}, {}
+  for _, range in ipairs(ranges or {}) do
+    local node = self:at(range[3][1] or "", range[3][2])
+    primaries[#primaries + 1], seen[node] = not seen[node] and node or nil, true
+  end
+  return primaries[1] and primaries or { self.home }
 end
 
 ---A new connection, which the caller owns.
@@ -135,28 +161,43 @@ function Nodes:connect(node)
   if node.endpoint then
     return Connection.open(self.loop, node.endpoint)
   end
-  local connection, endpoint, err, gravest
-  for _ = 1, #self.seeds do
-    endpoint = self.seeds[self.turn]
+  local gravest
+  -- A survey adds the nodes that it learns of to the seeds, and those are tried too.
+  local tried = {}
+  while not tried[self.turn] do
+    local turn = self.turn
+    tried[turn] = true
+    ---@type moonpost.Endpoint?, moonpost.RedisConnection?, moonpost.Error?
+    local endpoint, connection, err = self.seeds[turn], nil, nil
     if self.seeds[1].sentinel then
-      endpoint, err = self:ask_sentinel(endpoint)
+      endpoint, err = self:ask_sentinel(self.seeds[turn])
     end
     if endpoint then
       connection, err = Connection.open(self.loop, endpoint)
     end
     if connection then
-      self:survey(connection)
-      return connection
+      err = self:survey(connection)
+      if not err then
+        connection.turn = turn
+        return connection
+      end
+      connection:close()
     end
-    gravest = endpoints.graver(gravest, err)
-    self:pass_over()
+    -- That a replica is one says less than why its primary does not answer.
+    gravest = err and err.replica and gravest or endpoints.graver(gravest, err)
+    self.turn = turn % #self.seeds + 1
   end
   return nil, gravest
 end
 
----Makes the next seed the first to be tried.
-function Nodes:pass_over()
-  self.turn = self.turn % #self.seeds + 1
+---Gives up a connection to a server that cannot serve. If it led to a seed, the next one is the first to be tried.
+---@param connection moonpost.RedisConnection
+---@param reason string
+function Nodes:leave(connection, reason)
+  if connection.turn == self.turn then
+    self.turn = self.turn % #self.seeds + 1
+  end
+  connection:retire(reason)
 end
 
 ---@private
@@ -175,11 +216,11 @@ end
 
 ---The node's shared connection. A task of its own opens it, since the caller may be stopped while it waits.
 ---@param node moonpost.RedisNode
----@param seconds number
+---@param seconds? number
 ---@return moonpost.RedisConnection?
 ---@return moonpost.Error?
 function Nodes:connection(node, seconds)
-  if node.connection and not node.connection.closed then
+  if node.connection and not (node.connection.closed or node.connection.retired) then
     return node.connection
   end
   if not node.opening then

@@ -20,7 +20,7 @@ local CONFIG = {
 local SECTIONS = { "server", "memory", "persistence", "replication", "cluster" }
 local INFO = {
   server = "# Server\nredis_version:7.0.15\nredis_mode:standalone\n",
-  memory = "# Memory\nmaxmemory:0\nmaxmemory_policy:noeviction\n",
+  memory = "# Memory\nmaxmemory:$maxmemory\nmaxmemory_policy:noeviction\n",
   persistence = "# Persistence\nloading:$loading\naof_enabled:1\n",
   replication = "# Replication\nrole:$role\nconnected_slaves:0\n",
   cluster = "# Cluster\ncluster_enabled:0\n",
@@ -97,6 +97,7 @@ define("INFO", -1, "reads", function(db, words)
     parts[#parts + 1] = (wanted[name] or wanted.all or #words == 1) and INFO[name] or nil
   end
   local state = { loading = condition == "loading" and 1 or 0, role = condition == "replica" and "slave" or "master" }
+  state.maxmemory = db.redis.maxmemory or 0
   return (table.concat(parts, "\n"):gsub("%$(%a+)", state):gsub("\n", "\r\n"))
 end)
 

@@ -3,6 +3,7 @@
 local list = require "moonpost.testing.list"
 local registry = require "moonpost.testing.redis.registry"
 local reply = require "moonpost.testing.redis.reply"
+local sockets = require "moonpost.testing.sockets"
 
 local commands, define, fail = registry.commands, registry.define, reply.fail
 
@@ -15,6 +16,7 @@ local WHILE_LOADING =
 ---@field db moonpost.testing.Keyspace
 ---@field name? string
 ---@field script? { wrote: boolean } Set while it runs a script.
+---@field package heavy? boolean The command that it runs is larger than `maxmemory`.
 ---@field package transaction? { aborted?: boolean, running?: boolean, [integer]: string[] }
 ---@field private link? moonpost.testing.Link
 ---@field private waiting? string[][] A blocked command, and those sent after it.
@@ -29,11 +31,13 @@ function Client.new(redis, link)
   return setmetatable({ redis = redis, link = link, db = redis:database(0) }, Client)
 end
 
----@param self moonpost.testing.RedisClient
----@param command moonpost.testing.Command
-local function admit(self, command)
-  local condition = self.redis.condition
-  if condition == "loading" and not WHILE_LOADING[command.name] then
+---Fails a command that the server's state does not allow.
+---@param command { name: string, writes: boolean?, grows: boolean? }
+function Client:admit(command)
+  local condition = self.redis.condition or (self.heavy and "full")
+  if condition == "protected" then
+    fail "DENIED Redis is running in protected mode because protected mode is enabled and no password is set."
+  elseif condition == "loading" and not WHILE_LOADING[command.name] then
     fail "LOADING Redis is loading the dataset in memory"
   elseif condition == "replica" and command.writes then
     fail "READONLY You can't write against a read only replica."
@@ -56,8 +60,8 @@ local function run(self, words)
     reply.fail_arity(command.name)
   elseif script and not command.scriptable then
     fail "ERR This Redis command is not allowed from script"
-  elseif redis.condition then
-    admit(self, command)
+  elseif redis.condition or self.heavy then
+    self:admit(command)
   end
   if script then
     script.wrote = script.wrote or command.writes
@@ -102,6 +106,7 @@ function Client:receive(words)
     self.waiting[#self.waiting + 1] = words
     return
   end
+  self.heavy = self.redis.maxmemory and sockets.size(words) > self.redis.maxmemory
   local result = self:execute(words)
   if result == BLOCKED then
     self.waiting = { words }

@@ -13,7 +13,8 @@ for group in ("keys strings hashes lists sets sorted ranges scan admin scripts")
 end
 
 ---@class moonpost.testing.Redis: moonpost.testing.Server
----@field condition? "loading"|"replica"|"full" It refuses commands as a Redis in that state does.
+---@field condition? "loading"|"replica"|"full"|"protected" It refuses commands as a Redis in that state does.
+---@field maxmemory? integer It refuses for memory a command of more bytes than this.
 ---@field scripts table<string, function> By SHA-1.
 ---@field random moonpost.testing.Random
 ---@field cursors string[] The last name that each SCAN cursor has covered.

@@ -11,6 +11,9 @@ local fail = reply.fail
 local globals = dialect.library()
 ---@type table<string, { sha: string, run: function }>
 local compiled = {}
+---The scripts whose first line says that they write. They are admitted as a write is, before they run.
+---@type table<string, true>
+local writers = {}
 ---@type moonpost.testing.RedisClient
 local caller
 
@@ -141,10 +144,12 @@ globals._G = environment
 local function load_script(redis, source)
   local script = compiled[source]
   if not script then
-    if source:find "^#!" then
-      redis:lack "scripts that begin with #!"
+    local flags, body = source:match "^#!lua([^\n]*)(\n.*)$"
+    if source:find "^#!" and flags ~= "" and flags ~= " flags=no-writes" then
+      redis:lack("scripts that begin with " .. source:match "[^\n]*")
     end
-    local run, reason = dialect.compile(source, environment)
+    local run, reason = dialect.compile(body or source, environment)
+    writers[sha1(source)] = flags == "" or nil
     script = { sha = sha1(source), run = run or fail("ERR Error compiling script (new function): %s", reason) }
     compiled[source] = script
   end
@@ -179,6 +184,9 @@ local function evaluate(client, words, sha)
   end
   sha = sha or load_script(client.redis, words[2])
   local run = client.redis.scripts[sha] or fail "NOSCRIPT No matching script. Please use EVAL."
+  if writers[sha] then
+    client:admit { name = "eval", writes = true, grows = true }
+  end
   globals.KEYS, globals.ARGV = table.move(words, 4, 3 + keys, 1, {}), table.move(words, 4 + keys, #words, 1, {})
   local db = client.db
   caller, client.script = client, { wrote = false }

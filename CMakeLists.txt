@@ -1,5 +1,5 @@
 cmake_minimum_required(VERSION 3.19)
-project(moonpost VERSION 0.2.0 LANGUAGES C)
+project(moonpost VERSION 0.2.0 LANGUAGES C CXX)
 
 option(MOONPOST_SANITIZE "Build with AddressSanitizer and UndefinedBehaviorSanitizer" OFF)
 option(MOONPOST_WERROR "Treat compiler warnings as errors" OFF)
@@ -12,11 +12,17 @@ set(CMAKE_C_STANDARD 11)
 set(CMAKE_C_STANDARD_REQUIRED ON)
 set(CMAKE_C_EXTENSIONS OFF)
 set(CMAKE_C_VISIBILITY_PRESET hidden)
+# bindings/json/parse.cpp is the only C++. It uses nothing of the C++ library, so that is not linked.
+set(CMAKE_CXX_STANDARD 11)
+set(CMAKE_CXX_VISIBILITY_PRESET hidden)
+set(CMAKE_CXX_LINKER_PREFERENCE 0)
+set(CMAKE_CXX_IMPLICIT_LINK_LIBRARIES "")
 set(CMAKE_POSITION_INDEPENDENT_CODE ON)
 set(CMAKE_EXPORT_COMPILE_COMMANDS ON)
 
 add_compile_definitions(_GNU_SOURCE MOONPOST_VERSION="${PROJECT_VERSION}")
-add_compile_options(-Wall -Wextra -Wshadow -Wstrict-prototypes $<$<BOOL:${MOONPOST_WERROR}>:-Werror>)
+add_compile_options(-Wall -Wextra -Wshadow $<$<BOOL:${MOONPOST_WERROR}>:-Werror>)
+add_compile_options($<$<COMPILE_LANGUAGE:C>:-Wstrict-prototypes> "$<$<COMPILE_LANGUAGE:CXX>:-fno-exceptions;-fno-rtti>")
 if(MOONPOST_FUZZ)
   add_compile_options(-fsanitize=fuzzer-no-link)
 endif()
@@ -28,7 +34,7 @@ endif()
 find_package(PkgConfig REQUIRED)
 find_package(Threads REQUIRED)
 pkg_search_module(LUA REQUIRED IMPORTED_TARGET lua5.4 lua-5.4 lua54 lua>=5.4)
-pkg_check_modules(NATIVE REQUIRED IMPORTED_TARGET librabbitmq json-c libcurl libcrypto zlib glib-2.0>=2.68)
+pkg_check_modules(NATIVE REQUIRED IMPORTED_TARGET librabbitmq RapidJSON libcurl libcrypto zlib glib-2.0>=2.68)
 pkg_check_modules(HOST REQUIRED IMPORTED_TARGET hiredis libssl libmicrohttpd)
 find_library(EV_LIBRARY ev REQUIRED)
 find_path(EV_INCLUDE_DIR ev.h PATH_SUFFIXES libev REQUIRED)
@@ -38,14 +44,16 @@ include_directories(SYSTEM ${LUA_INCLUDE_DIRS} ${EV_INCLUDE_DIR})
 
 # The functions that do no I/O. They take Lua from whichever program loads them.
 add_library(moonpost_pure OBJECT
+  runtime/buffer.c
   runtime/watchdog.c
   bindings/amqp/guard.c
   bindings/amqp/properties.c
   bindings/amqp/table.c
   bindings/system/bytes.c
-  bindings/json/check.c
   bindings/json/decode.c
   bindings/json/encode.c
+  bindings/json/parse.cpp
+  bindings/json/utf8.c
   bindings/http/text.c
   bindings/native.c
   bindings/object.c
@@ -57,7 +65,6 @@ target_link_libraries(moonpost_pure PUBLIC PkgConfig::NATIVE Threads::Threads m 
 
 # Everything else but `main`.
 add_library(moonpost_host OBJECT
-  runtime/buffer.c
   runtime/log.c
   runtime/loop.c
   runtime/memory.c

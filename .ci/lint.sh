@@ -40,11 +40,11 @@ lint_shellcheck() {
 }
 
 lint_clang-format() {
-  sources '*.c' '*.h' | xargs -0 clang-format --dry-run --Werror
+  sources '*.c' '*.cpp' '*.h' | xargs -0 clang-format --dry-run --Werror
 }
 
 lint_clang-tidy() {
-  sources '*.c' | xargs -0 -n 1 -P "$(nproc)" clang-tidy -p build --quiet --warnings-as-errors='*' 2>&1 |
+  sources '*.c' '*.cpp' | xargs -0 -n 1 -P "$(nproc)" clang-tidy -p build --quiet --warnings-as-errors='*' 2>&1 |
     sed '/^[0-9]* warnings\? generated\.$/d'
 }
 
@@ -72,5 +72,5 @@ lint() {
 format() {
   stylua --verify
   prettier --write
-  sources '*.c' '*.h' | xargs -0 clang-format -i
+  sources '*.c' '*.cpp' '*.h' | xargs -0 clang-format -i
 }

@@ -18,6 +18,7 @@ require_release() {
 
 # Leaves the release's files in $RELEASE, and its program in $RELEASE/build. A second call finds nothing to do.
 build_release() {
+  install_packages libjson-c-dev
   if [[ ! -d $RELEASE ]]; then
     # The folder gets its name last, so that an interrupted run leaves nothing that looks whole.
     rm -rf "$RELEASE.part"

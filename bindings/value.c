@@ -124,13 +124,25 @@ void mp_refuse(lua_State *L, const struct mp_path *path, const char *format, ...
   abort();
 }
 
+char *mp_spell_integer(lua_Integer number, char *end) {
+  lua_Unsigned rest = number < 0 ? 0 - (lua_Unsigned)number : (lua_Unsigned)number;
+  do {
+    *--end = (char)('0' + rest % 10);
+    rest /= 10;
+  } while (rest > 0);
+  if (number < 0) {
+    *--end = '-';
+  }
+  return end;
+}
+
 // Amounts such as 199.99 are spelled without the cost of printf and strtod.
 static const char *spell_amount(double number, char *text) {
   double millionths = round(fabs(number) * 1e6);
   if (!(millionths >= 100 && millionths < 1e15 && millionths / 1e6 == fabs(number))) {
     return NULL;
   }
-  char *at = text + MP_FLOAT_SIZE - 1;
+  char *at = text + MP_NUMBER_SIZE - 1;
   *at = '\0';
   long long digits = (long long)millionths;
   int places = 6;
@@ -149,14 +161,14 @@ static const char *spell_amount(double number, char *text) {
   return at;
 }
 
-const char *mp_spell_float(double number, char text[MP_FLOAT_SIZE]) {
+const char *mp_spell_float(double number, char text[MP_NUMBER_SIZE]) {
   const char *amount = spell_amount(number, text);
   if (amount) {
     return amount;
   }
   int length = 0;
   for (int digits = fabs(number) < DBL_MIN ? 1 : DBL_DIG; digits <= DBL_DECIMAL_DIG; digits++) {
-    length = snprintf(text, MP_FLOAT_SIZE, "%.*g", digits, number);
+    length = snprintf(text, MP_NUMBER_SIZE, "%.*g", digits, number);
     if (strtod(text, NULL) == number) {
       break;
     }

@@ -42,10 +42,13 @@ const char *mp_name(lua_State *L, int index, size_t *size, const struct mp_path 
 // Refuses a table that lies deeper than `limit`, and otherwise makes room on the stack for walking it.
 void mp_descend(lua_State *L, int depth, int limit, const struct mp_path *path);
 
-#define MP_FLOAT_SIZE 32
+#define MP_NUMBER_SIZE 32
 
-// The fewest digits that read back as the same float, somewhere in `text`. json-c by itself would write 17.
-const char *mp_spell_float(double number, char text[MP_FLOAT_SIZE]);
+// Spells a number backwards from `end`, without a NUL, and gives where it starts.
+char *mp_spell_integer(lua_Integer number, char *end);
+
+// The fewest digits that read back as the same float, somewhere in `text`.
+const char *mp_spell_float(double number, char text[MP_NUMBER_SIZE]);
 
 // Raises "path: reason". The format is that of `lua_pushfstring`.
 _Noreturn void mp_refuse(lua_State *L, const struct mp_path *path, const char *format, ...);

@@ -6,10 +6,7 @@
 
 #define SMALLEST 1024
 
-char *mp_buffer_reserve(struct mp_buffer *self, size_t size) {
-  if (self->data && self->capacity - self->end >= size) {
-    return self->data + self->end;
-  }
+char *mp_buffer_grow(struct mp_buffer *self, size_t size) {
   // Moving only once half has been consumed keeps the cost of a slow reader linear.
   size_t held = mp_buffer_size(self);
   if (self->data && self->start > 0 && self->start >= held) {
@@ -30,15 +27,6 @@ char *mp_buffer_reserve(struct mp_buffer *self, size_t size) {
     self->capacity = capacity;
   }
   return self->data + self->end;
-}
-
-bool mp_buffer_append(struct mp_buffer *self, const void *bytes, size_t size) {
-  char *room = mp_buffer_reserve(self, size);
-  if (room) {
-    memcpy(room, bytes, size);
-    self->end += size;
-  }
-  return room != NULL;
 }
 
 void mp_buffer_consume(struct mp_buffer *self, size_t size) {

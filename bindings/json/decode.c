@@ -1,169 +1,184 @@
-// `json.decode`: json-c parses, and its tree becomes Lua values.
+// `json.decode`: the parser's tokens become Lua values. Each table is made at its final size.
 #include "bindings/json/json.h"
+#include "bindings/json/parse.h"
 #include "bindings/native.h"
 #include "bindings/object.h"
 #include "bindings/value.h"
 
-#include <json.h>
+#include <glib.h>
 #include <limits.h>
 #include <math.h>
 #include <stdlib.h>
 #include <string.h>
 
 #define BOM "\xEF\xBB\xBF"
-// A tokener keeps a buffer as long as the longest string that it has seen.
-#define KEEP_TOKENER_BELOW 65536
+#define ESCAPE_SIZE 6
 
-// No Lua code runs while it parses, so one serves every call.
-static struct json_tokener *tokener;
+struct decoder {
+  struct mp_json_parse parse;
+  const struct mp_json_token *next;
+};
 
-static void push_value(lua_State *L, struct json_object *value);
+static void push_value(lua_State *L, struct decoder *self);
 
-static void push_array(lua_State *L, struct json_object *array) {
-  size_t count = json_object_array_length(array);
-  mp_push_list(L, (int)count);
-  for (size_t i = 0; i < count; i++) {
-    push_value(L, json_object_array_get_idx(array, i));
-    lua_rawseti(L, -2, (lua_Integer)i + 1);
+static void refuse(lua_State *L, const struct decoder *self, const char *reason, size_t offset) {
+  size_t byte = offset < self->parse.size ? offset + 1 : self->parse.size;
+  lua_pushfstring(L, "%s at byte %I", lua_pushfstring(L, reason, self->parse.max_depth), (lua_Integer)byte);
+  lua_error(L);
+}
+
+static void push_number(lua_State *L, const struct decoder *self, const struct mp_json_token *token) {
+  const char *text = self->parse.text + token->offset;
+  bool negative = *text == '-';
+  bool fits = true;
+  lua_Integer integer = 0;
+  const char *at = text + negative;
+  for (; *at >= '0' && *at <= '9'; at++) {
+    int digit = negative ? '0' - *at : *at - '0';
+    fits = fits && !__builtin_mul_overflow(integer, 10, &integer) && !__builtin_add_overflow(integer, digit, &integer);
+  }
+  if (at == text + token->size) {
+    if (!fits) {
+      refuse(L, self, "an integer does not fit in 64 bits (send it as a string)", token->offset);
+    }
+    lua_pushinteger(L, integer);
+    return;
+  }
+  double number = g_ascii_strtod(text, NULL);
+  if (!isfinite(number)) {
+    refuse(L, self, MP_FLOAT_TOO_LARGE, token->offset);
+  }
+  lua_pushnumber(L, number);
+}
+
+static void push_array(lua_State *L, struct decoder *self, int size) {
+  mp_push_list(L, size);
+  for (int index = 1; index <= size; index++) {
+    push_value(L, self);
+    lua_rawseti(L, -2, index);
   }
 }
 
-static void remember_null(lua_State *L, const char *key) {
-  if (!lua_getmetatable(L, -1)) {
+// Notes that the key on top of the stack is null in the table below it.
+static void remember_null(lua_State *L) {
+  if (!lua_getmetatable(L, -2)) {
     lua_createtable(L, 0, 1);
     lua_pushvalue(L, -1);
-    lua_setmetatable(L, -3);
+    lua_setmetatable(L, -4);
   }
   luaL_getsubtable(L, -1, MP_JSON_NULLS);
+  lua_pushvalue(L, -3);
   lua_pushboolean(L, true);
-  lua_setfield(L, -2, key);
+  lua_rawset(L, -3);
   lua_pop(L, 2);
 }
 
-static void push_object(lua_State *L, struct json_object *object) {
-  lua_createtable(L, 0, json_object_object_length(object));
-  for (struct lh_entry *entry = json_object_get_object(object)->head; entry; entry = entry->next) {
-    const char *key = lh_entry_k(entry);
-    if (lh_entry_v(entry)) {
-      lua_pushlstring(L, key, strlen(key));
-      push_value(L, lh_entry_v(entry));
-      lua_rawset(L, -3);
-    } else {
-      remember_null(L, key);
+static void push_object(lua_State *L, struct decoder *self, int size) {
+  lua_createtable(L, 0, size);
+  for (int i = 0; i < size; i++) {
+    const struct mp_json_token *key = self->next++;
+    if (strlen(lua_pushlstring(L, self->parse.text + key->offset, key->size)) != key->size) {
+      refuse(L, self, "a key holds a NUL", key->offset - 1);
     }
+    if (self->next->kind == MP_NULL) {
+      self->next++;
+      remember_null(L);
+      lua_pushnil(L); // Of two fields with one key, the later counts.
+    } else {
+      push_value(L, self);
+    }
+    lua_rawset(L, -3);
   }
 }
 
-static void push_value(lua_State *L, struct json_object *value) {
-  switch (json_object_get_type(value)) {
-  case json_type_null:
+static void push_value(lua_State *L, struct decoder *self) {
+  const struct mp_json_token *token = self->next++;
+  switch (token->kind) {
+  case MP_NULL:
     mp_push_null(L);
     break;
-  case json_type_boolean:
-    lua_pushboolean(L, json_object_get_boolean(value));
+  case MP_FALSE:
+  case MP_TRUE:
+    lua_pushboolean(L, token->kind == MP_TRUE);
     break;
-  case json_type_int:
-    lua_pushinteger(L, json_object_get_int64(value));
+  case MP_NUMBER:
+    push_number(L, self, token);
     break;
-  case json_type_double:
-    if (!isfinite(json_object_get_double(value))) {
-      luaL_error(L, "a number is too large for a float (send it as a string)");
-    }
-    lua_pushnumber(L, json_object_get_double(value));
+  case MP_STRING:
+    lua_pushlstring(L, self->parse.text + token->offset, token->size);
     break;
-  case json_type_string:
-    lua_pushlstring(L, json_object_get_string(value), (size_t)json_object_get_string_len(value));
-    break;
-  case json_type_array:
+  case MP_ARRAY:
     luaL_checkstack(L, 8, NULL);
-    push_array(L, value);
+    push_array(L, self, (int)token->size);
     break;
-  case json_type_object:
+  case MP_OBJECT:
     luaL_checkstack(L, 8, NULL);
-    push_object(L, value);
+    push_object(L, self, (int)token->size);
     break;
   }
 }
 
-static int push_tree(lua_State *L) {
-  push_value(L, lua_touserdata(L, 1));
+enum half { NEITHER, HIGH, LOW };
+
+// Which half of a UTF-16 pair the escape at `at` spells.
+static enum half escaped_half(const char *at) {
+  if (at[0] != '\\' || at[1] != 'u' || g_ascii_tolower(at[2]) != 'd' || g_ascii_xdigit_value(at[3]) < 8 ||
+      !g_ascii_isxdigit(at[4]) || !g_ascii_isxdigit(at[5])) {
+    return NEITHER;
+  }
+  return g_ascii_xdigit_value(at[3]) < 0xC ? HIGH : LOW;
+}
+
+// JavaScript and Java write half a pair when a text was cut inside an emoji. It becomes the replacement character.
+static void replace_lone_halves(char *text, size_t size) {
+  const char *end = text + size;
+  for (char *at = text; at < end && (at = memchr(at, '\\', (size_t)(end - at))); at += 2) {
+    enum half half = escaped_half(at);
+    if (half == HIGH && escaped_half(at + ESCAPE_SIZE) == LOW) {
+      at += ESCAPE_SIZE;
+    } else if (half != NEITHER) {
+      memcpy(at, "\\ufffd", ESCAPE_SIZE); // NOLINT(bugprone-not-null-terminated-result): the text goes on.
+    }
+  }
+}
+
+static int decode(lua_State *L) {
+  struct decoder *self = lua_touserdata(L, 1);
+  struct mp_json_parse *parse = &self->parse;
+  const char *text = lua_tolstring(L, 2, &parse->size);
+  if (parse->size >= INT_MAX) {
+    refuse(L, self, "over 2 GiB", 0);
+  }
+  if (!(parse->text = malloc(parse->size + 1))) {
+    mp_no_memory(L);
+  }
+  memcpy(parse->text, text, parse->size + 1);
+  // Both changes keep every byte in its place, for the errors that name one.
+  if (strncmp(text, BOM, strlen(BOM)) == 0) {
+    memset(parse->text, ' ', strlen(BOM));
+  }
+  replace_lone_halves(parse->text, parse->size);
+  if (!mp_parse_json(parse)) {
+    mp_no_memory(L);
+  }
+  size_t valid = mp_utf8_span(text, parse->offset);
+  if (valid < parse->offset) {
+    refuse(L, self, "the text is not UTF-8", valid);
+  }
+  if (parse->reason) {
+    refuse(L, self, parse->reason, parse->offset);
+  }
+  self->next = (const struct mp_json_token *)parse->tokens.data;
+  push_value(L, self);
   return 1;
 }
 
-// The UTF-16 unit that the escape at `at` spells, or 0.
-static long escaped_unit(const char *at) {
-  char digits[5] = "";
-  if (at[0] == '\\' && at[1] == 'u' && strnlen(at + 2, 4) == 4) {
-    memcpy(digits, at + 2, 4);
-  }
-  return strtol(digits, NULL, 16);
-}
-
-// json-c 0.16 loses an escaped character whose low 16 bits look like a surrogate, such as U+2D800, so those are
-// handed to it as UTF-8. If there is one, the new text is pushed.
-static const char *unescape_pairs(lua_State *L, const char *text, size_t *size) {
-  const char *end = text + *size;
-  const char *copied = text;
-  luaL_Buffer mended;
-  for (const char *at = text; at < end && (at = memchr(at, '\\', (size_t)(end - at))); at += 2) {
-    long high = escaped_unit(at);
-    long low = (high & 0xFC3E) == 0xD836 ? escaped_unit(at + 6) : 0;
-    if ((low & 0xFC00) == 0xDC00) {
-      if (copied == text) {
-        luaL_buffinit(L, &mended);
-      }
-      luaL_addlstring(&mended, copied, (size_t)(at - copied));
-      lua_pushfstring(L, "%U", 0x10000 + ((high & 0x3FF) << 10) + (low & 0x3FF));
-      luaL_addvalue(&mended);
-      copied = at + 12;
-      at = copied - 2;
-    }
-  }
-  if (copied == text) {
-    return text;
-  }
-  luaL_addlstring(&mended, copied, (size_t)(end - copied));
-  luaL_pushresult(&mended);
-  return lua_tolstring(L, -1, size);
-}
-
-static const char *parse(lua_State *L, const char *text, size_t size, struct json_object **tree, size_t *offset) {
-  text = unescape_pairs(L, text, &size);
-  if (!tokener && !(tokener = json_tokener_new_ex(MP_MAX_DEPTH + 1))) {
-    mp_no_memory(L);
-  }
-  // The closing NUL tells json-c that a number at the end is whole.
-  *tree = json_tokener_parse_ex(tokener, text, (int)size + 1);
-  enum json_tokener_error error = json_tokener_get_error(tokener);
-  *offset = json_tokener_get_parse_end(tokener);
-  if (error != json_tokener_success || size >= KEEP_TOKENER_BELOW) {
-    json_tokener_free(tokener);
-    tokener = NULL;
-  } else {
-    json_tokener_reset(tokener);
-  }
-  if (error == json_tokener_success && *offset < size) {
-    json_object_put(*tree);
-    return "more text follows the value";
-  }
-  return error == json_tokener_success ? NULL : json_tokener_error_desc(error);
-}
-
 static int json_decode(lua_State *L) {
-  size_t size;
-  const char *text = luaL_checklstring(L, 1, &size);
-  int depth = mp_depth_argument(L, 2);
-  size_t start = strncmp(text, BOM, strlen(BOM)) == 0 ? strlen(BOM) : 0;
-  size_t offset = 0;
-  struct json_object *tree = NULL;
-  const char *reason = size >= INT_MAX ? "over 2 GiB" : mp_json_check(text + start, size - start, depth, &offset);
-  reason = reason ? reason : parse(L, text + start, size - start, &tree, &offset);
-  if (reason) {
-    size_t byte = start + offset < size ? start + offset + 1 : size;
-    return mp_fail(L, "%s at byte %I", lua_pushfstring(L, reason, depth), (lua_Integer)byte);
-  }
-  int status = mp_try(L, push_tree, tree, 1);
-  json_object_put(tree);
+  luaL_checkstring(L, 1);
+  struct decoder self = {.parse.max_depth = mp_depth_argument(L, 2)};
+  int status = mp_try(L, decode, &self, 1);
+  free(self.parse.text);
+  mp_buffer_free(&self.parse.tokens);
   return mp_outcome(L, status);
 }
 

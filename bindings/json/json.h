@@ -1,14 +1,16 @@
 // What the parts of the JSON codec share.
 #pragma once
 
-#include <stdbool.h>
 #include <stddef.h>
 
 // The field of a decoded object's metatable that holds the set of its null keys.
 #define MP_JSON_NULLS "__nulls"
 
-bool mp_is_utf8(const char *text, size_t size);
+// How many of the first bytes are whole UTF-8 characters. The text must lie within a string that ends in a NUL.
+size_t mp_utf8_span(const char *text, size_t size);
 
-// Checks the tokens and the size of a text that is followed by a NUL. Gives NULL, or a reason and its offset.
-// A reason is a format for `lua_pushfstring` that may take `max_depth`.
-const char *mp_json_check(const char *text, size_t size, int max_depth, size_t *offset);
+// How many of the first bytes are ASCII that JSON writes without an escape.
+size_t mp_plain_span(const char *text, size_t size);
+
+// The length of the character of two or more bytes that starts here, or 0 if it is not UTF-8.
+size_t mp_character_size(const char *text);

@@ -35,19 +35,6 @@ static int redis_connect(lua_State *L) {
   return 1;
 }
 
-// Spells a number backwards from `end`, and gives where it starts.
-static char *spell_integer(lua_Integer number, char *end) {
-  lua_Unsigned rest = number < 0 ? 0 - (lua_Unsigned)number : (lua_Unsigned)number;
-  do {
-    *--end = (char)('0' + rest % 10);
-    rest /= 10;
-  } while (rest > 0);
-  if (number < 0) {
-    *--end = '-';
-  }
-  return end;
-}
-
 static char *put_line(char *at, const char *text, size_t size) {
   at = mempcpy(at, text, size);
   *at++ = '\r';
@@ -57,13 +44,13 @@ static char *put_line(char *at, const char *text, size_t size) {
 
 static char *put_count(char *at, char mark, size_t count) {
   char text[FRAMING];
-  char *digits = spell_integer((lua_Integer)count, text + sizeof text);
+  char *digits = mp_spell_integer((lua_Integer)count, text + sizeof text);
   *at = mark;
   return put_line(at + 1, digits, (size_t)(text + sizeof text - digits));
 }
 
 // The word on top of the stack. A whole float goes as an integer, which is what Redis would want of it.
-static const char *word_of(lua_State *L, lua_Integer index, char text[MP_FLOAT_SIZE], size_t *size) {
+static const char *word_of(lua_State *L, lua_Integer index, char text[MP_NUMBER_SIZE], size_t *size) {
   if (lua_type(L, -1) == LUA_TSTRING) {
     return lua_tolstring(L, -1, size);
   }
@@ -72,8 +59,9 @@ static const char *word_of(lua_State *L, lua_Integer index, char text[MP_FLOAT_S
   }
   int whole;
   lua_Integer integer = lua_tointegerx(L, -1, &whole);
-  const char *word = whole ? spell_integer(integer, text + MP_FLOAT_SIZE) : mp_spell_float(lua_tonumber(L, -1), text);
-  *size = whole ? (size_t)(text + MP_FLOAT_SIZE - word) : strlen(word);
+  const char *word =
+      whole ? mp_spell_integer(integer, text + MP_NUMBER_SIZE) : mp_spell_float(lua_tonumber(L, -1), text);
+  *size = whole ? (size_t)(text + MP_NUMBER_SIZE - word) : strlen(word);
   return word;
 }
 
@@ -88,7 +76,7 @@ static int redis_send(lua_State *L) {
   char *start = mp_room(L, socket, FRAMING);
   size_t total = (size_t)(put_count(start, '*', count) - start);
   for (lua_Integer index = 1; index <= (lua_Integer)count; index++) {
-    char text[MP_FLOAT_SIZE];
+    char text[MP_NUMBER_SIZE];
     size_t size;
     lua_rawgeti(L, 2, index);
     const char *word = word_of(L, index, text, &size);

@@ -117,7 +117,7 @@ static const char *spell_float(double number, char *spelling) {
     return isnan(number) ? "NaN" : infinity;
   }
   if (number == floor(number) && fabs(number) < 0x1p63) {
-    snprintf(spelling, MP_FLOAT_SIZE, "%.0f", number);
+    snprintf(spelling, MP_NUMBER_SIZE, "%.0f", number);
     return spelling;
   }
   return mp_spell_float(number, spelling);
@@ -133,7 +133,7 @@ static struct mp_sql_value read_value(lua_State *L, int position, char *spelling
     value.type = type == LUA_TBOOLEAN ? MP_SQL_BOOLEAN : MP_SQL_INTEGER;
     value.integer = type == LUA_TBOOLEAN ? lua_toboolean(L, -1) : lua_tointeger(L, -1);
     const char *truth = value.integer ? "true" : "false";
-    snprintf(spelling, MP_FLOAT_SIZE, "%lld", value.integer);
+    snprintf(spelling, MP_NUMBER_SIZE, "%lld", value.integer);
     value.text = type == LUA_TBOOLEAN ? (char *)truth : spelling;
   } else if (type == LUA_TNUMBER) {
     value.type = MP_SQL_FLOAT;
@@ -171,7 +171,7 @@ static int socket_send(lua_State *L) {
   luaL_argcheck(L, self->state == MP_SQL_IDLE, 1, "is not ready for a statement");
 
   // The first pass raises whatever there is to raise, before anything is allocated.
-  char spelling[MP_FLOAT_SIZE];
+  char spelling[MP_NUMBER_SIZE];
   size_t size = strlen(text);
   size_t total = sizeof(struct mp_sql_statement) + size + 1;
   for (int i = 1; i <= count; i++) {

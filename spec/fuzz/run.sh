@@ -6,7 +6,7 @@ cd "$(dirname "$0")/../.."
 
 seconds=${1:-60}
 shift || true
-cmake -S . -B build-fuzz -DCMAKE_C_COMPILER=clang -DMOONPOST_FUZZ=ON >/dev/null
+cmake -S . -B build-fuzz -DCMAKE_C_COMPILER=clang -DCMAKE_CXX_COMPILER=clang++ -DMOONPOST_FUZZ=ON >/dev/null
 cmake --build build-fuzz --target moonpost-fuzz moonpost-starved >/dev/null
 
 known=$(build-fuzz/moonpost-starved spec/fuzz/seed.lua build-fuzz/corpus)

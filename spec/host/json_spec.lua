@@ -49,6 +49,19 @@ describe("json", function()
     assert.equal("\\ud836\\udc00", json.decode [["\\ud836\\udc00"]])
   end)
 
+  it("reads half of a pair of surrogates as the replacement character", function()
+    assert.equal("a\u{FFFD}", json.decode [["a\ud83d"]])
+    assert.equal("\u{FFFD}\u{FFFD}😀\u{FFFD}\n", json.decode [["\uDE00\ud83d\ud83d\ude00\ud83d\n"]])
+  end)
+
+  it("takes the later of two fields with one key", function()
+    assert.equal('{"a":2,"b":null,"c":3}', again '{"a":1,"b":1,"c":null,"a":2,"b":null,"c":3}')
+  end)
+
+  it("writes control characters with the shortest escapes, in lower case", function()
+    assert.equal('"\\u0001\\b\\t\\n\\f\\r\\u001f\127"', json.encode "\1\b\t\n\f\r\31\127")
+  end)
+
   it("refuses what is not JSON, and says where", function()
     local texts = [=[
       { [1 [1,] {"a":1,} {'a':1} {a:1} NaN -Infinity TRUE nul 01 -01 1. .5 1e - +1 1-2 "open "\x" "\u12" {}x [1]] 1,2
@@ -60,7 +73,16 @@ describe("json", function()
     for _, text in ipairs { "", " ", "1 2", '"a\nb"', "{}\0", '"\255"', '"\192\128"', '"\237\160\128"', '"\226\130' } do
       assert.matches("at byte %d+$", refusal(json.decode(text)))
     end
-    assert.equal("unexpected character at byte 7", refusal(json.decode '{"a": x}'))
+    for text, reason in pairs {
+      ['{"a": x}'] = "unexpected character at byte 7",
+      ['\u{FEFF}{"a" 1}'] = "a colon is expected at byte 9",
+      ['["\\n\255", x]'] = "the text is not UTF-8 at byte 5",
+      ['["\\n", 1e999]'] = "a number is too large for a float (send it as a string) at byte 8",
+      ["[1, 2"] = "unexpected end of data at byte 5",
+      ["[] []"] = "more text follows the value at byte 4",
+    } do
+      assert.equal(reason, refusal(json.decode(text)))
+    end
   end)
 
   it("looks at every place of a long string", function()

@@ -56,10 +56,10 @@ add_library(moonpost_pure OBJECT
   bindings/json/utf8.c
   bindings/http/text.c
   bindings/native.c
-  bindings/object.c
+  bindings/shared/object.c
   bindings/system/zone.c
   bindings/http/url.c
-  bindings/value.c
+  bindings/shared/value.c
 )
 target_link_libraries(moonpost_pure PUBLIC PkgConfig::NATIVE Threads::Threads m rt)
 
@@ -89,7 +89,7 @@ add_library(moonpost_host OBJECT
   bindings/system/process.c
   bindings/redis/redis.c
   bindings/system/resolver.c
-  bindings/socket.c
+  bindings/shared/socket.c
   bindings/sql/sql.c
   bindings/sql/result.c
   bindings/system/system.c

@@ -1,7 +1,7 @@
 // Puts `moonpost.native` together.
 #include "bindings/native.h"
 
-#include "bindings/value.h"
+#include "bindings/shared/value.h"
 #include "runtime/watchdog.h"
 
 int luaopen_moonpost_native(lua_State *L) {

@@ -1,7 +1,7 @@
 // `host.admin`: an HTTP server whose requests Lua answers. The contract is types/admin.lua.
 #include "bindings/admin/server.h"
 #include "bindings/host.h"
-#include "bindings/object.h"
+#include "bindings/shared/object.h"
 
 #include <errno.h>
 #include <string.h>

@@ -2,8 +2,8 @@
 #include "bindings/amqp/frames.h"
 #include "bindings/amqp/methods.h"
 #include "bindings/host.h"
-#include "bindings/object.h"
-#include "bindings/socket.h"
+#include "bindings/shared/object.h"
+#include "bindings/shared/socket.h"
 
 #include <string.h>
 

@@ -1,7 +1,7 @@
 // What the parts of the AMQP binding share. rabbitmq-c serves as a codec only, since its own socket blocks.
 #pragma once
 
-#include "bindings/value.h"
+#include "bindings/shared/value.h"
 
 #if __has_include(<rabbitmq-c/amqp.h>)
 #include <rabbitmq-c/amqp.h>

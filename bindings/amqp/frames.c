@@ -2,7 +2,7 @@
 #include "bindings/amqp/frames.h"
 
 #include "bindings/amqp/methods.h"
-#include "bindings/object.h"
+#include "bindings/shared/object.h"
 
 #include <stdlib.h>
 

@@ -1,7 +1,7 @@
 // The table of methods, and their fields between Lua and rabbitmq-c's structs. Reserved fields stay zero.
 #include "bindings/amqp/methods.h"
 
-#include "bindings/object.h"
+#include "bindings/shared/object.h"
 
 #include <limits.h>
 #include <stddef.h>

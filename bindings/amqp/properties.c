@@ -1,7 +1,7 @@
 // `native.amqp`: message properties and whole tables, as bytes and back.
 #include "bindings/amqp/codec.h"
 #include "bindings/native.h"
-#include "bindings/object.h"
+#include "bindings/shared/object.h"
 
 #include <limits.h>
 #include <stddef.h>

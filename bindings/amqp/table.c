@@ -1,6 +1,6 @@
 // AMQP field tables, from Lua values and to them.
 #include "bindings/amqp/codec.h"
-#include "bindings/object.h"
+#include "bindings/shared/object.h"
 
 #include <float.h>
 #include <limits.h>

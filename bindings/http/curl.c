@@ -1,7 +1,7 @@
 // Sets up libcurl's handles.
 #include "bindings/http/curl.h"
 
-#include "bindings/object.h"
+#include "bindings/shared/object.h"
 
 #include <fcntl.h>
 #include <stdbool.h>

@@ -2,7 +2,7 @@
 #include "bindings/host.h"
 #include "bindings/http/curl.h"
 #include "bindings/http/multi.h"
-#include "bindings/object.h"
+#include "bindings/shared/object.h"
 #include "runtime/loop.h"
 
 #include <stdio.h>

@@ -1,6 +1,6 @@
 // The parts of HTTP that do no I/O: `native.http_date` and `native.resolve_url`.
 #include "bindings/native.h"
-#include "bindings/object.h"
+#include "bindings/shared/object.h"
 
 #include <curl/curl.h>
 #include <stdio.h>

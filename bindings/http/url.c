@@ -1,6 +1,6 @@
 // URLs and percent-encoding, through libcurl.
 #include "bindings/native.h"
-#include "bindings/object.h"
+#include "bindings/shared/object.h"
 
 #include <curl/curl.h>
 #include <stdbool.h>

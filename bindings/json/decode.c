@@ -2,8 +2,8 @@
 #include "bindings/json/json.h"
 #include "bindings/json/parse.h"
 #include "bindings/native.h"
-#include "bindings/object.h"
-#include "bindings/value.h"
+#include "bindings/shared/object.h"
+#include "bindings/shared/value.h"
 
 #include <glib.h>
 #include <limits.h>

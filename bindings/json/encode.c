@@ -1,8 +1,8 @@
 // `json.encode`: Lua values are written straight into a buffer.
 #include "bindings/json/json.h"
 #include "bindings/native.h"
-#include "bindings/object.h"
-#include "bindings/value.h"
+#include "bindings/shared/object.h"
+#include "bindings/shared/value.h"
 #include "runtime/buffer.h"
 
 #include <limits.h>

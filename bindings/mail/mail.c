@@ -3,7 +3,7 @@
 // libcurl blocks while the server answers a mail's body, even in multi mode, so each mail runs on a worker thread.
 #include "bindings/host.h"
 #include "bindings/http/curl.h"
-#include "bindings/object.h"
+#include "bindings/shared/object.h"
 #include "runtime/loop.h"
 #include "runtime/thread.h"
 

@@ -1,8 +1,8 @@
 // `host.redis`: commands out and replies in, in RESP2. hiredis serves as a parser only, since its connect blocks.
 #include "bindings/host.h"
-#include "bindings/object.h"
-#include "bindings/socket.h"
-#include "bindings/value.h"
+#include "bindings/shared/object.h"
+#include "bindings/shared/socket.h"
+#include "bindings/shared/value.h"
 
 #include <hiredis.h>
 #include <string.h>

@@ -2,8 +2,8 @@
 #include "bindings/sql/sql.h"
 
 #include "bindings/host.h"
-#include "bindings/object.h"
-#include "bindings/value.h"
+#include "bindings/shared/object.h"
+#include "bindings/shared/value.h"
 #include "runtime/thread.h"
 
 #include <math.h>

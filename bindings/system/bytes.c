@@ -5,7 +5,7 @@
 #define ZLIB_CONST
 
 #include "bindings/native.h"
-#include "bindings/object.h"
+#include "bindings/shared/object.h"
 
 #include <limits.h>
 #include <openssl/evp.h>

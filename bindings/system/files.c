@@ -1,6 +1,6 @@
 // `host.files`: what Lua's `io` lacks for folders, and news of changes in them.
 #include "bindings/host.h"
-#include "bindings/object.h"
+#include "bindings/shared/object.h"
 #include "runtime/loop.h"
 
 #include <dirent.h>

@@ -1,6 +1,6 @@
 // `host.process`: children that are watched from the loop and do not outlive this process.
 #include "bindings/host.h"
-#include "bindings/object.h"
+#include "bindings/shared/object.h"
 #include "runtime/loop.h"
 
 #include <errno.h>

@@ -2,7 +2,7 @@
 #include "runtime/resolver.h"
 
 #include "bindings/host.h"
-#include "bindings/object.h"
+#include "bindings/shared/object.h"
 #include "runtime/loop.h"
 
 #include <stdio.h>

@@ -1,6 +1,6 @@
 // `host.system`: this process, its signals and its standard input.
 #include "bindings/host.h"
-#include "bindings/object.h"
+#include "bindings/shared/object.h"
 #include "runtime/loop.h"
 #include "runtime/memory.h"
 #include "runtime/paths.h"

@@ -2,7 +2,7 @@
 //
 // The C library can only answer for the whole process, through TZ, which other threads read. GLib's zones are values.
 #include "bindings/native.h"
-#include "bindings/object.h"
+#include "bindings/shared/object.h"
 
 #include <glib.h>
 

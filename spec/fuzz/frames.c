@@ -2,7 +2,7 @@
 #include "spec/fuzz/frames.h"
 
 #include "bindings/amqp/frames.h"
-#include "bindings/object.h"
+#include "bindings/shared/object.h"
 
 #define FEED "spec.Feed"
 

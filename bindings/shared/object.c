@@ -1,5 +1,5 @@
 // Closable objects, checked strings and failures.
-#include "bindings/object.h"
+#include "bindings/shared/object.h"
 
 #include <stdarg.h>
 #include <stdlib.h>

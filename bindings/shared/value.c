@@ -1,5 +1,5 @@
 // Null, lists, floats and paths, for the codecs. Tables are read raw, so encoding runs none of the user's code.
-#include "bindings/value.h"
+#include "bindings/shared/value.h"
 
 #include <float.h>
 #include <lauxlib.h>

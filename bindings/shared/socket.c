@@ -1,7 +1,7 @@
 // Addresses from Lua, and a socket's state for it.
-#include "bindings/socket.h"
+#include "bindings/shared/socket.h"
 
-#include "bindings/object.h"
+#include "bindings/shared/object.h"
 
 #include <stdint.h>
 

@@ -1,6 +1,7 @@
 // The core of `moonpost.host`: time, randomness, waiting and the log.
 #include "bindings/host.h"
 
+#include "bindings/native.h"
 #include "runtime/log.h"
 #include "runtime/loop.h"
 
@@ -83,7 +84,7 @@ static int host_getenv(lua_State *L) {
   return 1;
 }
 
-int luaopen_moonpost_host(lua_State *L) {
+static int open_host(lua_State *L) {
   static const luaL_Reg functions[] = {
       {"now", host_now},     {"time", host_time}, {"random", host_random}, {"wait", host_wait},
       {"ready", host_ready}, {"log", host_log},   {"getenv", host_getenv}, {NULL, NULL},
@@ -103,4 +104,12 @@ int luaopen_moonpost_host(lua_State *L) {
 #include "bindings/registry.h"
 #undef MP_BINDING
   return 1;
+}
+
+void mp_preload_bindings(lua_State *L) {
+  static const luaL_Reg modules[] = {
+      {"moonpost.host", open_host}, {"moonpost.native", luaopen_moonpost_native}, {NULL, NULL}};
+  luaL_getsubtable(L, LUA_REGISTRYINDEX, LUA_PRELOAD_TABLE);
+  luaL_setfuncs(L, modules, 0);
+  lua_pop(L, 1);
 }

@@ -3,7 +3,8 @@
 
 #include <lua.h>
 
-int luaopen_moonpost_host(lua_State *L);
+// Lets `require` find `moonpost.host` and `moonpost.native`.
+void mp_preload_bindings(lua_State *L);
 
 #define MP_BINDING(name) int mp_open_##name(lua_State *L);
 #include "bindings/registry.h"

@@ -1,4 +1,5 @@
 // The program: one protected call of the command line, which is written in Lua.
+#include "bindings/host.h"
 #include "runtime/log.h"
 #include "runtime/memory.h"
 #include "runtime/state.h"
@@ -27,6 +28,7 @@ static int run(lua_State *L) {
   int count = (int)lua_tointeger(L, 1);
   char **words = lua_touserdata(L, 2);
   mp_state_prepare(L);
+  mp_preload_bindings(L);
   require(L, "moonpost.cli");
   lua_getfield(L, -1, "main");
   require(L, "moonpost.host");

@@ -1,8 +1,6 @@
 // The Lua state and what it finds in `package`.
 #include "runtime/state.h"
 
-#include "bindings/host.h"
-#include "bindings/native.h"
 #include "runtime/loop.h"
 #include "runtime/memory.h"
 #include "runtime/paths.h"
@@ -47,11 +45,5 @@ void mp_state_prepare(lua_State *L) {
   lua_getfield(L, -2, "path");
   lua_concat(L, 2);
   lua_setfield(L, -2, "path");
-
-  lua_getfield(L, -1, "preload");
-  lua_pushcfunction(L, luaopen_moonpost_host);
-  lua_setfield(L, -2, "moonpost.host");
-  lua_pushcfunction(L, luaopen_moonpost_native);
-  lua_setfield(L, -2, "moonpost.native");
-  lua_pop(L, 2);
+  lua_pop(L, 1);
 }

@@ -1,6 +1,7 @@
 // The libFuzzer program. It hands each input to the target in targets.lua that FUZZ_TARGET names.
 //
 // Lines of Lua count as coverage too, so the fuzzer finds its way through a parser in either language.
+#include "bindings/host.h"
 #include "runtime/state.h"
 #include "spec/fuzz/frames.h"
 
@@ -32,6 +33,7 @@ static void start(void) {
     abort();
   }
   mp_state_prepare(state);
+  mp_preload_bindings(state);
   add_frames(state);
   check(luaL_dostring(state, "local name = os.getenv 'FUZZ_TARGET' "
                              "return assert(require('spec.fuzz.targets')[name], 'FUZZ_TARGET names no target').check"));

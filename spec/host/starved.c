@@ -1,4 +1,5 @@
 // Runs a Lua file on a host whose allocations can be made to fail. The linker sends Lua's and our own through here.
+#include "bindings/host.h"
 #include "runtime/state.h"
 #include "spec/fuzz/frames.h"
 
@@ -57,6 +58,7 @@ int main(int argc, char **argv) {
     return EXIT_FAILURE;
   }
   mp_state_prepare(L);
+  mp_preload_bindings(L);
   add_frames(L);
   lua_register(L, "starve", starve);
   int status = luaL_loadfile(L, argv[1]);

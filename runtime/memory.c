@@ -13,9 +13,7 @@ static size_t limit = SIZE_MAX;
 static size_t largest_small;
 
 void mp_use_slabs(void) {
-#ifndef __SANITIZE_ADDRESS__
   largest_small = MP_SLAB_LARGEST;
-#endif
 }
 
 static bool is_small(size_t size) {

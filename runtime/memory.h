@@ -3,7 +3,7 @@
 
 #include <stddef.h>
 
-// Call it before the first allocation. Without it, and under AddressSanitizer, each block comes from malloc.
+// Call it before the first allocation. Without it each block comes from malloc, where specs can make it fail.
 void mp_use_slabs(void);
 
 void *mp_allocate(void *unused, void *block, size_t old_size, size_t new_size);

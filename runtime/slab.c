@@ -9,6 +9,21 @@
 #include <string.h>
 #include <sys/mman.h>
 
+// Under AddressSanitizer, all but the bytes that were asked for is poisoned, and each block has such a gap after it.
+#ifdef __SANITIZE_ADDRESS__
+#include <sanitizer/asan_interface.h>
+#include <sanitizer/lsan_interface.h>
+#define GAP MP_SLAB_GRAIN
+#define POISON __asan_poison_memory_region
+#define UNPOISON __asan_unpoison_memory_region
+#define SEARCH_FOR_POINTERS __lsan_register_root_region
+#else
+#define GAP 0
+#define POISON(start, size) (void)0
+#define UNPOISON(start, size) (void)0
+#define SEARCH_FOR_POINTERS(start, size) (void)0
+#endif
+
 #define PAGE ((size_t)32768)
 #define REGION ((size_t)2 << 20)
 #define WORDS (PAGE / MP_SLAB_GRAIN / 64)
@@ -25,7 +40,7 @@ struct page {
 _Static_assert(sizeof(struct page) <= FIRST_BLOCK, "the blocks start after the header");
 
 // `current` is being filled. The others are listed once a quarter of them is free.
-static struct { struct page *current, *roomy; } classes[MP_SLAB_LARGEST / MP_SLAB_GRAIN + 1];
+static struct { struct page *current, *roomy; } classes[(MP_SLAB_LARGEST + GAP) / MP_SLAB_GRAIN + 1];
 
 static struct page *empty;
 static size_t empty_count;
@@ -45,6 +60,7 @@ static bool add_region(void) {
     munmap(mapped, before);
   }
   munmap(unused_end, REGION - before);
+  SEARCH_FOR_POINTERS(unused, REGION);
   if (growing) {
     madvise(unused, REGION, MADV_HUGEPAGE);
   }
@@ -59,6 +75,7 @@ static struct page *new_page(uint32_t size) {
   } else if (unused != unused_end || add_region()) {
     page = (struct page *)unused;
     unused += PAGE;
+    POISON((char *)page + sizeof *page, PAGE - sizeof *page);
   } else {
     return NULL;
   }
@@ -79,7 +96,7 @@ static void unlist(struct page *page) {
 }
 
 void *mp_slab_take(size_t size) {
-  size_t class = (size + MP_SLAB_GRAIN - 1) / MP_SLAB_GRAIN;
+  size_t class = (size + GAP + MP_SLAB_GRAIN - 1) / MP_SLAB_GRAIN;
   struct page *page = classes[class].current;
   if (!page || page->free_count == 0) {
     page = classes[class].roomy;
@@ -98,7 +115,9 @@ void *mp_slab_take(size_t size) {
   page->free_bits[word] &= page->free_bits[word] - 1;
   page->first_word = word;
   page->free_count--;
-  return (char *)page + FIRST_BLOCK + index * page->size;
+  char *block = (char *)page + FIRST_BLOCK + index * page->size;
+  UNPOISON(block, size);
+  return block;
 }
 
 static void retire(struct page *page) {
@@ -113,6 +132,7 @@ void mp_slab_give(void *block) {
   size_t offset = (uintptr_t)block % PAGE;
   struct page *page = (struct page *)((char *)block - offset);
   uint32_t index = (uint32_t)((uint64_t)(offset - FIRST_BLOCK) * page->reciprocal >> 32);
+  POISON(block, page->size);
   page->free_bits[index / 64] |= (uint64_t)1 << index % 64;
   page->first_word = index / 64 < page->first_word ? index / 64 : page->first_word;
   page->free_count++;

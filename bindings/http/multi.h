@@ -5,7 +5,7 @@
 #include <stdbool.h>
 #include <sys/queue.h>
 
-// A piece of work that waits for its share of the loop. It belongs to http_multi.c.
+// A piece of work that waits for its share of the loop. It belongs to multi.c.
 struct mp_chore {
   TAILQ_ENTRY(mp_chore) link;
   void (*run)(struct mp_chore *chore); // NULL unless it is queued.

@@ -95,17 +95,22 @@ static void unlist(struct page *page) {
   page->listed = false;
 }
 
+// The rare paths stay out of line, so that the common ones save no registers.
+__attribute__((noinline)) static struct page *next_page(size_t class) {
+  struct page *page = classes[class].roomy;
+  if (page) {
+    unlist(page);
+  } else {
+    page = new_page((uint32_t)(class * MP_SLAB_GRAIN));
+  }
+  return classes[class].current = page;
+}
+
 void *mp_slab_take(size_t size) {
   size_t class = (size + GAP + MP_SLAB_GRAIN - 1) / MP_SLAB_GRAIN;
   struct page *page = classes[class].current;
-  if (!page || page->free_count == 0) {
-    page = classes[class].roomy;
-    if (page) {
-      unlist(page);
-    } else if (!(page = new_page((uint32_t)(class * MP_SLAB_GRAIN)))) {
-      return NULL;
-    }
-    classes[class].current = page;
+  if ((!page || page->free_count == 0) && !(page = next_page(class))) {
+    return NULL;
   }
   uint32_t word = page->first_word;
   while (page->free_bits[word] == 0) {
@@ -120,7 +125,7 @@ void *mp_slab_take(size_t size) {
   return block;
 }
 
-static void retire(struct page *page) {
+__attribute__((noinline)) static void retire(struct page *page) {
   if (empty_count++ >= KEPT_PAGES) {
     madvise((char *)page + PAGE / 8, PAGE - PAGE / 8, MADV_DONTNEED);
   }

@@ -83,7 +83,7 @@ static void push_request(lua_State *L, struct mp_client *client) {
 }
 
 static int server_next(lua_State *L) {
-  struct mp_server *self = luaL_checkudata(L, 1, SERVER);
+  struct mp_server *self = mp_self(L, SERVER);
   struct mp_client *client;
   TAILQ_FOREACH(client, &self->clients, link) {
     if (client->news) {
@@ -98,7 +98,7 @@ static int server_next(lua_State *L) {
 
 // Gives NULL once the server is closed.
 static struct mp_client *check_client(lua_State *L) {
-  struct mp_server *self = luaL_checkudata(L, 1, SERVER);
+  struct mp_server *self = mp_self(L, SERVER);
   lua_Integer ticket = luaL_checkinteger(L, 2);
   struct mp_client *client;
   TAILQ_FOREACH(client, &self->clients, link) {
@@ -145,7 +145,7 @@ static int server_reply(lua_State *L) {
 }
 
 static int server_close(lua_State *L) {
-  mp_server_close(luaL_checkudata(L, 1, SERVER));
+  mp_server_close(mp_self(L, SERVER));
   return 0;
 }
 

@@ -22,7 +22,7 @@ struct amqp {
 };
 
 static struct amqp *check_amqp(lua_State *L) {
-  return luaL_checkudata(L, 1, AMQP);
+  return mp_self(L, AMQP);
 }
 
 static uint16_t check_channel(lua_State *L) {

@@ -21,11 +21,30 @@ struct mp_cursor {
   bool too_deep; // Why it is bad.
 };
 
-amqp_bytes_t mp_take(struct mp_cursor *cursor, size_t size);
-uint64_t mp_take_number(struct mp_cursor *cursor, size_t width);
+static inline amqp_bytes_t mp_take(struct mp_cursor *cursor, size_t size) {
+  if (cursor->bad || size > cursor->left) {
+    cursor->bad = true;
+    return (amqp_bytes_t){0};
+  }
+  amqp_bytes_t taken = {.len = size, .bytes = (void *)cursor->at};
+  cursor->at += size;
+  cursor->left -= size;
+  return taken;
+}
+
+static inline uint64_t mp_take_number(struct mp_cursor *cursor, size_t width) {
+  amqp_bytes_t taken = mp_take(cursor, width);
+  uint64_t number = 0;
+  for (size_t i = 0; i < taken.len; i++) {
+    number = number << 8 | ((const unsigned char *)taken.bytes)[i];
+  }
+  return number;
+}
 
 // Takes as many bytes as a length of `width` bytes announces.
-amqp_bytes_t mp_take_sized(struct mp_cursor *cursor, size_t width);
+static inline amqp_bytes_t mp_take_sized(struct mp_cursor *cursor, size_t width) {
+  return mp_take(cursor, mp_take_number(cursor, width));
+}
 
 // Takes a table after checking its form and its nesting. rabbitmq-c must be given no other: 0.11 recurses without end.
 void mp_take_table(struct mp_cursor *cursor, int max_depth);

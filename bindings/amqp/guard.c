@@ -1,29 +1,5 @@
-// Walks AMQP bytes without decoding them, to find a field or to vet a table before rabbitmq-c sees it.
+// Walks AMQP bytes without decoding them, to vet a table before rabbitmq-c sees it.
 #include "bindings/amqp/codec.h"
-
-amqp_bytes_t mp_take(struct mp_cursor *cursor, size_t size) {
-  if (cursor->bad || size > cursor->left) {
-    cursor->bad = true;
-    return (amqp_bytes_t){0};
-  }
-  amqp_bytes_t taken = {.len = size, .bytes = (void *)cursor->at};
-  cursor->at += size;
-  cursor->left -= size;
-  return taken;
-}
-
-uint64_t mp_take_number(struct mp_cursor *cursor, size_t width) {
-  amqp_bytes_t taken = mp_take(cursor, width);
-  uint64_t number = 0;
-  for (size_t i = 0; i < taken.len; i++) {
-    number = number << 8 | ((const unsigned char *)taken.bytes)[i];
-  }
-  return number;
-}
-
-amqp_bytes_t mp_take_sized(struct mp_cursor *cursor, size_t width) {
-  return mp_take(cursor, mp_take_number(cursor, width));
-}
 
 static void take_container(struct mp_cursor *cursor, bool has_keys, int room);
 

@@ -130,7 +130,7 @@ static void push_headers(lua_State *L, CURL *easy) {
 }
 
 static int exchange_result(lua_State *L) {
-  struct exchange *self = luaL_checkudata(L, 1, EXCHANGE);
+  struct exchange *self = mp_self(L, EXCHANGE);
   luaL_argcheck(L, self->ended, 1, "has no result");
   if (self->code != CURLE_OK) {
     const char *reason = self->reason[0] ? self->reason : curl_easy_strerror(self->code);
@@ -147,13 +147,13 @@ static int exchange_result(lua_State *L) {
 }
 
 static int exchange_sent(lua_State *L) {
-  struct exchange *self = luaL_checkudata(L, 1, EXCHANGE);
+  struct exchange *self = mp_self(L, EXCHANGE);
   lua_pushboolean(L, self->sent);
   return 1;
 }
 
 static int exchange_close(lua_State *L) {
-  struct exchange *self = luaL_checkudata(L, 1, EXCHANGE);
+  struct exchange *self = mp_self(L, EXCHANGE);
   mp_transfer_stop(&self->transfer);
   curl_easy_cleanup(self->transfer.easy);
   curl_slist_free_all(self->headers);

@@ -248,7 +248,7 @@ static int mail_start(lua_State *L) {
 }
 
 static int submission_result(lua_State *L) {
-  struct submission *self = luaL_checkudata(L, 1, SUBMISSION);
+  struct submission *self = mp_self(L, SUBMISSION);
   struct job *job = self->job;
   luaL_argcheck(L, job && !self->running, 1, "has no result");
   if (job->code == CURLE_OK) {
@@ -261,7 +261,7 @@ static int submission_result(lua_State *L) {
 }
 
 static int submission_progress(lua_State *L) {
-  struct submission *self = luaL_checkudata(L, 1, SUBMISSION);
+  struct submission *self = mp_self(L, SUBMISSION);
   luaL_argcheck(L, !self->job, 1, "must be closed first");
   lua_pushstring(L, self->progress.stage);
   lua_pushstring(L, self->progress.reply);
@@ -271,7 +271,7 @@ static int submission_progress(lua_State *L) {
 
 // Nothing is sent after the sockets are shut, so the progress that is copied here is as far as the mail ever gets.
 static int submission_close(lua_State *L) {
-  struct submission *self = luaL_checkudata(L, 1, SUBMISSION);
+  struct submission *self = mp_self(L, SUBMISSION);
   struct job *job = self->job;
   if (job) {
     pthread_mutex_lock(&lock);

@@ -21,7 +21,7 @@ struct redis {
 };
 
 static struct redis *check_redis(lua_State *L) {
-  return luaL_checkudata(L, 1, REDIS);
+  return mp_self(L, REDIS);
 }
 
 static int redis_connect(lua_State *L) {

@@ -8,7 +8,8 @@
 void mp_class(lua_State *L, const char *name, const luaL_Reg *methods) {
   luaL_newmetatable(L, name);
   lua_newtable(L);
-  luaL_setfuncs(L, methods, 0);
+  lua_pushvalue(L, -2);
+  luaL_setfuncs(L, methods, 1);
   lua_getfield(L, -1, "close");
   lua_setfield(L, -3, "__gc");
   lua_getfield(L, -1, "close");
@@ -20,6 +21,16 @@ void mp_class(lua_State *L, const char *name, const luaL_Reg *methods) {
 void *mp_object(lua_State *L, const char *name, size_t size, int user_values) {
   void *object = memset(lua_newuserdatauv(L, size, user_values), 0, size);
   luaL_setmetatable(L, name);
+  return object;
+}
+
+// Each method has its class's metatable as an upvalue, which spares a look-up by name in every call.
+void *mp_self(lua_State *L, const char *name) {
+  void *object = lua_touserdata(L, 1);
+  if (!object || !lua_getmetatable(L, 1) || !lua_rawequal(L, -1, lua_upvalueindex(1))) {
+    luaL_typeerror(L, 1, name);
+  }
+  lua_pop(L, 1);
   return object;
 }
 

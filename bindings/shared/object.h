@@ -13,6 +13,9 @@ void mp_class(lua_State *L, const char *name, const luaL_Reg *methods);
 // Pushes a zeroed object of a class, with room for `user_values` Lua values.
 void *mp_object(lua_State *L, const char *name, size_t size, int user_values);
 
+// The object that a method was called on. Only the methods given to `mp_class` may use it.
+void *mp_self(lua_State *L, const char *name);
+
 // The string at `index`, which must hold no NUL: C would read it as a shorter one.
 const char *mp_check_text(lua_State *L, int index);
 

@@ -211,7 +211,7 @@ static int push_answer(lua_State *L, struct mp_sql_socket *self) {
 }
 
 static int socket_next(lua_State *L) {
-  struct mp_sql_socket *self = luaL_checkudata(L, 1, SOCKET);
+  struct mp_sql_socket *self = mp_self(L, SOCKET);
   if (self->fate == MP_SQL_GONE) {
     return 0;
   }
@@ -238,7 +238,7 @@ static int socket_next(lua_State *L) {
 }
 
 static int socket_close(lua_State *L) {
-  struct mp_sql_socket *self = luaL_checkudata(L, 1, SOCKET);
+  struct mp_sql_socket *self = mp_self(L, SOCKET);
   close_link(self, self->state == MP_SQL_RUNNING);
   self->fate = MP_SQL_GONE;
   mp_sql_clear_result(&self->result);

@@ -160,7 +160,7 @@ static int files_watch(lua_State *L) {
 }
 
 static int watch_add(lua_State *L) {
-  struct watch *self = luaL_checkudata(L, 1, WATCH);
+  struct watch *self = mp_self(L, WATCH);
   const char *folder = mp_check_text(L, 2);
   luaL_argcheck(L, !self->closed, 1, "is closed");
   if (!self->open) {
@@ -193,7 +193,7 @@ static bool has_event(struct watch *self) {
 }
 
 static int watch_next(lua_State *L) {
-  struct watch *self = luaL_checkudata(L, 1, WATCH);
+  struct watch *self = mp_self(L, WATCH);
   lua_settop(L, 1);
   lua_getiuservalue(L, 1, 1);
   for (; has_event(self); lua_settop(L, 2)) {
@@ -216,7 +216,7 @@ static int watch_next(lua_State *L) {
 }
 
 static int watch_close(lua_State *L) {
-  struct watch *self = luaL_checkudata(L, 1, WATCH);
+  struct watch *self = mp_self(L, WATCH);
   if (self->open) {
     ev_io_stop(mp_loop(), &self->watcher);
     close(self->watcher.fd);

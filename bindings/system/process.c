@@ -217,7 +217,7 @@ static int process_spawn(lua_State *L) {
 }
 
 static int process_status(lua_State *L) {
-  struct process *self = luaL_checkudata(L, 1, PROCESS);
+  struct process *self = mp_self(L, PROCESS);
   check_exit(self);
   if (self->exited) {
     lua_pushinteger(L, self->status);
@@ -230,13 +230,13 @@ static int process_status(lua_State *L) {
 static int process_kill(lua_State *L) {
   static const char *const names[] = {"TERM", "INT", "HUP", "KILL", "STOP", "CONT", NULL};
   static const int numbers[] = {SIGTERM, SIGINT, SIGHUP, SIGKILL, SIGSTOP, SIGCONT};
-  struct process *self = luaL_checkudata(L, 1, PROCESS);
+  struct process *self = mp_self(L, PROCESS);
   send_signal(self, numbers[luaL_checkoption(L, 2, NULL, names)]);
   return 0;
 }
 
 static int process_close(lua_State *L) {
-  finish(luaL_checkudata(L, 1, PROCESS));
+  finish(mp_self(L, PROCESS));
   return 0;
 }
 

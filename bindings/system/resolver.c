@@ -37,7 +37,7 @@ static int resolver_lookup(lua_State *L) {
 }
 
 static int lookup_result(lua_State *L) {
-  struct lookup *self = luaL_checkudata(L, 1, LOOKUP);
+  struct lookup *self = mp_self(L, LOOKUP);
   if (!self->addresses) {
     return mp_fail(L, "%s", self->reason[0] ? self->reason : "the look-up has no result");
   }
@@ -54,7 +54,7 @@ static int lookup_result(lua_State *L) {
 }
 
 static int lookup_close(lua_State *L) {
-  struct lookup *self = luaL_checkudata(L, 1, LOOKUP);
+  struct lookup *self = mp_self(L, LOOKUP);
   if (self->pending) {
     mp_resolve_cancel(self->pending);
     self->pending = NULL;

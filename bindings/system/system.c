@@ -80,7 +80,7 @@ static int system_signal(lua_State *L) {
 }
 
 static int signal_close(lua_State *L) {
-  struct signal *self = luaL_checkudata(L, 1, SIGNAL);
+  struct signal *self = mp_self(L, SIGNAL);
   ev_signal_stop(mp_loop(), &self->watcher);
   mp_forget(&self->source);
   return 0;
@@ -102,7 +102,7 @@ static int system_stdin(lua_State *L) {
 
 // The descriptor is shared with the shell, so it is left blocking and asked before each read.
 static int reader_read(lua_State *L) {
-  struct reader *self = luaL_checkudata(L, 1, READER);
+  struct reader *self = mp_self(L, READER);
   struct pollfd input = {.fd = STDIN_FILENO, .events = POLLIN};
   if (!self->ended && poll(&input, 1, 0) > 0) {
     luaL_Buffer bytes;
@@ -126,7 +126,7 @@ static int reader_read(lua_State *L) {
 }
 
 static int reader_close(lua_State *L) {
-  struct reader *self = luaL_checkudata(L, 1, READER);
+  struct reader *self = mp_self(L, READER);
   self->ended = true;
   ev_io_stop(mp_loop(), &self->watcher);
   mp_forget(&self->source);

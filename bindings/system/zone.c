@@ -20,7 +20,7 @@ static int zone_find(lua_State *L) {
 }
 
 static int zone_offset(lua_State *L) {
-  struct zone *self = luaL_checkudata(L, 1, ZONE);
+  struct zone *self = mp_self(L, ZONE);
   luaL_argcheck(L, self->rules, 1, "is closed");
   int interval = g_time_zone_find_interval(self->rules, G_TIME_TYPE_UNIVERSAL, luaL_checkinteger(L, 2));
   lua_pushinteger(L, g_time_zone_get_offset(self->rules, interval));
@@ -28,7 +28,7 @@ static int zone_offset(lua_State *L) {
 }
 
 static int zone_close(lua_State *L) {
-  struct zone *self = luaL_checkudata(L, 1, ZONE);
+  struct zone *self = mp_self(L, ZONE);
   if (self->rules) {
     g_time_zone_unref(self->rules);
     self->rules = NULL;

@@ -9,7 +9,7 @@ local support = require "spec.support"
 local APP = [[
 local moonpost = require "moonpost"
 local redis, MENDED = moonpost.redis.call, os.getenv "MENDED"
--- The fixture must outlast the done marks' window, and the time for which records and rows are kept.
+-- Done marks, recovered records and sent rows are kept as long as can be, so the fixture is good for ten years.
 local YEARS = "3650d"
 
 -- So many waits that a slow machine never uses them up.

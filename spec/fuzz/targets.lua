@@ -65,34 +65,46 @@ targets.table = {
   end,
 }
 
-local ours = require "moonpost.message.wire"
+local Check = require "moonpost.message.check"
+local Envelope = require "moonpost.message.envelope"
+local Headers = require "moonpost.message.headers"
+local Notice = require "moonpost.message.notice"
+local Parcel = require "moonpost.message.parcel"
 local PROPERTIES = amqp.encode_properties { message_id = "id", headers = { a = 1 } }
 local EXTRAS = { check = { after = { 1.5 }, expect = { "shop.email" } }, round = 1 }
 
 targets.record = {
   seeds = {
-    ours.record { route = "order", exchange = "orders", routing_key = "key", properties = PROPERTIES, body = "{}" },
-    ours.record { exchange = "", routing_key = "queue", properties = PROPERTIES, body = "", extras = EXTRAS, at = 1e9 },
+    Envelope.write { route = "order", exchange = "orders", routing_key = "key", properties = PROPERTIES, body = "{}" },
+    Envelope.write {
+      exchange = "",
+      routing_key = "queue",
+      properties = PROPERTIES,
+      body = "",
+      check = EXTRAS.check,
+      at = 1e9,
+    },
   },
   check = function(bytes)
-    local envelope = parsed(ours.open_record(bytes))
+    local envelope = parsed(Envelope.read(bytes))
     if envelope then
-      assert(same(envelope, ours.open_record(ours.record(envelope))), "a value changed")
+      assert(same(envelope, Envelope.read(Envelope.write(envelope))), "a value changed")
     end
   end,
 }
 
 targets.parcel = {
   seeds = {
-    ours.parcel(
+    Parcel.write(
       { route = "r", id = "i", exchange = "e", routing_key = "k", number = 1, extras = EXTRAS },
       PROPERTIES,
       "{}"
     ),
   },
   check = function(bytes)
-    parsed(ours.open_parcel(bytes))
-    parsed(require("moonpost.roles.producer.checks").read(bytes))
+    parsed(Parcel.read(bytes))
+    parsed(Notice.read(bytes))
+    parsed(Check.read(bytes))
   end,
 }
 
@@ -104,9 +116,9 @@ targets.copy = {
   },
   check = function(bytes)
     local delivery = { exchange = "", routing_key = "key", properties = bytes, body = "body" }
-    ours.read(delivery, 64)
-    local copy = ours.copy(delivery, "queue")
-    ours.read(copy, 64)
+    Headers.read(delivery, 64)
+    local copy = Headers.copy(delivery, "queue")
+    Headers.read(copy, 64)
     assert(copy.routing_key == delivery.routing_key and copy.round == delivery.round, "the identity changed")
     assert(copy.body == "body" and (copy.id == delivery.id or delivery.defect), "the message changed")
   end,

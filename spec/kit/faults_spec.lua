@@ -187,7 +187,7 @@ describe("a pause past the lease", function()
     local id = t:send("order", {})
     t:drain()
     local members = t.fleet.members
-    local holder = members[members[1].worker.handlers == 1 and 1 or 2].machine
+    local holder = members[members[1].worker.shares.running == 1 and 1 or 2].machine
     holder:pause()
     t:advance "1m"
     assert.same({ "done", 1, 2 }, outcome(t, id))

@@ -42,7 +42,7 @@ describe("the table scanner", function()
     assert.same({ 1, "2" }, { #t:sent "done", t:sent("done")[1].id })
   end)
 
-  it("spends the route's retries on nacks, and gives status 2 only after the failed queue's confirm", function()
+  it("spends the route's retries on nacks, and gives status 2 only once the failure is safe", function()
     local t = shop.launch { app = app() }
     function t.broker.fate()
       return "nack"
@@ -50,11 +50,10 @@ describe("the table scanner", function()
     local id = t.sql:insert { route = "order", body = "{}" }
     t:advance "2s"
     assert.same({ 0, 2 }, state(t))
+    t:down "redis"
     t:advance "1m"
-    assert.same({ 0, 4 }, state(t))
-    function t.broker.fate(message)
-      return message.routing_key == "order" and "nack" or nil
-    end
+    assert.same({ 0, 3 }, state(t))
+    t:up "redis"
     t:advance "1m"
     assert.same({ 2, 4 }, state(t))
     t.broker.fate = nil

@@ -2,42 +2,45 @@
 -- `under` narrows the simulation to the faults and the work that bring it out, which keeps the search short.
 
 local LOST, FREE = "nothing is lost", "an outage costs no attempts"
-local ACK = "delivery.channel:ack(delivery.tag)"
 
 return {
   {
     name = "acks a delivery whose lease is another's",
     breaks = LOST,
     under = { faults = { "crash" } },
-    { "roles.consumer", "return math.min(BUSY_SECONDS, 0.01 * 2 ^ delivery.waits)", ACK },
+    {
+      "roles.consumer",
+      "self:later(delivery, math.min(BUSY_SECONDS, 0.01 * 2 ^ delivery.waits))",
+      "self:ack(delivery)",
+    },
   },
   {
     name = "acks before its retry is confirmed",
     breaks = LOST,
     under = { faults = { "nack" } },
     {
-      "roles.consumer",
-      "err = select(2, worker.publisher:send(wire.copy(delivery, queue)))",
-      "worker.publisher:begin(wire.copy(delivery, queue))",
+      "roles.consumer.handoff",
+      "err = select(2, needs.publisher:send(Headers.copy(delivery, queue)))",
+      "needs.publisher:begin(Headers.copy(delivery, queue))",
     },
   },
   {
     name = "acks before its failure notice is confirmed",
     breaks = LOST,
     under = { faults = { "nack" } },
-    { "roles.consumer", "worker.producer:report(", "worker.publisher:begin(" },
+    { "roles.producer", "self.publisher:send(Parcel.address(", "self.publisher:begin(Parcel.address(" },
   },
   {
     name = "acks a delivery whose attempts are used up",
     breaks = LOST,
     under = { faults = { "crash" }, job = "count" },
-    { "roles.consumer", 'verdict == "stale" then', 'verdict == "stale" or verdict == "spent" then' },
+    { "roles.consumer", 'verdict == "stale" and delivery.round then', 'verdict == "stale" or verdict == "spent" then' },
   },
   {
     name = "commits without a look at the done mark",
     breaks = "one commit",
     under = { faults = { "pause" } },
-    { "ledger.redis.commit", "won[digest] or (done and done[index])", "won[digest]" },
+    { "ledger.redis.commit", "won[digest] or (done and done[place])", "won[digest]" },
   },
   {
     name = "replays in the round that has failed",
@@ -63,7 +66,11 @@ return {
     name = "publishes the staged sends of a duplicate",
     breaks = "only what is committed is sent",
     under = { faults = { "pause" }, job = "order" },
-    { "roles.consumer", "first and staged and staged.sends", "staged and staged.sends" },
+    {
+      "roles.consumer",
+      'events:emit("duplicate", delivery)\n    else',
+      "self.needs.hand_on(staged and staged.sends or {}) else",
+    },
   },
   {
     name = "charges an attempt that met an outage",
@@ -87,17 +94,13 @@ return {
     name = "deletes an outbox record whose connection was cut",
     breaks = LOST,
     under = { faults = { "cut", "outage" } },
-    {
-      "roles.producer",
-      "self.outbox.in_flight[envelope.token] = nil\n  elseif",
-      "self.outbox:forget(envelope) elseif",
-    },
+    { "roles.producer", "home:leave(envelope)", "home:forget { envelope }" },
   },
   {
     name = "deletes a bundle before its last message is confirmed",
     breaks = LOST,
     under = { faults = { "cut", "nack" }, job = "burst" },
-    { "ledger.bundle", "count == self.size", "count == self.size - 1" },
+    { "ledger.bundle", "unconfirmed == 0", "unconfirmed == 1" },
   },
   {
     name = "takes a refused publish for a confirmed one",
@@ -121,15 +124,15 @@ return {
     under = { faults = { "crash", "nack" }, job = "move" },
     {
       "api.sending",
-      "errors.check(checks.open(worker, hollow, worker:deadline()))",
-      "worker.loop:spawn(function() checks.open(worker, hollow) end)",
+      "errors.check(worker.checks:schedule(hollow, 1, worker:deadline()))",
+      "worker.loop:spawn(function() worker.checks:schedule(hollow, 1) end)",
     },
   },
   {
     name = "resends without scheduling the next check",
     breaks = LOST,
     under = { faults = { "purge" }, job = "count" },
-    { "roles.checker", "if number < #plan.after then", "if false then" },
+    { "roles.checker", "check.number < #plan.after", "false" },
   },
   {
     name = "takes a check as answered without its receipts",
@@ -143,14 +146,14 @@ return {
     under = { faults = { "purge", "crash" }, job = "count" },
     {
       "worker.own_queue",
-      "local defect = handle(body)",
-      'if purpose == "checks" then channel:ack(tag) end local defect = handle(body)',
+      "local defect = handle(delivery.body)",
+      'if purpose == "checks" then delivery.channel:ack(delivery.tag) end local defect = handle(delivery.body)',
     },
   },
   {
     name = "resends a transaction that was rolled back",
     breaks = "only what is committed is sent",
     under = { faults = {}, job = "move" },
-    { "roles.producer.resender", "fresh ~= nil or not extras.hollow", "true" },
+    { "roles.producer.resender", "fresh ~= nil or not check.hollow", "true" },
   },
 }

@@ -11,7 +11,7 @@ describe("the metrics", function()
       parts = {},
       generation = { number = 3 },
       publisher = { link = {} },
-      producer = { counts = {} },
+      tally = { sends = {} },
       ready = function()
         return true
       end,

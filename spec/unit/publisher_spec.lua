@@ -26,14 +26,11 @@ describe("the publisher", function()
     function amqp.connected()
       return not amqp.closed
     end
-    local publisher = Publisher.new(loop, amqp, { declare = nothing, repair = nothing }, 1000)
+    local publisher = Publisher.new(loop, amqp, { prepare = nothing, on_refused = nothing }, 1000)
     local function publish(body)
-      publisher:publish {
-        body = body,
-        settled = function(_, outcome)
-          outcomes[body] = outcome
-        end,
-      }
+      publisher:publish({ { body = body } }, function(_, outcome)
+        outcomes[body] = outcome
+      end)
     end
     publisher:start()
     support.eventually(function()

@@ -23,7 +23,7 @@ function delayed.list(admin, request)
         route = text.utf8(route),
         id = text.utf8(id),
         accepted_at = envelope.at,
-        due_at = envelope.due / 1000,
+        due_at = envelope.due_at,
         size = #envelope.body,
         preview = text.clip(envelope.body, PREVIEW_BYTES),
         cancel = ("api/delayed?route=%s&id=%s"):format(native.url_encode(route), native.url_encode(id)),

@@ -1,6 +1,6 @@
 -- Writes the metrics as Prometheus text: those of this process, and then those of the whole app.
 
-local Tally = require "moonpost.roles.consumer.tally"
+local Tally = require "moonpost.worker.events.tally"
 local text = require "moonpost.text"
 
 local ESCAPES = { ["\\"] = "\\\\", ['"'] = '\\"', ["\n"] = "\\n" }
@@ -55,29 +55,30 @@ local function process(family, worker, lag)
     "counter",
     "Sends that this worker accepted, and publishes that the broker confirmed or refused."
   )
-  for _, outcome in ipairs(text.keys(worker.producer.counts)) do
-    add(worker.producer.counts[outcome], "outcome", outcome)
+  for _, outcome in ipairs(text.keys(worker.tally.sends)) do
+    add(worker.tally.sends[outcome], "outcome", outcome)
   end
 end
 
 ---@param family moonpost.Family
----@param consumers moonpost.Consumers
-local function handlers(family, consumers)
-  local names = text.keys(consumers.intakes)
+---@param reports table<string, moonpost.ConsumerReport>
+---@param tallies table<string, moonpost.ConsumerTally>
+local function handlers(family, reports, tallies)
+  local names = text.keys(reports)
   local add = family("messages_total", "counter", "Deliveries that this worker settled, by outcome.")
   for _, name in ipairs(names) do
-    local outcomes = consumers:tally(name).outcomes
+    local outcomes = tallies[name].outcomes
     for _, outcome in ipairs(text.keys(outcomes)) do
       add(outcomes[outcome], "consumer", name, "outcome", outcome)
     end
   end
   add = family("handlers_running", "gauge", "Handlers that run in this worker now.")
   for _, name in ipairs(names) do
-    add(consumers.intakes[name].running, "consumer", name)
+    add(reports[name].running, "consumer", name)
   end
   local _, series = family("handler_duration_seconds", "histogram", "How long each attempt's handler ran.")
   for _, name in ipairs(names) do
-    local tally, count = consumers:tally(name), 0
+    local tally, count = tallies[name], 0
     for index, runs in ipairs(tally.buckets) do
       count = count + runs
       series "_bucket"(count, "consumer", name, "le", tostring(Tally.BOUNDS[index] or "+Inf"))
@@ -130,7 +131,7 @@ function metrics.render(worker, seen, lag)
   local family = families(lines, worker.app.name)
   process(family, worker, lag)
   if worker.parts.consumers then
-    handlers(family, worker.parts.consumers)
+    handlers(family, worker.parts.consumers:report(), worker.tally.consumers)
   end
   app(family, seen)
   return table.concat(lines)

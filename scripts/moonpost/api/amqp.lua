@@ -1,6 +1,5 @@
 -- `moonpost.amqp`: the broker as it is, with none of the guarantees of `send` and the consumers.
 
-local Subscription = require "moonpost.clients.amqp.subscription"
 local errors = require "moonpost.errors"
 local faults = require "moonpost.app.faults"
 local native = require "moonpost.native"
@@ -133,16 +132,16 @@ function amqp.publish(message)
   end
 end
 
----@param redelivered boolean
----@param exchange string
----@param routing_key string
----@param properties string
----@param body string
+---@param delivery moonpost.Delivery
 ---@return moonpost.RawMessage
-local function raw_message(redelivered, exchange, routing_key, properties, body)
-  local message = { redelivered = redelivered, exchange = exchange, routing_key = routing_key, body = body }
-  message.properties = native.amqp.decode_properties(properties) or {}
-  return message
+local function raw_message(delivery)
+  return {
+    redelivered = delivery.redelivered,
+    exchange = delivery.exchange,
+    routing_key = delivery.routing_key,
+    properties = native.amqp.decode_properties(delivery.properties) or {},
+    body = delivery.body,
+  }
 end
 
 ---Takes one message out of a queue, for good.
@@ -153,7 +152,7 @@ function amqp.get(queue)
     local got, err = channel:call("basic.get", { queue = name(queue, "amqp.get") })
     if got and got.tag then
       channel:ack(got.tag)
-      return raw_message(got.redelivered, got.exchange, got.routing_key, got.properties, got.body)
+      return raw_message(got)
     end
     return nil, err
   end)
@@ -171,19 +170,26 @@ function amqp.consume(queue, fn, options)
   schema.callable(fn, "amqp.consume")
   return tasks.spawn(function()
     local scope, worker = running "moonpost.amqp"
-    local subscription = Subscription.new(worker, queue, prefetch, function(channel, tag, ...)
-      local message, generation = raw_message(...), scope.generation
-      worker.loop:spawn(function()
-        local fault = faults.outcome(generation:call(generation:scope(), fn, message))
-        if fault then
-          worker.log:error("amqp.consume: " .. fault.text, { queue = queue })
-          task.sleep(1)
-          channel:nack(tag, true)
-        else
-          channel:ack(tag)
+    local function take(delivery)
+      local fault = faults.outcome(scope.generation:call(scope.generation:scope(), fn, raw_message(delivery)))
+      if fault then
+        worker.log:error("amqp.consume: " .. fault.text, { queue = queue })
+        task.sleep(1)
+        delivery.channel:nack(delivery.tag, true)
+      else
+        delivery.channel:ack(delivery.tag)
+      end
+    end
+    local subscription = worker:subscribe {
+      queue = queue,
+      prefetch = prefetch,
+      fixed = true,
+      on_deliver = function(deliveries)
+        for _, delivery in ipairs(deliveries) do
+          worker.loop:spawn(take, delivery)
         end
-      end)
-    end)
+      end,
+    }
     local _ <close> = setmetatable({}, {
       __close = function()
         subscription:close()

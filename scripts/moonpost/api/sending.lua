@@ -1,6 +1,5 @@
 -- `moonpost.send`, `moonpost.cancel` and `moonpost.transaction`.
 
-local checks = require "moonpost.roles.producer.checks"
 local duration = require "moonpost.duration"
 local errors = require "moonpost.errors"
 local faults = require "moonpost.app.faults"
@@ -44,7 +43,8 @@ end
 function sending.send(route, data, options)
   local scope, worker = running "moonpost.send"
   local envelope = outgoing.envelope(worker, app_of(scope), route, data, options, scope.traceparent)
-  local confirm, direct = options and options.wait == "confirm", envelope.extras and not envelope.due
+  local confirm = options and options.wait == "confirm"
+  local direct = envelope.check and not (envelope.delay or envelope.due_at)
   local _ <close> = scope.attempt and not direct and outage.watch(scope, worker.ledger.redis.link)
   local _ <close> = scope.attempt and (direct or confirm) and outage.watch(scope, worker.publisher.link)
   check(scope, worker.producer:send(envelope, confirm))
@@ -87,12 +87,12 @@ function sending.transaction(route, id, fn, options)
   options = schema.record { headers = { schema.of_type "table" } }(options or {}, "moonpost.transaction: options")
   options.id = outgoing.id(app, id)
   local hollow = outgoing.envelope(worker, app, route, "", options, scope.traceparent)
-  hollow.extras = { check = spec.extras.check, hollow = true }
+  hollow.hollow = true
 
   local started = worker.loop.now()
   do
     local _ <close> = outage.watch(scope, worker.publisher.link)
-    errors.check(checks.open(worker, hollow, worker:deadline()))
+    errors.check(worker.checks:schedule(hollow, 1, worker:deadline()))
   end
   local data, err = fn(hollow.id)
   if rawequal(data, outgoing.ROLLED_BACK) then
@@ -111,13 +111,16 @@ function sending.transaction(route, id, fn, options)
       ("the transaction outlasted its first check of %s"):format(duration.format(spec.check_after[1])),
       fields
     )
-    worker.producer:entrust(built and message or hollow)
+    local envelope = built and message or hollow
+    if not worker.checks:send(envelope) then
+      worker.producer:park(envelope)
+    end
     sent = built
   elseif built then
     sent, reason = worker.publisher:send(message, math.min(worker:deadline(), worker.loop.now() + 5))
   end
   if sent then
-    worker.producer.counts.accepted = worker.producer.counts.accepted + 1
+    worker.events:emit("accepted", { message })
   else
     worker.log:warn("committed, and left to its check: " .. faults.describe(reason), fields)
   end

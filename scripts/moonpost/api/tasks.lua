@@ -76,6 +76,7 @@ function tasks.spawn(fn, ...)
     worker = parent.worker,
     generation = generation,
     cpu = generation.app and generation.app.limits.cpu or DEFAULT_CPU,
+    share = parent.share,
     attempt = parent.attempt,
     handling = parent.handling or parent.attempt ~= nil,
     pinned = parent.pinned,
@@ -88,6 +89,7 @@ function tasks.spawn(fn, ...)
       return table.pack(fn(table.unpack(arguments, 1, arguments.n)))
     end)
     parent.uncertain = parent.uncertain or scope.uncertain
+    parent.server_error = parent.server_error or scope.server_error
   end)
   return handle
 end

@@ -95,6 +95,13 @@ function faults.fault(value)
   return setmetatable({ value = value, text = words or faults.describe(value), trace = {} }, Fault)
 end
 
+---@param fault moonpost.Fault
+---@return boolean memory Whether it is a lack of memory.
+function faults.is_memory(fault)
+  local value = fault.value
+  return value == "not enough memory" or (errors.is(value) and value.code == "memory")
+end
+
 ---How a handler or hook ended, given what `guard.call` returned. It fails by raising, or with `nil, err` or `false`.
 ---@param ok boolean
 ---@param first any

@@ -15,7 +15,7 @@ local LOAD_SECONDS, LOAD_CPU_SECONDS = 10, 1
 ---@field files table<string, true> The paths of the app's files that it has loaded.
 ---@field busy integer Handlers and hooks that are running on it.
 ---@field state "loaded"|"active"|"retired"
----@field package worker moonpost.Worker
+---@field worker moonpost.Worker For the scopes of its code, through which the public API finds it.
 ---@field package scopes table<moonpost.Scope, integer> Its tasks, by age.
 ---@field package started integer
 ---@field package held function[] Tasks that wait for `activate`.
@@ -205,10 +205,10 @@ end
 ---@return any first
 ---@return any second
 function Generation:call(scope, fn, argument)
-  local worker = self.worker
-  self.busy, worker.handlers = self.busy + 1, worker.handlers + 1
+  local shares = self.worker.shares
+  self.busy, shares.running = self.busy + 1, shares.running + 1
   local ok, first, second = guard.call(scope, fn, argument)
-  self.busy, worker.handlers = self.busy - 1, worker.handlers - 1
+  self.busy, shares.running = self.busy - 1, shares.running - 1
   if self.busy == 0 and self.state == "retired" then
     self:sweep()
   end
@@ -218,7 +218,8 @@ end
 ---@param timeout? number
 ---@return moonpost.Scope
 function Generation:scope(timeout)
-  return { worker = self.worker, generation = self, timeout = timeout, cpu = self.app.limits.cpu, handling = true }
+  local worker, cpu = self.worker, self.app.limits.cpu
+  return { worker = worker, generation = self, timeout = timeout, cpu = cpu, share = worker.share, handling = true }
 end
 
 return Generation

@@ -2,6 +2,7 @@
 --
 -- The code gets a coroutine of its own. Stopping it means never resuming that coroutine, which no `pcall` can catch.
 
+local Shares = require "moonpost.app.shares"
 local errors = require "moonpost.errors"
 local faults = require "moonpost.app.faults"
 local task = require "moonpost.async.task"
@@ -11,7 +12,7 @@ local resume, yield = coroutine.resume, coroutine.yield
 local enter, leave, switch = watchdog.enter, watchdog.leave, watchdog.switch
 -- Not tables, since comparing one with a table that users yield would run its `__eq`.
 local WAIT, STOP, RETURNED = task.WAIT, coroutine.create(print), coroutine.create(print)
-local SPARE_THREADS = 1024
+local SPARE_THREADS, LONG_SECONDS = 1024, Shares.LONG_SECONDS
 
 watchdog.spare(faults.OUR_SOURCES)
 
@@ -21,6 +22,7 @@ watchdog.spare(faults.OUR_SOURCES)
 ---@field generation moonpost.Generation
 ---@field timeout? number Seconds for the whole call.
 ---@field cpu? number Seconds of CPU without a wait; no limit if absent.
+---@field share? moonpost.Share Whose CPU time it uses.
 ---@field attempt? moonpost.Attempt The attempt that it belongs to.
 ---@field handling? boolean It is a hook or a tick, or a task of one or of an attempt, which a reload lets finish.
 ---@field pinned? boolean It outlives its generation, as a script does.
@@ -93,6 +95,19 @@ local function abandon(scope, owner, thread)
   return fault
 end
 
+---Keeps code whose wait has ended from going on while its share rests. What it was woken with is kept for it.
+---@param scope moonpost.Scope
+---@param share moonpost.Share
+---@param owner moonpost.Task
+local function rest(scope, share, owner)
+  local thread, first, second = owner.thread, owner.first, owner.second
+  owner.thread = coroutine.running()
+  while share.resting and not scope.stopped do
+    share.rested:wait()
+  end
+  owner.thread, owner.first, owner.second = thread, first, second
+end
+
 ---Calls `fn(argument)` from a task.
 ---@param scope moonpost.Scope
 ---@param fn function
@@ -105,14 +120,23 @@ function guard.call(scope, fn, argument)
   local outer_scope, outer_thread = owner.scope, owner.thread
   local thread = spare[#spare] or coroutine.create(work)
   spare[#spare] = nil
-  local cpu, timer = scope.cpu or math.huge, nil
+  local cpu, share, now, timer = scope.cpu or math.huge, scope.share, owner.loop.now, nil
   scope.task, scope.outer, owner.scope, owner.thread = owner, outer_scope, scope, thread
 
   local alive, mark, ok, first, second
   repeat
+    local began = share and now()
     enter(thread, cpu)
     alive, mark, ok, first, second = resume(thread, fn, argument)
-    if leave() then
+    local overdue = leave()
+    if share then
+      local shares, seconds = share.shares, now() - began
+      shares.slices = shares.slices + 1
+      if overdue or seconds > LONG_SECONDS then
+        share:held_for(overdue and math.max(seconds, cpu) or seconds)
+      end
+    end
+    if overdue then
       scope.stopped = scope.stopped or errors.new("cpu", ("used the CPU for %gs without a wait"):format(cpu))
       if owner.waiter then
         owner.waiter.task, owner.waiter = false, nil
@@ -128,6 +152,9 @@ function guard.call(scope, fn, argument)
         task.wake(owner.waiter)
       end
       yield(WAIT)
+      if share and share.resting then
+        rest(scope, share, owner)
+      end
     elseif not alive then
       scope.stopped = errors.new("memory", tostring(mark))
     elseif mark == STOP and not scope.stopped then

@@ -92,6 +92,10 @@ local function settle_consumers(spec)
     end
     consumer.name, consumer.queue = name, consumer.queue or queues.name(spec.name, name)
     consumer.queue_type = consumer.queue_type or spec.queue_type
+    consumer.retry_in = consumer.retry_in or spec.retry_in
+    consumer.in_order = consumer.concurrency == 1 or (consumer.arguments or {})["x-single-active-consumer"] == true
+    -- A new prefetch takes a new subscription, which a single active consumer or another's queue may not stand.
+    consumer.fixed_prefetch = consumer.prefetch ~= nil or consumer.in_order or not consumer.declare
     consumer.prefetch = consumer.prefetch or (2 * consumer.concurrency)
     if owners[consumer.queue] then
       refuse(path, "its queue %s is used by %s (choose another name)", consumer.queue, owners[consumer.queue])
@@ -137,7 +141,7 @@ local function settle_checks(spec, route, path)
     end
   end
   route.check_after, route.expect, route.receipt_to = waits, expect, queues.name(spec.name, "receipts")
-  route.extras, spec.checked = { check = { after = waits, expect = expect } }, math.max(spec.checked or 0, span)
+  route.check, spec.checked = { after = waits, expect = expect }, math.max(spec.checked or 0, span)
 end
 
 ---@param spec moonpost.AppSpec

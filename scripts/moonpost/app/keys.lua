@@ -8,7 +8,7 @@ local integer, list, map, record, size = schema.integer, schema.list, schema.map
 local MIB = 1 << 20
 -- RabbitMQ's timers take 32 bits of milliseconds.
 local LONGEST_WAIT = "49d"
-local queue_type = schema.choice("quorum", "classic")
+local queue_type, retry_in = schema.choice("quorum", "classic"), schema.choice("queue", "ledger")
 
 ---@class moonpost.RouteSpec
 ---@field name string
@@ -20,7 +20,7 @@ local queue_type = schema.choice("quorum", "classic")
 ---@field expect? string[]
 ---@field resend? function
 ---@field trace boolean
----@field extras? moonpost.Extras
+---@field check? moonpost.CheckPlan
 ---@field receipt_to? string
 
 local route = record {
@@ -44,13 +44,17 @@ local route = record {
 ---@field arguments? table
 ---@field declare boolean
 ---@field retry number[]
+---@field retry_in "queue"|"ledger"
 ---@field concurrency integer
+---@field in_order boolean It takes one message at a time, or is its queue's only active consumer.
 ---@field prefetch integer
+---@field fixed_prefetch boolean Otherwise it follows the handlers' pace and the size of the bodies.
 ---@field timeout number
 ---@field lease number
 ---@field dedupe number
 ---@field crashes integer
 ---@field id? function
+---@field require_id boolean
 ---@field rate? { limit: integer, per: number }
 ---@field breaker? { failures: integer, cooldown: number }
 ---@field trace boolean
@@ -64,6 +68,7 @@ local consumer = record {
   arguments = { schema.of_type "table" },
   declare = { boolean, default = true },
   retry = { list(duration("0s", LONGEST_WAIT)), default = { "10s", "1m", "5m", "30m", "2h" } },
+  retry_in = { retry_in },
   concurrency = { integer(1, 30000), default = 32 },
   prefetch = { integer(1, 65535) },
   timeout = { duration "1ms", default = "30s" },
@@ -71,6 +76,7 @@ local consumer = record {
   dedupe = { duration "1s", default = "24h" },
   crashes = { integer(3, 1000), default = 5 },
   id = { callable },
+  require_id = { boolean, default = false },
   rate = { record { limit = { integer(1, 1000000), required = "10" }, per = { duration "1ms", default = "1s" } } },
   breaker = {
     record { failures = { integer(1, 1000000), default = 5 }, cooldown = { duration "1ms", default = "30s" } },
@@ -126,6 +132,7 @@ local exchange = record {
 ---@field cpu number
 ---@field outbox integer
 ---@field unconfirmed integer
+---@field held integer
 
 local limits = record {
   body = { size(1, 120 * MIB), default = "8MiB" },
@@ -135,6 +142,7 @@ local limits = record {
   cpu = { duration "10ms", default = "1s" },
   outbox = { integer(1, 1 << 40), default = 1000000 },
   unconfirmed = { size(1, 1 << 40), default = "16MiB" },
+  held = { size(MIB, 1 << 40), default = "128MiB" },
 }
 
 ---@class moonpost.AppSpec
@@ -147,6 +155,7 @@ local limits = record {
 ---@field on_failed? function
 ---@field on_recovered? function
 ---@field queue_type "quorum"|"classic"
+---@field retry_in "queue"|"ledger"
 ---@field partitions integer
 ---@field server_timeout number
 ---@field shutdown number
@@ -164,6 +173,7 @@ return record {
   on_failed = { callable },
   on_recovered = { callable },
   queue_type = { queue_type, default = "quorum" },
+  retry_in = { retry_in, default = "queue" },
   partitions = { integer(1, 1024), default = 1 },
   server_timeout = { duration "10ms", default = "30s" },
   shutdown = { duration "0s", default = "25s" },

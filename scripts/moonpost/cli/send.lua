@@ -165,8 +165,8 @@ function send.run(loop, args)
   end
   worker:stop()
 
-  local counts, route = worker.producer.counts, worker.app.routes[args.route]
-  result.queued = (route.extras and not args.delay) and 0 or result.accepted - counts.confirmed
+  local counts, route = worker.tally.sends, worker.app.routes[args.route]
+  result.queued = (route.check and not args.delay) and 0 or result.accepted - counts.confirmed
   result.status = result.queued == 0 and "sent" or args.delay and "scheduled" or "queued"
   local what = envelope and result.id or output.count(result.accepted, "message")
   if args.json then

@@ -9,7 +9,7 @@ local errors = require "moonpost.errors"
 ---@field link moonpost.Link
 ---@field connection? moonpost.AmqpConnection While one is open.
 ---@field closed? boolean
----@field on_weight? fun(bytes: integer) For each of its connections.
+---@field on_weight? fun(bytes: integer): boolean For each of its connections.
 ---@field private loop moonpost.Loop
 ---@field private endpoints moonpost.Endpoint[]
 ---@field private title string

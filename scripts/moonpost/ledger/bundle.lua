@@ -1,65 +1,75 @@
 -- Sends that were accepted together, and share one outbox record.
 --
--- Redis then pays for a batch what it would for a message. The record is deleted once all of them are confirmed. Each
--- message still has a token of its own, and a script that is given one first splits the bundle into single records.
-
-local wire = require "moonpost.message.wire"
+-- One record holds many sends, so Redis writes and deletes one entry per batch. It is deleted once all of them are
+-- confirmed. If they fare differently the bundle is broken up: each gets a token of its own, and a script that is given
+-- such a token first splits the stored record.
 
 -- Confirmed messages wait this long for the others, which is well within the time that the record is left to us.
 local PATIENCE_SECONDS = 0.25
 
 ---@class moonpost.Bundle
 ---@field token string 14 bytes, of which the last two count its messages. A message's token adds its place.
----@field confirmed string[] The tokens of the messages that wait for the others.
----@field package size integer
+---@field size integer
+---@field partition integer
+---@field package envelopes moonpost.Envelope[] Those that are confirmed no longer point to the bundle.
+---@field package unconfirmed integer
+---@field package in_flight table<string, true>
 ---@field package loop moonpost.Loop
----@field package forget fun(entry: string|moonpost.Bundle)
+---@field package forget fun(record: moonpost.Envelope|moonpost.Bundle)
 ---@field package timer? moonpost.Timer
----@field package broken? boolean
 local Bundle = {}
 Bundle.__index = Bundle
 
----@type string[]
-local PLACES = {}
+Bundle.TOKEN_BYTES = 14
 
----Gives the envelopes their tokens.
 ---@param ledger moonpost.Ledger
----@param envelopes moonpost.Envelope[]
----@param forget fun(entry: string|moonpost.Bundle) Deletes one message's record by its token, or the whole.
+---@param envelopes moonpost.Envelope[] Of one partition.
+---@param in_flight table<string, true> The outbox's.
+---@param forget fun(record: moonpost.Envelope|moonpost.Bundle) Deletes one message's record, or the whole.
 ---@return moonpost.Bundle
----@return string record
-function Bundle.new(ledger, envelopes, forget)
+function Bundle.new(ledger, envelopes, in_flight, forget)
   local size = #envelopes
-  local token = ledger.ids:token():sub(-12) .. string.pack(">I2", size)
-  local self = setmetatable({ token = token, size = size, confirmed = {}, loop = ledger.loop, forget = forget }, Bundle)
-  for place = #PLACES + 1, size do
-    PLACES[place] = string.pack(">I2", place)
-  end
+  local self = setmetatable({
+    token = ledger.ids:token():sub(-12) .. string.pack(">I2", size),
+    size = size,
+    partition = envelopes[1].partition,
+    envelopes = envelopes,
+    unconfirmed = size,
+    in_flight = in_flight,
+    loop = ledger.loop,
+    forget = forget,
+  }, Bundle)
   for place = 1, size do
-    local envelope = envelopes[place]
-    envelope.token, envelope.bundle = token .. PLACES[place], self
+    envelopes[place].bundle = self
   end
-  return self, wire.bundle(envelopes)
+  return self
 end
 
----From here on its messages are forgotten one by one.
+---From here on each of its messages is a record of its own.
 function Bundle:break_up()
-  self.broken = true
-  for _, token in ipairs(self.confirmed) do
-    self.forget(token)
+  local in_flight = self.in_flight
+  if self.timer then
+    self.timer:cancel()
   end
+  for place, envelope in ipairs(self.envelopes) do
+    envelope.token = self.token .. string.pack(">I2", place)
+    in_flight[envelope.token] = in_flight[self.token]
+    if envelope.bundle then
+      envelope.bundle = nil
+    else
+      self.forget(envelope)
+    end
+  end
+  in_flight[self.token] = nil
 end
 
----@param token string Of one of its messages, once for each.
-function Bundle:confirm(token)
-  if self.broken then
-    return self.forget(token)
-  end
-  local count = #self.confirmed + 1
-  self.confirmed[count] = token
-  if count == 1 then
+---@param envelope moonpost.Envelope One of its messages, once for each.
+function Bundle:confirm(envelope)
+  local unconfirmed = self.unconfirmed - 1
+  envelope.bundle, self.unconfirmed = nil, unconfirmed
+  if not self.timer then
     self.timer = self.loop:after(PATIENCE_SECONDS, self.break_up, self)
-  elseif count == self.size then
+  elseif unconfirmed == 0 then
     self.timer:cancel()
     self.forget(self)
   end

@@ -1,12 +1,12 @@
 -- One consumer's claims: leases and their renewal, attempts, steps, and the commit.
 
-local Outbox = require "moonpost.ledger.outbox"
 local duration = require "moonpost.duration"
 local text = require "moonpost.text"
 
 local milliseconds = duration.milliseconds
 
----@alias moonpost.Verdict "run"|"done"|"stale"|"busy"|"spent"|"crashed"|"early"|"suspect"
+---@type moonpost.Finding
+local BUSY = { verdict = "busy", number = 0 }
 
 ---@class moonpost.AttemptError
 ---@field attempt integer
@@ -27,22 +27,31 @@ local milliseconds = duration.milliseconds
 ---@field lapses integer
 ---@field retry_in number
 
----Hears whether a commit was the first, and the error of a refused write.
----@alias moonpost.OnCommitted fun(delivery: moonpost.Delivery, first: boolean, refusal: string?)
+---Hears how claims and commits ended. Neither may wait. The second argument has the exceptions, by place in the list.
+---@class moonpost.ClaimListener
+---@field claimed fun(self: any, deliveries: moonpost.Delivery[], findings: table<integer, moonpost.Finding>)
+---@field committed fun(self: any, deliveries: moonpost.Delivery[], outcomes: table<integer, moonpost.CommitOutcome>)
 
 ---@class moonpost.Claims
 ---@field spec moonpost.ConsumerSpec
----@field held table<string, moonpost.Delivery> By digest.
----@field package claimed moonpost.Stage
----@field package committed moonpost.OnCommitted
+---@field package held table<string, moonpost.Delivery> By digest.
+---@field package listener moonpost.ClaimListener
 ---@field package ledger moonpost.Ledger
----@field package claims table<integer, moonpost.Batch>
----@field package commits table<integer, moonpost.Batch>
+---@field package batches moonpost.ClaimBatches
 ---@field package fails table<integer, moonpost.Batch>
 ---@field package renewals table<integer, moonpost.Batch>
 ---@field package renewal? moonpost.Timer
 local Claims = {}
 Claims.__index = Claims
+
+---@return moonpost.Delivery[] deliveries Those that hold a lease.
+function Claims:leased()
+  local deliveries = text.keys(self.held)
+  for index, digest in ipairs(deliveries) do
+    deliveries[index] = self.held[digest]
+  end
+  return deliveries
+end
 
 ---@package
 function Claims:renew()
@@ -52,10 +61,10 @@ function Claims:renew()
     -- While Redis is away one renewal waits; more would only pile up.
     waiting[partition] = renewals[partition].running
   end
-  for _, digest in ipairs(text.keys(self.held)) do
-    local partition = ledger:partition(digest)
+  for _, delivery in ipairs(self:leased()) do
+    local partition = ledger:partition(delivery.digest)
     if not waiting[partition] then
-      renewals[partition]:add { digest, self.held[digest].token }
+      renewals[partition]:add { delivery.digest, delivery.token }
     end
   end
   self:keep_renewing()
@@ -74,93 +83,13 @@ function Claims:keep_renewing()
   end
 end
 
----@package
----@param deliveries moonpost.Delivery[]
----@param partition integer
-function Claims:claim_batch(deliveries, partition)
-  local spec, count, token, held = self.spec, #deliveries, self.ledger.ids:token(), self.held
-  local lease, alone = milliseconds(spec.lease), deliveries[1].alone and 1 or 0
-  local command =
-    self.ledger:command("claim", partition, spec.name, token, lease, #spec.retry + 1, spec.crashes, alone, count)
-  for index = 1, count do
-    command[11 + index] = deliveries[index].digest
-  end
-  for index = 1, count do
-    local round = deliveries[index].round
-    if round then
-      command[#command + 1] = index
-      command[#command + 1] = round
-    end
-  end
-  local reply, at = self.ledger:send(command), 1
-  for index = 1, count do
-    local delivery, verdict, number = deliveries[index], "run", nil
-    if reply[at] == index then
-      verdict, number, at = reply[at + 1], reply[at + 2], at + 3
-    end
-    if verdict == "run" then
-      delivery.token, held[delivery.digest] = token, delivery
-    end
-    self.claimed:push(delivery, verdict, number)
-  end
-  self:keep_renewing()
-end
-
----@param command table
----@param index integer
----@param delivery moonpost.Delivery
-local function append_staged(command, index, delivery)
-  local staged = delivery.staged --[[@as moonpost.Staged]]
-  table.move({ index, delivery.name or delivery.id, delivery.routing_key, #staged.sends }, 1, 4, #command + 1, command)
-  for _, envelope in ipairs(staged.sends) do
-    Outbox.append(command, envelope)
-  end
-  command[#command + 1] = #staged.writes
-  for _, write in ipairs(staged.writes) do
-    command[#command + 1] = #write
-    table.move(write, 1, #write, #command + 1, command)
-  end
-end
-
----@package
----@param deliveries moonpost.Delivery[]
----@param partition integer
-function Claims:commit_batch(deliveries, partition)
-  local count = #deliveries
-  local command = self.ledger:command("commit", partition, self.spec.name, milliseconds(self.spec.dedupe), count)
-  for index = 1, count do
-    command[7 + index] = deliveries[index].digest
-  end
-  for index = 1, count do
-    if deliveries[index].staged then
-      append_staged(command, index, deliveries[index])
-    end
-  end
-  local reply, at = self.ledger:send(command), 1
-  for index = 1, count do
-    local delivery, outcome = deliveries[index], nil
-    if reply[at] == index then
-      outcome, at = reply[at + 1], at + 2
-    end
-    self:let_go(delivery)
-    self.committed(delivery, outcome ~= "duplicate", outcome ~= "duplicate" and outcome or nil)
-  end
-end
-
 ---@param ledger moonpost.Ledger
+---@param batches moonpost.ClaimBatches
 ---@param spec moonpost.ConsumerSpec
----@param claimed moonpost.Stage Gets each delivery with its verdict and number; see redis/claim.lua.
----@param committed moonpost.OnCommitted
+---@param listener moonpost.ClaimListener
 ---@return moonpost.Claims
-function Claims.new(ledger, spec, claimed, committed)
-  local self =
-    setmetatable({ ledger = ledger, spec = spec, held = {}, claimed = claimed, committed = committed }, Claims)
-  self.claims = ledger:batches(function(deliveries, partition)
-    self:claim_batch(deliveries, partition)
-  end)
-  self.commits = ledger:batches(function(deliveries, partition)
-    self:commit_batch(deliveries, partition)
-  end)
+function Claims.new(ledger, batches, spec, listener)
+  local self = setmetatable({ ledger = ledger, batches = batches, spec = spec, held = {}, listener = listener }, Claims)
   self.fails = ledger:script_batches("fail", function()
     return spec.name
   end)
@@ -170,30 +99,68 @@ function Claims.new(ledger, spec, claimed, committed)
   return self
 end
 
----Does not wait. On "run" the delivery holds a lease, which is renewed until `commit` or `fail`.
----@param delivery moonpost.Delivery
-function Claims:claim(delivery)
-  local digest = delivery.digest
-  if self.held[digest] then
-    return self.claimed:push(delivery, "busy", 0)
+---Takes up a reloaded consumer. Another `lease` applies at once, also to the leases that are held.
+---@param spec moonpost.ConsumerSpec
+function Claims:apply(spec)
+  local changed = spec.lease ~= self.spec.lease
+  self.spec = spec
+  if changed and self.renewal then
+    self.renewal:cancel()
+    self:renew()
   end
-  self.claims[self.ledger:partition(digest)]:add(delivery)
 end
 
----@package
----@param delivery moonpost.Delivery
-function Claims:let_go(delivery)
-  local held, digest = self.held, delivery.digest
-  if held[digest] == delivery then
-    held[digest] = nil
+---Does not wait. A delivery that is to run gets a lease, which is renewed until `commit` or `fail`.
+---@param deliveries moonpost.Delivery[]
+---@param manner? moonpost.ClaimManner
+function Claims:claim(deliveries, manner)
+  local held, free, busy, findings = self.held, {}, {}, {}
+  for index = 1, #deliveries do
+    local delivery = deliveries[index]
+    if held[delivery.digest] then
+      busy[#busy + 1], findings[#busy + 1] = delivery, BUSY
+    else
+      free[#free + 1] = delivery
+    end
   end
+  self.batches:claim(self, free, manner)
+  if busy[1] then
+    self.listener:claimed(busy, findings)
+  end
+end
+
+---@param deliveries moonpost.Delivery[]
+---@param findings table<integer, moonpost.Finding>
+---@param token string
+function Claims:claimed(deliveries, findings, token)
+  local held = self.held
+  for index = 1, #deliveries do
+    local delivery, finding = deliveries[index], findings[index]
+    if not finding or finding.verdict == "run" then
+      delivery.token, held[delivery.digest] = token, delivery
+    end
+  end
+  self:keep_renewing()
+  self.listener:claimed(deliveries, findings)
 end
 
 ---Does not wait.
 ---@param delivery moonpost.Delivery
 function Claims:commit(delivery)
-  local staged = delivery.staged
-  self.commits[self.ledger:partition(delivery.digest)]:add(delivery, staged and staged.bytes)
+  self.batches:commit(self, delivery)
+end
+
+---@param deliveries moonpost.Delivery[]
+---@param outcomes table<integer, moonpost.CommitOutcome>
+function Claims:committed(deliveries, outcomes)
+  local held = self.held
+  for index = 1, #deliveries do
+    local delivery, outcome = deliveries[index], outcomes[index]
+    if held[delivery.digest] == delivery and not (outcome and outcome.too_large) then
+      held[delivery.digest] = nil
+    end
+  end
+  self.listener:committed(deliveries, outcomes)
 end
 
 ---@param delivery moonpost.Delivery
@@ -204,7 +171,9 @@ end
 function Claims:fail(delivery, kind, wait, reason)
   local entry = { delivery.digest, delivery.token, kind, milliseconds(wait), reason }
   local ours = self.fails[self.ledger:partition(delivery.digest)]:call(entry) == 1
-  self:let_go(delivery)
+  if self.held[delivery.digest] == delivery then
+    self.held[delivery.digest] = nil
+  end
   return ours
 end
 

@@ -1,36 +1,17 @@
 -- The failed store: one record per message and consumer, or per send that never got through.
 
+local Notice = require "moonpost.message.notice"
 local Outbox = require "moonpost.ledger.outbox"
 local duration = require "moonpost.duration"
 local errors = require "moonpost.errors"
 local native = require "moonpost.native"
 local text = require "moonpost.text"
-local wire = require "moonpost.message.wire"
 
 local PAGE, SEARCH_STRETCH, MAX_CAUSE = 500, 200, 160
 local BEFORE_STATUS = { http = true, smtp = true, status = true, code = true, error = true, answered = true }
 local STATUSES = { "failed", "replaying", "success" }
 local FIELDS = { "id", "consumer", "route", "routing_key", "stage", "status", "error", "uncertain", "cause" }
 local NUMBERS = { "round", "first_failed_at", "failed_at", "changed_at" }
-
----What is published to the failed queue, as the fields of a parcel with the exact message.
----@class moonpost.Notice
----@field stage "consume"|"publish"|"check"
----@field id string
----@field digest string
----@field error string
----@field round? integer
----@field routing_key? string
----@field consumer? string
----@field queue? string
----@field message_id? string What the broker knows it by, where the consumer's `id` function gave `id`.
----@field attempts? integer
----@field errors? moonpost.AttemptError[]
----@field steps? table<string, string>
----@field uncertain? string
----@field route? string
----@field exchange? string
----@field extras? moonpost.Extras
 
 ---@class moonpost.FailureRecord
 ---@field ref string Names this record and no other.
@@ -104,7 +85,7 @@ end
 ---@param parcel string The notice with its message.
 ---@return "failed"|"success"|"ignored"
 function Failures:store(notice, parcel)
-  local check = notice.extras and notice.extras.check
+  local check = notice.check
   local cause = ("%s\n%s\n%s"):format(notice.consumer or notice.route or "", notice.stage, likeness(notice.error))
   local entry = {
     (notice.consumer or ("@" .. notice.stage)) .. ":" .. notice.digest,
@@ -173,13 +154,11 @@ end
 ---@param ref string
 ---@param deadline? number
 ---@return moonpost.Notice? notice Absent for stage `write`.
----@return string properties
----@return string? body
 function Failures:notice(ref, deadline)
   local ledger, key = self.ledger, key_of(ref)
   local reply =
     errors.check(ledger:send(ledger:command("failure_read", ledger:partition(key), 1, "notice", key), deadline))
-  return wire.open_parcel(reply[1][1] or "")
+  return (Notice.read(reply[1][1] or ""))
 end
 
 ---@param id string

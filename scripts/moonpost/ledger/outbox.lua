@@ -1,19 +1,27 @@
 -- The outbox: messages that are accepted, and not yet confirmed by the broker.
 
 local Bundle = require "moonpost.ledger.bundle"
+local Envelope = require "moonpost.message.envelope"
 local duration = require "moonpost.duration"
 local errors = require "moonpost.errors"
+local identity = require "moonpost.message.identity"
 local native = require "moonpost.native"
 local text = require "moonpost.text"
-local wire = require "moonpost.message.wire"
 
 local PUT_BYTES, CLAIM_BYTES, LIST_BYTES = 512 * 1024, 4 * 1024 * 1024, 512 * 1024
+-- A script takes a due time below this as milliseconds from now, and from here up as Unix milliseconds.
+local ABSOLUTE = 1000000000000
 
----@class moonpost.Outbox
+---@class moonpost.OutboxHooks
+---@field before_put fun(envelopes: moonpost.Envelope[]) May wait, and set delays, before a batch is written.
+---@field on_put fun(envelopes: moonpost.Envelope[], err: moonpost.Error?) Hears how calls of `put` ended.
+
+---@class moonpost.Outbox: moonpost.Home
 ---@field limit integer
----@field in_flight table<string, true> Tokens that this process is publishing or deleting; its scanner skips them.
----@field forgetting integer
+---@field forgetting integer Confirmed messages whose records are still to be deleted.
+---@field package in_flight table<string, true> The tokens of records that this process is publishing or deleting.
 ---@field package ledger moonpost.Ledger
+---@field package hooks moonpost.OutboxHooks
 ---@field package puts table<integer, moonpost.Batch>
 ---@field package parks table<integer, moonpost.Batch>
 ---@field package forgets table<integer, moonpost.Batch>
@@ -22,59 +30,60 @@ local Outbox = {}
 Outbox.__index = Outbox
 
 ---How long a record is left to the process that is publishing it, before any scanner may take it.
-Outbox.GRACE_MILLISECONDS = 5000
-local GRACE = tostring(Outbox.GRACE_MILLISECONDS)
+Outbox.GRACE_SECONDS = 5
+local GRACE = duration.milliseconds(Outbox.GRACE_SECONDS)
+
+---@param envelope moonpost.Envelope
+---@return integer due As the scripts take it.
+local function due_of(envelope)
+  if envelope.due_at then
+    return math.max(ABSOLUTE, math.ceil(envelope.due_at * 1000))
+  end
+  return envelope.delay and duration.milliseconds(envelope.delay) or GRACE
+end
 
 ---Appends token, record and due time to a command.
 ---@param command table
 ---@param envelope moonpost.Envelope
 function Outbox.append(command, envelope)
   local last = #command
-  command[last + 1], command[last + 2], command[last + 3] = envelope.token, wire.record(envelope), envelope.due or GRACE
+  command[last + 1], command[last + 2], command[last + 3] = envelope.token, Envelope.write(envelope), due_of(envelope)
 end
 
----@alias moonpost.Put { deadline: number, [any]: any }
-
----Whether sends can share a record: they are due together, and none is a delayed one, which has its token already.
----@param entries moonpost.Envelope[]
----@return boolean
-local function alike(entries)
-  local due = entries[1].due
-  for index = 1, #entries do
-    if entries[index].token or entries[index].due ~= due then
-      return false
+---@param envelopes moonpost.Envelope[]
+---@return number deadline The first of theirs.
+---@return boolean alike They can share a record: they are due together, and none has a token of its own.
+local function survey(envelopes)
+  local first, delay, alike = math.huge, envelopes[1].delay, #envelopes > 1
+  for index = 1, #envelopes do
+    local envelope = envelopes[index]
+    if envelope.deadline < first then
+      first = envelope.deadline
+    end
+    if envelope.token or envelope.delay ~= delay then
+      alike = false
     end
   end
-  return #entries > 1
-end
-
----@param entries moonpost.Envelope[]|moonpost.Put[]
----@return number deadline The first of theirs.
-local function deadline_of(entries)
-  local first = math.huge
-  for index = 1, #entries do
-    local deadline = entries[index].deadline
-    first = deadline < first and deadline or first
-  end
-  return first
+  return first, alike
 end
 
 ---@package
----@param entries moonpost.Envelope[]
+---@param envelopes moonpost.Envelope[]
 ---@param partition integer
----@param limit integer
 ---@return integer? accepted From the first on.
 ---@return moonpost.Error?
-function Outbox:write(entries, partition, limit)
-  local ledger, deadline = self.ledger, deadline_of(entries)
-  if alike(entries) then
-    local bundle, record = Bundle.new(ledger, entries, function(entry)
-      self.forgets[partition]:add(entry)
+function Outbox:write(envelopes, partition)
+  local ledger, deadline, alike = self.ledger, survey(envelopes)
+  local limit = -(-self.limit // ledger.partitions)
+  if alike then
+    local bundle = Bundle.new(ledger, envelopes, self.in_flight, function(record)
+      self.forgets[partition]:add(record)
     end)
-    local command = ledger:command("outbox_bundle", partition, limit, bundle.token, record, entries[1].due or GRACE)
-    local accepted, err = ledger:send(command, deadline)
+    local record, due = Envelope.write_bundle(envelopes), due_of(envelopes[1])
+    local accepted, err =
+      ledger:send(ledger:command("outbox_bundle", partition, limit, bundle.token, record, due), deadline)
     if accepted == 1 then
-      return #entries
+      return #envelopes
     end
     bundle:break_up()
     if err then
@@ -82,100 +91,94 @@ function Outbox:write(entries, partition, limit)
     end
   end
   local command = ledger:command("outbox_put", partition, limit)
-  for _, entry in ipairs(entries) do
-    entry.token = entry.token or ledger.ids:token()
-    Outbox.append(command, entry)
+  for _, envelope in ipairs(envelopes) do
+    envelope.token = envelope.token or ledger.ids:token()
+    Outbox.append(command, envelope)
   end
   return ledger:send(command, deadline)
 end
 
+---Writes a batch. Through an outage it goes on with those whose senders still wait.
 ---@package
----@param entries moonpost.Envelope[]|moonpost.Put[]
+---@param envelopes table[] Envelopes, on which their senders wait.
 ---@param partition integer
----@param on_put fun(envelope: any, err: moonpost.Error?)
-function Outbox:put_batch(entries, partition, on_put)
-  local ledger = self.ledger
-  while entries[1] do
-    local accepted, err = self:write(entries, partition, -(-self.limit // ledger.partitions))
-    local patient = {}
-    for index = 1, #entries do
-      local entry = entries[index]
-      if accepted and index <= accepted then
-        on_put(entry)
-      elseif accepted then
-        local message =
-          "the outbox is full: it holds %d records (limits.outbox); is a scanner running, and RabbitMQ up?"
-        on_put(entry, errors.new("limit", message:format(self.limit)))
-      elseif err and err.code == "unavailable" and entry.task and entry.deadline > ledger.loop.now() then
-        patient[#patient + 1], entry.uncertain = entry, entry.uncertain or err.uncertain
-      elseif err then
-        on_put(entry, errors.new(err.code, err.message, { uncertain = entry.uncertain or err.uncertain }))
-      end
+function Outbox:put_batch(envelopes, partition)
+  local on_put, count = self.hooks.on_put, #envelopes
+  local accepted, err = self:write(envelopes, partition)
+  if accepted == count then
+    return on_put(envelopes)
+  elseif accepted and accepted > 0 then
+    on_put(table.move(envelopes, 1, accepted, 1, {}))
+  end
+  local full = "the outbox is full: it holds %d records (limits.outbox); is a scanner running, and RabbitMQ up?"
+  err = err or errors.new("limit", full:format(self.limit))
+  local patient = {}
+  for index = (accepted or 0) + 1, count do
+    local envelope = envelopes[index]
+    envelope.uncertain = envelope.uncertain or err.uncertain
+    if err.code == "unavailable" and envelope.task and envelope.deadline > self.ledger.loop.now() then
+      patient[#patient + 1] = envelope
+    else
+      on_put({ envelope }, errors.new(err.code, err.message, { uncertain = envelope.uncertain }))
     end
-    entries = patient
+  end
+  if patient[1] then
+    return self:put_batch(patient, partition)
   end
 end
 
 ---@package
----@param entries (string|moonpost.Bundle)[]
+---@param records { token: string, size: integer? }[] Envelopes and bundles.
 ---@param partition integer
-function Outbox:forget_batch(entries, partition)
-  local command, tokens, in_flight = self.ledger:command("outbox_forget", partition), {}, self.in_flight
-  for index, entry in ipairs(entries) do
-    if type(entry) == "string" then
-      command[4 + index], tokens[#tokens + 1] = entry, entry
-    else
-      command[4 + index] = entry.token
-      table.move(entry.confirmed, 1, #entry.confirmed, #tokens + 1, tokens)
-    end
+function Outbox:forget_batch(records, partition)
+  local command = self.ledger:command("outbox_forget", partition)
+  for index, record in ipairs(records) do
+    command[4 + index] = record.token
   end
   self.ledger:send(command)
-  for index = 1, #tokens do
-    in_flight[tokens[index]] = nil
+  for _, record in ipairs(records) do
+    self.in_flight[record.token], self.forgetting = nil, self.forgetting - (record.size or 1)
   end
-  self.forgetting = self.forgetting - #tokens
 end
 
 ---@param ledger moonpost.Ledger
 ---@param limit integer
----@param before_put fun(envelopes: moonpost.Envelope[]) May wait, and change the due times, before a batch is written.
----@param on_put fun(envelope: any, err: moonpost.Error?) Hears how each `put` ended.
+---@param hooks moonpost.OutboxHooks
 ---@return moonpost.Outbox
-function Outbox.new(ledger, limit, before_put, on_put)
-  local self = setmetatable({ ledger = ledger, limit = limit, in_flight = {}, forgetting = 0 }, Outbox)
-  self.puts = ledger:batches(function(entries, partition)
-    before_put(entries)
-    self:put_batch(entries, partition, on_put)
+function Outbox.new(ledger, limit, hooks)
+  local self = setmetatable({ ledger = ledger, limit = limit, hooks = hooks, in_flight = {}, forgetting = 0 }, Outbox)
+  self.puts = ledger:batches(function(envelopes, partition)
+    hooks.before_put(envelopes)
+    self:put_batch(envelopes, partition)
   end, PUT_BYTES)
   self.parks = ledger:script_batches("outbox_put", function()
     return 0
   end)
   self.replaces = ledger:script_batches "outbox_replace"
-  self.forgets = ledger:batches(function(entries, partition)
-    self:forget_batch(entries, partition)
+  self.forgets = ledger:batches(function(records, partition)
+    self:forget_batch(records, partition)
   end)
   return self
 end
 
----Gives an envelope its token, and its partition unless it has one. A delayed send's token starts with its
+---Gives an envelope its token, and its partition unless it has one. The token of a user's delayed send starts with its
 ---identity, so that `cancel` finds it.
 ---@param envelope moonpost.Envelope
----@param delayed? boolean
-function Outbox:address(envelope, delayed)
-  local ledger = self.ledger
-  local identity = (delayed or ledger.partitions > 1) and wire.identity(envelope.route or "", envelope.id or "") or ""
-  envelope.token = delayed and identity .. ledger.ids:token() or ledger.ids:token()
-  envelope.partition = envelope.partition or ledger:partition(identity)
+function Outbox:address(envelope)
+  local ledger, digest = self.ledger, identity.of(envelope.route or "", envelope.id or "")
+  local cancellable = envelope.route and (envelope.delay or envelope.due_at)
+  envelope.token = (cancellable and digest or "") .. ledger.ids:token()
+  envelope.partition = envelope.partition or ledger:partition(digest)
 end
 
 ---Records a new send by its `deadline`. Does not wait.
 ---@param envelope moonpost.Envelope
 function Outbox:put(envelope)
   local ledger = self.ledger
-  if envelope.due then
-    self:address(envelope, true)
+  if envelope.delay or envelope.due_at then
+    self:address(envelope)
   else
-    envelope.partition = ledger.partitions > 1 and ledger:partition(wire.identity(envelope.route, envelope.id)) or 0
+    envelope.partition = ledger.partitions > 1 and ledger:partition(identity.of(envelope.route, envelope.id)) or 0
   end
   self.puts[envelope.partition]:add(envelope, #envelope.body + #envelope.properties)
 end
@@ -188,30 +191,67 @@ local function write(batch, envelope)
   batch:call(entry, #envelope.body)
 end
 
----Records one of our own hops, whatever the limit, and waits until that is done.
+---Records a message that must not be refused, whatever the limit, and waits until that is done.
 ---@param envelope moonpost.Envelope
 function Outbox:park(envelope)
   self:address(envelope)
   write(self.parks[envelope.partition], envelope)
 end
 
----Rewrites a record that is still there, and waits until that is done.
----@param envelope moonpost.Envelope
-function Outbox:replace(envelope)
-  write(self.replaces[envelope.partition], envelope)
+---Notes that this process is publishing these records, so that its own scanner leaves them alone.
+---@param envelopes moonpost.Envelope[]
+function Outbox:take(envelopes)
+  local in_flight = self.in_flight
+  for index = 1, #envelopes do
+    local envelope = envelopes[index]
+    in_flight[(envelope.bundle or envelope).token] = true
+  end
 end
 
----Deletes a confirmed record. Does not wait.
----@param envelope moonpost.Envelope
-function Outbox:forget(envelope)
-  local bundle = envelope.bundle
-  self.forgetting = self.forgetting + 1
-  if bundle then
-    envelope.bundle = nil
-    bundle:confirm(envelope.token)
-  else
-    self.forgets[envelope.partition]:add(envelope.token)
+---@param token string
+---@return boolean
+function Outbox:is_taken(token)
+  return self.in_flight[token] or self.in_flight[token:sub(1, Bundle.TOKEN_BYTES)] or false
+end
+
+---Deletes records. Does not wait.
+---@param envelopes moonpost.Envelope[]
+function Outbox:forget(envelopes)
+  self.forgetting = self.forgetting + #envelopes
+  for index = 1, #envelopes do
+    local envelope = envelopes[index]
+    local bundle = envelope.bundle
+    if bundle then
+      bundle:confirm(envelope)
+    else
+      self.forgets[envelope.partition]:add(envelope)
+    end
   end
+end
+
+---Leaves a record to the scanners, as it is.
+---@param envelope moonpost.Envelope
+function Outbox:leave(envelope)
+  if envelope.bundle then
+    envelope.bundle:break_up()
+  end
+  self.in_flight[envelope.token] = nil
+end
+
+---Rewrites a record with its count of attempts and its delay, and waits until that is done.
+---@param envelope moonpost.Envelope
+function Outbox:postpone(envelope)
+  if envelope.bundle then
+    envelope.bundle:break_up()
+  end
+  write(self.replaces[envelope.partition], envelope)
+  self:leave(envelope)
+end
+
+---Deletes the record of a send that has failed for good.
+---@param envelope moonpost.Envelope
+function Outbox:drop(envelope)
+  self:forget { envelope }
 end
 
 ---@param partition integer
@@ -230,11 +270,11 @@ end
 ---@return integer? count
 ---@return moonpost.Error?
 function Outbox:cancel(route, id, deadline)
-  local ledger, identity, total = self.ledger, wire.identity(route, id), 0
+  local ledger, digest, total = self.ledger, identity.of(route, id), 0
   -- A staged send is recorded in its consumer's partition, so each one is asked.
   for partition = 0, ledger.partitions - 1 do
     repeat
-      local command = ledger:command("outbox_cancel", partition, native.hex(ledger.ids:token()), identity)
+      local command = ledger:command("outbox_cancel", partition, native.hex(ledger.ids:token()), digest)
       local count, err = ledger:send(command, deadline)
       if not count then
         return nil, err
@@ -257,7 +297,7 @@ end
 ---@param cursor string? From the page before.
 ---@param most integer
 ---@param deadline number
----@return moonpost.Envelope[] sends With `due` in Unix milliseconds.
+---@return moonpost.Envelope[] sends With their `due_at`.
 ---@return string? cursor
 function Outbox:delayed(cursor, most, deadline)
   local due, digits = (cursor or place("0", "")):match("^(" .. ("%d"):rep(15) .. ")%-(%x*)$")
@@ -276,9 +316,9 @@ function Outbox:delayed(cursor, most, deadline)
   end
   local sends = {}
   for index, key in ipairs(text.keys(records)) do
-    local envelope = key <= (reached or key) and wire.open_record(records[key])
+    local envelope = key <= (reached or key) and Envelope.read(records[key])
     if envelope then
-      envelope.due, sends[#sends + 1] = tonumber(key:sub(1, 15)), envelope
+      envelope.due_at, sends[#sends + 1] = tonumber(key:sub(1, 15)) / 1000, envelope
     end
     reached = index == most and key < (reached or "~") and key or reached
   end
@@ -304,7 +344,7 @@ function Outbox:search(id, seconds, deadline)
     repeat
       local reply = errors.check(ledger:send(ledger:command("outbox_search", partition, cursor, id), deadline))
       for at = 2, #reply, 4 do
-        local envelope = not seen[reply[at]] and wire.open_record(reply[at + 1])
+        local envelope = not seen[reply[at]] and Envelope.read(reply[at + 1])
         if envelope and envelope.id == id then
           found[#found + 1] = { envelope = envelope, due_at = reply[at + 2] / 1000, delayed = reply[at + 3] == 1 }
         end

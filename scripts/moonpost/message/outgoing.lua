@@ -1,13 +1,13 @@
 -- Turns what a user sends into an envelope, and refuses what could not be delivered.
 
+local Headers = require "moonpost.message.headers"
 local duration = require "moonpost.duration"
 local errors = require "moonpost.errors"
 local native = require "moonpost.native"
 local text = require "moonpost.text"
-local wire = require "moonpost.message.wire"
 
 local encode = native.json.encode
-local ABSOLUTE, LATEST = 1000000000000, 1e11
+local LATEST = 1e11
 local NONE = {}
 local OPTIONS = { id = true, headers = true, delay = true, at = true, wait = true, properties = true }
 local PROPERTIES = {
@@ -20,6 +20,11 @@ local PROPERTIES = {
   type = true,
   app_id = true,
 }
+
+---Where a new message gets its id and its time from.
+---@class moonpost.Origin
+---@field ids moonpost.Ids
+---@field host moonpost.Host
 
 local outgoing = {}
 
@@ -91,8 +96,9 @@ local function check_keys(given, known, what)
 end
 
 ---@param options moonpost.SendOptions
----@return integer? due
-local function due_of(options)
+---@return number? delay
+---@return number? due_at
+local function timing_of(options)
   local delay, at = options.delay, options.at
   if options.wait ~= nil and options.wait ~= "confirm" then
     errors.raise("invalid", 'wait: %s is not allowed (try "confirm")', text.quote(options.wait))
@@ -100,12 +106,12 @@ local function due_of(options)
     errors.raise("invalid", "give only one of `delay`, `at` and `wait`")
   elseif delay ~= nil then
     local seconds, reason = duration.parse(delay)
-    return duration.milliseconds(seconds or errors.raise("invalid", "delay: %s", reason))
+    return seconds or errors.raise("invalid", "delay: %s", reason)
   elseif at ~= nil then
     if type(at) ~= "number" or not (at >= 0 and at < LATEST) then
       errors.raise("invalid", "at: %s is not a time in Unix seconds", text.quote(at))
     end
-    return math.max(ABSOLUTE, math.ceil(at * 1000))
+    return nil, at
   end
 end
 
@@ -120,54 +126,56 @@ local function properties_of(app, route, id, content_type, options, traceparent)
   if options.headers ~= nil and type(options.headers) ~= "table" then
     errors.raise("invalid", "the headers must be a table, not %s", text.quote(options.headers))
   end
-  local headers = wire.headers(options.headers, traceparent, route.name, route.receipt_to)
-  local properties, reason = wire.properties(id, content_type, headers, options.properties, app.limits.nesting)
+  local headers = Headers.of_send(options.headers, traceparent, route.name, route.receipt_to)
+  local properties, reason = Headers.encode(id, content_type, headers, options.properties, app.limits.nesting)
   return properties or errors.raise("invalid", "the headers and properties cannot be sent: %s", reason)
 end
 
 ---Raises for anything that is wrong with the arguments.
----@param worker moonpost.Worker
+---@param origin moonpost.Origin
 ---@param app moonpost.AppSpec
 ---@param route_name any
 ---@param data any
 ---@param options? moonpost.SendOptions
 ---@param traceparent? string
 ---@return moonpost.Envelope
-function outgoing.envelope(worker, app, route_name, data, options, traceparent)
-  local route, due = outgoing.route(app, route_name), nil
+function outgoing.envelope(origin, app, route_name, data, options, traceparent)
+  local route, delay, due_at = outgoing.route(app, route_name), nil, nil
   if options ~= nil then
     check_keys(options, OPTIONS, "option")
     if options.properties ~= nil then
       check_keys(options.properties, PROPERTIES, "property")
     end
-    due = due_of(options)
+    delay, due_at = timing_of(options)
   end
   options = options or NONE
-  local id = options.id ~= nil and outgoing.id(app, options.id) or worker.ids:uuid()
+  local id = options.id ~= nil and outgoing.id(app, options.id) or origin.ids:uuid()
   local body, content_type = outgoing.body(app, data)
   -- With more than eight fields the table has room for what the producer adds, and is never rehashed.
   return {
     route = route.name,
     exchange = route.exchange,
     routing_key = route.routing_key,
-    extras = route.extras,
+    check = route.check,
     id = id,
-    at = worker.host.time(),
+    at = origin.host.time(),
     properties = properties_of(app, route, id, content_type, options, traceparent),
     body = body,
-    due = due,
+    delay = delay,
+    due_at = due_at,
   }
 end
 
 ---A stored message as a fresh send on its route, as that route stands now.
----@param worker moonpost.Worker
+---@param origin moonpost.Origin
+---@param app moonpost.AppSpec
 ---@param route moonpost.RouteSpec
 ---@param id string
 ---@param properties string
 ---@param body string
 ---@param content_type? string If the body is a new one.
 ---@return moonpost.Envelope
-function outgoing.again(worker, route, id, properties, body, content_type)
+function outgoing.again(origin, app, route, id, properties, body, content_type)
   local old = native.amqp.decode_properties(properties, true, 255) or {}
   local options = { headers = old.headers, properties = {} }
   for name in pairs(PROPERTIES) do
@@ -180,10 +188,10 @@ function outgoing.again(worker, route, id, properties, body, content_type)
     route = route.name,
     exchange = route.exchange,
     routing_key = route.routing_key,
-    extras = { check = route.extras and route.extras.check },
+    check = route.check,
     id = id,
-    at = worker.host.time(),
-    properties = properties_of(worker.app, route, id, "application/json", options),
+    at = origin.host.time(),
+    properties = properties_of(app, route, id, "application/json", options),
     body = body,
   }
 end

@@ -4,9 +4,9 @@ local Claims = require "moonpost.ledger.claims"
 local Receipts = require "moonpost.ledger.receipts"
 local app = require "moonpost.app"
 local errors = require "moonpost.errors"
+local identity = require "moonpost.message.identity"
 local json = require("moonpost.native").json
 local text = require "moonpost.text"
-local wire = require "moonpost.message.wire"
 
 local SEARCH_SECONDS = 2
 
@@ -81,7 +81,7 @@ local function consumers_of(worker, id, records, given)
   for _, name in ipairs(text.keys(keys)) do
     local custom = worker.app.consumers[name].id
     for _, key in ipairs(custom and { false } or text.keys(keys[name])) do
-      local digest = key and wire.identity(key, id) or wire.custom_identity(id)
+      local digest = key and identity.of(key, id) or identity.named(id)
       local state, record = errors.check(Claims.inspect(worker.ledger, name, digest, worker:deadline())), nil
       for _, candidate in ipairs(records) do
         record = candidate.ref == worker.failures.ref(name, digest) and candidate or record
@@ -107,7 +107,7 @@ local function receipts_of(worker, id)
   local found = json.array {}
   for _, name in ipairs(text.keys(worker.app.routes)) do
     local expect = worker.app.routes[name].expect
-    local received = expect and Receipts.list(worker.ledger, wire.identity(name, id), worker:deadline()) or {}
+    local received = expect and Receipts.list(worker.ledger, identity.of(name, id), worker:deadline()) or {}
     local missing, seen = json.array {}, {}
     for _, consumer in ipairs(received) do
       seen[consumer] = true

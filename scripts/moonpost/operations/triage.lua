@@ -1,12 +1,12 @@
 -- What an operator does with failure records: select them, read one whole, replay and discard.
 -- Everything here raises if Redis stays away.
 
+local Headers = require "moonpost.message.headers"
 local content = require "moonpost.message.body"
 local errors = require "moonpost.errors"
 local native = require "moonpost.native"
 local outgoing = require "moonpost.message.outgoing"
 local text = require "moonpost.text"
-local wire = require "moonpost.message.wire"
 
 local json = native.json
 
@@ -31,20 +31,20 @@ local triage = {}
 ---@param deadline? number
 ---@return moonpost.Failure
 function triage.detail(worker, record, deadline)
-  local notice, properties, body = worker.failures:notice(record.ref, deadline)
+  local notice = worker.failures:notice(record.ref, deadline)
   local failure = {}
   for key, value in pairs(record) do
     failure[key] = value
   end
-  failure.properties = wire.visible(notice and native.amqp.decode_properties(properties, false, 255))
+  failure.properties = Headers.visible(notice and native.amqp.decode_properties(notice.properties, false, 255))
   notice = notice or {} --[[@as table]]
   failure.headers, failure.attempts, failure.steps = failure.properties.headers, notice.attempts or 0, {}
-  failure.errors = json.array(type(notice.errors) == "table" and notice.errors or {})
-  for name, result in pairs(type(notice.steps) == "table" and notice.steps or {}) do
+  failure.errors = json.array(notice.errors or {})
+  for name, result in pairs(notice.steps or {}) do
     failure.steps[name] = json.decode(tostring(result), 255)
   end
-  if body and not (type(notice.extras) == "table" and notice.extras.hollow) then
-    failure.body, failure.data = body, content.decode(body, properties, worker.app.limits)
+  if notice.body and not notice.hollow then
+    failure.body, failure.data = notice.body, content.decode(notice.body, notice.properties, worker.app.limits)
   end
   return failure
 end
@@ -97,27 +97,30 @@ local function next_round(worker, record, step)
     return nil,
       ("step %s is uncertain: say whether it happened, or should run again"):format(text.quote(record.uncertain))
   end
-  local notice, properties, body = worker.failures:notice(record.ref, worker:deadline())
-  if not (notice and body and (record.consumer or record.route)) then
+  local notice = worker.failures:notice(record.ref, worker:deadline())
+  if not (notice and (record.consumer or record.route)) then
     return nil, "its message is damaged, so it can only be discarded"
   elseif record.consumer then
     local spec = worker.app.consumers[record.consumer]
     if not spec then
       return nil, ("the app has no consumer %s"):format(text.quote(record.consumer))
     end
-    local message =
-      { id = notice.message_id, routing_key = record.routing_key or "", properties = properties, body = body }
+    local message = {
+      id = notice.message_id,
+      routing_key = record.routing_key or "",
+      properties = notice.properties,
+      body = notice.body,
+    }
     message.round, message.replay_of = record.round + 1, record.ref
-    return wire.copy(message, spec.queue)
+    return Headers.copy(message, spec.queue)
   end
-  local route, hollow = worker.app.routes[record.route], notice.extras and notice.extras.hollow
+  local route, hollow = worker.app.routes[record.route], notice.hollow
   if not route or (hollow and not route.resend) then
     return nil, ("the app has no route %s%s"):format(text.quote(record.route), route and " with a `resend` hook" or "")
   end
-  local envelope = outgoing.again(worker, route, record.id, properties, body)
-  local extras = envelope.extras --[[@as moonpost.Extras]]
-  extras.round, extras.hollow = record.round + 1, hollow
-  extras.failure = (record.stage == "publish" or not extras.check) and record.ref or nil
+  local envelope = outgoing.again(worker, worker.app, route, record.id, notice.properties, notice.body)
+  envelope.round, envelope.hollow = record.round + 1, hollow
+  envelope.failure = (record.stage == "publish" or not envelope.check) and record.ref or nil
   return envelope
 end
 
@@ -135,14 +138,11 @@ function triage.replay(worker, record, step, dry_run)
   elseif dry_run then
     return true
   end
-  envelope.at, envelope.due = worker.host.time(), not worker.publisher:await_room() and 0 or nil
+  envelope.at, envelope.delay = worker.host.time(), not worker.publisher:await_room() and 0 or nil
   if not worker.failures:replay(record, envelope, step, worker:deadline()) then
     return nil, errors.new("conflict", "it has changed meanwhile")
-  elseif envelope.due then
-    worker.producer:hand_on(envelope)
-  else
-    worker.producer:dispatch(envelope)
   end
+  worker.producer:hand_on { envelope }
   return true
 end
 

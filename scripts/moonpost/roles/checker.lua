@@ -1,18 +1,17 @@
 -- The callback checker: stores consumers' receipts, and when a check falls due without all of them, schedules the
 -- next check and asks a producer to send the message again.
 
+local Check = require "moonpost.message.check"
 local Condition = require "moonpost.async.condition"
 local OwnQueue = require "moonpost.worker.own_queue"
+local Receipt = require "moonpost.message.receipt"
 local Receipts = require "moonpost.ledger.receipts"
-local checks = require "moonpost.roles.producer.checks"
-local json = require("moonpost.native").json
+local identity = require "moonpost.message.identity"
 local task = require "moonpost.async.task"
-local wire = require "moonpost.message.wire"
 
 local SETTLE_SECONDS, RETRY_SECONDS = 0.1, 1
 
 ---@class moonpost.Checker: moonpost.Part
----@field counts { verified: integer, resent: integer }
 ---@field package worker moonpost.Worker
 ---@field package store moonpost.Receipts
 ---@field package receipts? moonpost.OwnQueue
@@ -26,24 +25,16 @@ Checker.__index = Checker
 ---@param body string
 ---@return string? defect
 function Checker:take_receipts(body)
-  local note, reason = json.decode(body)
-  if type(note) ~= "table" or type(note.consumer) ~= "string" or type(note.receipts) ~= "table" then
-    return reason or "it has no `consumer` and `receipts`"
+  local receipts, consumer = Receipt.read(body)
+  if not receipts then
+    return consumer
   end
   local digests = {}
-  for index, receipt in ipairs(note.receipts) do
-    if
-      type(receipt) ~= "table"
-      or type(receipt.route) ~= "string"
-      or #receipt.route > 255
-      or type(receipt.id) ~= "string"
-    then
-      return ("receipt %d has no `route` and `id` as strings"):format(index)
-    end
-    digests[index] = wire.identity(receipt.route, receipt.id)
-    self.worker.producer:trace(receipt, "receipt", note.consumer)
+  for index, receipt in ipairs(receipts) do
+    digests[index] = identity.of(receipt.route, receipt.id)
   end
-  self.store:add(note.consumer, digests)
+  self.worker.events:emit("receipts", receipts, consumer)
+  self.store:add(consumer, digests)
 end
 
 ---Waits until the receipts that are in the queue now are stored, by this checker or another.
@@ -96,11 +87,11 @@ end
 ---@param parcel string
 ---@return string|false? defect
 function Checker:take_check(parcel)
-  local check, properties, body = checks.read(parcel)
-  if not (check and body) then
-    return properties
+  local check, defect = Check.read(parcel)
+  if not check then
+    return defect
   end
-  local worker, digest, plan = self.worker, wire.identity(check.route, check.id), check.extras.check --[[@as table]]
+  local worker, digest, plan = self.worker, identity.of(check.route, check.id), check.check
   local complete = self.store:complete(digest, plan.expect)
   if not complete then
     -- The receipt may be waiting in the queue, as after any downtime of the checkers or of Redis.
@@ -111,22 +102,16 @@ function Checker:take_check(parcel)
     -- A stop cuts the draining short, so the receipt may still be there for the next checker.
     return false
   end
-  worker.producer:trace(check --[[@as any]], complete and "verified" or "unanswered", "check " .. check.number)
+  worker.events:emit(complete and "verified" or "unanswered", check)
   if complete then
-    self.counts.verified = self.counts.verified + 1
     return nil
-  end
-  self.counts.resent = self.counts.resent + 1
-  local number = check.number
-  if number < #plan.after then
-    check.number = number + 1
+  elseif check.number < #plan.after then
     self:insist(function()
-      return checks.schedule(worker, check, properties, body)
+      return worker.checks:schedule(check, check.number + 1)
     end)
   end
-  check.number = number
   self:insist(function()
-    return checks.command(worker, check, properties, body)
+    return worker.checks:command(check, check.number)
   end)
 end
 
@@ -136,7 +121,7 @@ function Checker.start(worker)
   local store = Receipts.new(worker.ledger, function()
     return worker.app.checked or 0
   end)
-  return setmetatable({ worker = worker, store = store, counts = { verified = 0, resent = 0 } }, Checker)
+  return setmetatable({ worker = worker, store = store }, Checker)
 end
 
 ---Once started it goes on, since checks may be under way for a route that a reload has removed.

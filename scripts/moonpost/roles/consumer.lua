@@ -1,252 +1,456 @@
--- The consumer: what happens to one delivery, from its claim to its ack.
+-- The consumer: what happens to a message from its delivery to its ack.
+--
+-- Deliveries pass through these stages, a list at a time:
+--
+--   identify   read the id and our headers, and make the digest by which the ledger knows the message
+--   admit      wait in line for a slot, and for the rate limit and the breaker
+--   claim      ask the ledger, which leases the message to us or gives a verdict on why it must not run
+--   run        call the handler
+--   settle     commit; or count the failed attempt, and pass the message on to its retry or to the failed queue
+--   ack        let the broker forget it
 --
 -- A delivery is acked only once its next home has it: the done mark, a wait queue, the outbox or the failed queue.
--- One that cannot be settled yet goes back to its intake, unacked.
---
--- The three stages at the end of this file follow one another, with a batched script call between each two. A stage
--- returns nothing once the delivery is acked, the seconds after which to claim it again, or ONWARD.
+-- Attempts are counted in the ledger, per round. A retry, and a replay from roles/failed.lua, is a copy of the message
+-- that arrives here like any other; a replay carries the next round, which starts the count again.
 
 local Claims = require "moonpost.ledger.claims"
 local Failures = require "moonpost.ledger.failures"
+local Gate = require "moonpost.roles.consumer.gate"
+local Handoff = require "moonpost.roles.consumer.handoff"
+local Intake = require "moonpost.roles.consumer.intake"
+local Notice = require "moonpost.message.notice"
+local Queue = require "moonpost.async.queue"
+local Stage = require "moonpost.async.stage"
 local attempts = require "moonpost.roles.consumer.attempts"
-local duration = require "moonpost.duration"
-local queues = require "moonpost.message.queues"
-local wire = require "moonpost.message.wire"
+local identify = require "moonpost.roles.consumer.identify"
 
--- A retry that is nearly due waits here; a longer wait would hold a place in the prefetch.
-local NEARLY_DUE, BUSY_SECONDS, OUTAGE_SECONDS = 1, 1, 1
+-- How long a delivery is set aside here. A retry that is due later than the first of these waits in the ledger.
+local NEARLY_DUE_SECONDS, BUSY_SECONDS, OUTAGE_SECONDS, SUSPECT_SECONDS = 1, 1, 1, 0.1
 
----@class moonpost.Delivery
----@field channel moonpost.Channel
----@field tag integer
----@field redelivered boolean
----@field exchange string
----@field routing_key string The original one.
----@field properties string Encoded.
----@field body string
----@field decoded? moonpost.Properties
----@field defect? string Why no handler can be given it.
----@field id string Empty until it is identified, as is `digest`.
----@field anonymous? boolean Its id was made up here, and is not yet in the message.
----@field name? string What the consumer's `id` function calls it.
----@field digest string Its identity.
----@field round? integer Absent for round 0.
----@field replay_of? string The failure record that it was replayed from.
----@field receipt_to? string
----@field route? string
----@field traceparent? string
----@field token? string Its lease.
----@field alone? boolean It has outlived two workers, and so runs with nothing beside it.
----@field probe? boolean It tests whether an open breaker can close.
----@field staged? moonpost.Staged
----@field spent? integer Its attempts before this one; absent if the ledger knows nothing of it.
----@field waits? integer How often it has found a live lease.
----@field slot? "running" It holds one of the consumer's slots.
+---@class moonpost.Consumer: moonpost.ClaimListener
+---@field needs moonpost.ConsumerNeeds
+---@field spec moonpost.ConsumerSpec
+---@field generation moonpost.Generation
+---@field claims moonpost.Claims
+---@field gate moonpost.Gate
+---@field handoff moonpost.Handoff
+---@field intake moonpost.Intake
+---@field share moonpost.Share Its share of the CPU.
+---@field admitted integer Deliveries between their admission and the end of their lease.
+---@field running integer Those of them whose handler runs.
+---@field aborted? boolean
+---@field package turns moonpost.Turns
+---@field package unnamed moonpost.Queue
+---@field package naming moonpost.Stage
+---@field package handling moonpost.Stage
+local Consumer = {}
+Consumer.__index = Consumer
 
-local consumer = {}
+-- Identify -----------------------------------------------------------------------------------------------------------
 
----The delivery is with the ledger, which passes it to the next stage.
-local ONWARD = math.huge
-consumer.ONWARD = ONWARD
+---@package
+---@param deliveries moonpost.Delivery[]
+function Consumer:identify(deliveries)
+  local spec, line = self.spec, self.intake.line
+  identify.read(deliveries, spec, self.generation.app.limits, self.needs)
+  for index = 1, #deliveries do
+    local delivery = deliveries[index]
+    if delivery.anonymous and delivery.redelivered and not spec.id then
+      -- Without an id in the message itself, one that kills its worker would count as new each time.
+      self:aside(self.retry, delivery, 0)
+    else
+      line:push(delivery)
+    end
+  end
+  self:admit()
+end
 
----Puts a copy of a delivery in the outbox, to come back after a while.
----@param intake moonpost.Intake
+-- Admit --------------------------------------------------------------------------------------------------------------
+
+---@return integer count How many of the line could have a slot now.
+function Consumer:admissible()
+  local intake = self.intake
+  return intake.taking and self.turns.open and math.min(self.spec.concurrency - self.admitted, intake.line.size) or 0
+end
+
+---Called whenever the line may be able to move.
+function Consumer:admit()
+  local spec, intake = self.spec, self.intake
+  if not intake.taking then
+    intake:tidy()
+  elseif spec.rate or spec.breaker then
+    self.gate:ask()
+  elseif self.turns.open then
+    -- While handlers are quick, more are claimed than can run, so that no slot waits for a round trip to Redis.
+    local slots = spec.concurrency - self.admitted
+    self:claim(intake:take(slots, intake:lead() - self.admitted))
+  end
+end
+
+---Ends an admission.
+---@package
+---@param count integer
+---@param alone? boolean
+function Consumer:release(count, alone)
+  self.admitted = self.admitted - count
+  self.turns:leave(count, alone)
+  self:admit()
+end
+
+-- Claim --------------------------------------------------------------------------------------------------------------
+
+---@param deliveries moonpost.Delivery[]
+function Consumer:claim(deliveries)
+  if not deliveries[1] then
+    return
+  end
+  self.admitted = self.admitted + #deliveries
+  self.turns:enter(#deliveries)
+  if not self.spec.id then
+    return self.claims:claim(deliveries, self:manner(deliveries[1]))
+  end
+  for _, delivery in ipairs(deliveries) do
+    self.unnamed:push(delivery)
+  end
+  self.naming:wake()
+end
+
+---Lets the consumer's `id` function give the identity before the claim. May wait.
+---@package
+---@param delivery moonpost.Delivery
+function Consumer:name(delivery)
+  if identify.name(self, delivery) then
+    self.claims:claim({ delivery }, self:manner(delivery))
+  else
+    self:release(1, delivery.alone)
+    self:later(delivery, OUTAGE_SECONDS)
+  end
+end
+
+---@package
+---@param delivery moonpost.Delivery
+---@return moonpost.ClaimManner?
+function Consumer:manner(delivery)
+  return delivery.alone and "alone" or self.admitted > self.spec.concurrency and "ahead" or nil
+end
+
+---@param deliveries moonpost.Delivery[]
+---@param findings table<integer, moonpost.Finding> There is none for a message that the ledger did not know.
+function Consumer:claimed(deliveries, findings)
+  local ready, unleased, alone = self.intake.ready, 0, deliveries[1].alone
+  for index = 1, #deliveries do
+    local delivery, finding = deliveries[index], findings[index]
+    if finding and finding.verdict ~= "run" then
+      unleased = unleased + 1
+      self:aside(self.follow_verdict, delivery, finding)
+    else
+      delivery.spent = finding and finding.number
+      ready:push(delivery)
+    end
+  end
+  self:release(unleased, alone and unleased > 0)
+  self.handling:wake()
+end
+
+---What becomes of a delivery that must not run now. May wait.
+---@package
+---@param delivery moonpost.Delivery
+---@param finding moonpost.Finding
+function Consumer:follow_verdict(delivery, finding)
+  local verdict, seconds = finding.verdict, finding.number / 1000
+  if verdict == "done" then
+    self.needs.events:emit("duplicate", delivery)
+    self:succeed(delivery)
+  elseif verdict == "stale" and delivery.round then
+    -- A copy from an earlier round: a replay has taken its place.
+    self:conclude(delivery)
+  elseif verdict == "stale" or verdict == "spent" or verdict == "crashed" then
+    -- Its id has failed for good. If that is on record already, the failed role sees whether this is a resend.
+    self:give_up(delivery, verdict == "crashed")
+  elseif verdict == "busy" and self.intake:has_twin(delivery) then
+    -- Another copy waits here for the same lease, and one is enough.
+    self.needs.events:emit("duplicate", delivery, true)
+    self:ack(delivery)
+  elseif verdict == "busy" then
+    -- The lease's holder may be dead, and this the only copy.
+    delivery.waits = (delivery.waits or 0) + 1
+    self:later(delivery, math.min(BUSY_SECONDS, 0.01 * 2 ^ delivery.waits))
+  elseif verdict == "suspect" then
+    -- It has outlived two workers. If it kills a third, no other message's lease must lapse with its own.
+    delivery.alone = true
+    self:later(delivery, 0)
+  elseif seconds <= NEARLY_DUE_SECONDS then
+    self:later(delivery, seconds) -- "early": its retry is not due.
+  else
+    self.handoff:park(delivery, seconds)
+    self:ack(delivery)
+  end
+end
+
+---Keeps a delivery here, unacked, and claims it again after a while.
+---@package
 ---@param delivery moonpost.Delivery
 ---@param seconds number
-local function park(intake, delivery, seconds)
-  local producer, copy = intake.worker.producer, wire.copy(delivery, intake.spec.queue)
-  copy.due, copy.at = duration.milliseconds(seconds), intake.worker.host.time() + seconds
-  producer.outbox:park(copy)
-  producer:hand_on(copy)
+function Consumer:later(delivery, seconds)
+  self.gate:withdraw(delivery)
+  self.intake:set_aside(delivery, seconds)
 end
 
----Publishes a copy of a delivery to the wait queue for this delay; the outbox stands in if the broker refuses it.
----@param intake moonpost.Intake
----@param delivery moonpost.Delivery
----@param seconds number
-local function postpone(intake, delivery, seconds)
-  local worker, queue, err = intake.worker, intake.spec.queue, nil ---@type moonpost.Worker, string?, any
-  if seconds > 0 then
-    queue, err = worker.topology:wait_queue_for(intake.spec.queue, seconds)
+---@package
+---@param delivery moonpost.Delivery One whose time aside is over.
+function Consumer:come_back(delivery)
+  if not delivery.alone then
+    self.intake.line:push(delivery)
+    return self:admit()
   end
-  if queue then
-    err = select(2, worker.publisher:send(wire.copy(delivery, queue)))
-  end
-  if err then
-    intake:log("warn", "the retry waits in the outbox, since " .. err.message, delivery)
-    park(intake, delivery, seconds)
+  local has_turn = self.turns:run_alone(function()
+    self:claim { delivery }
+  end)
+  if not has_turn then
+    self:later(delivery, SUSPECT_SECONDS)
   end
 end
 
----Acks a delivery that is done or has failed for good, after its receipt if the sender asked for one.
----@param intake moonpost.Intake
----@param delivery moonpost.Delivery
-local function conclude(intake, delivery)
-  if delivery.receipt_to then
-    intake:release(delivery)
-    intake.receipts:send(delivery)
-  end
-  delivery.channel:ack(delivery.tag)
+-- Run ----------------------------------------------------------------------------------------------------------------
+
+---@package
+---@return moonpost.Delivery? delivery The next one that is leased and can start.
+function Consumer:next_to_run()
+  return self.running < self.spec.concurrency and not self.share.resting and self.intake.ready:pop() or nil
 end
 
----A replay can have another identity than the record it came from, since an `id` function may have been mended.
----@param intake moonpost.Intake
+---May wait.
+---@package
 ---@param delivery moonpost.Delivery
----@return string? ref Of a record that nothing else would resolve.
-local function former_record(intake, delivery)
+function Consumer:run(delivery)
+  self.running = self.running + 1
+  local failure = attempts.run(self, delivery)
+  self.running = self.running - 1
+  if failure then
+    self:aside(self.fail, delivery, failure)
+  else
+    self.claims:commit(delivery)
+  end
+end
+
+-- Settle -------------------------------------------------------------------------------------------------------------
+
+---The done mark, the staged writes and the staged sends are stored, unless another run of the message was first.
+---@param deliveries moonpost.Delivery[]
+---@param outcomes table<integer, moonpost.CommitOutcome> There is none for a message that simply committed.
+function Consumer:committed(deliveries, outcomes)
+  local events, done, sends, hook_owed = self.needs.events, {}, {}, false
+  if outcomes[1] and outcomes[1].too_large then
+    return self:aside(self.fail, deliveries[1], { kind = "final", text = outcomes[1].too_large, trace = {} })
+  end
+  for index = 1, #deliveries do
+    local delivery, outcome = deliveries[index], outcomes[index]
+    local staged = delivery.staged
+    if outcome and outcome.duplicate then
+      events:emit("duplicate", delivery)
+    else
+      done[#done + 1], hook_owed = delivery, hook_owed or outcome or delivery.spent
+      if staged then
+        table.move(staged.sends, 1, #staged.sends, #sends + 1, sends)
+      end
+      if outcome then
+        events:emit("write_refused", delivery, outcome.refusal)
+      end
+    end
+  end
+  if sends[1] then
+    events:emit("accepted", sends)
+    self.needs.hand_on(sends)
+  end
+  if done[1] then
+    events:emit("done", done)
+  end
+  if hook_owed then
+    events:emit "hook_owed" -- The commit has turned any failure record of the message to `success`.
+  end
+  for index = 1, #deliveries do
+    self:succeed(deliveries[index])
+  end
+  self:release(#deliveries, deliveries[1].alone)
+end
+
+---A replay can have another identity than the record that it came from, since an `id` function may have been mended.
+---@param delivery moonpost.Delivery
+---@return string? ref Of a failure record that nothing else would resolve.
+local function former_record(delivery)
   local ref = delivery.replay_of
-  return ref and ref ~= Failures.ref(intake.spec.name, delivery.digest) and ref or nil
+  return ref ~= Failures.ref(delivery.consumer, delivery.digest) and ref or nil
 end
 
----@param intake moonpost.Intake
----@param delivery moonpost.Delivery
-local function succeed(intake, delivery)
-  local former = delivery.replay_of and former_record(intake, delivery)
-  if former then
-    intake.worker.failures:resolve(former)
+---@package
+---@param delivery moonpost.Delivery One that is done.
+function Consumer:succeed(delivery)
+  local former = delivery.replay_of and former_record(delivery)
+  if not former then
+    return self:conclude(delivery)
   end
-  conclude(intake, delivery)
+  self.needs.loop:spawn(function()
+    self.needs.failures:resolve(former)
+    self:conclude(delivery)
+  end)
 end
 
----Publishes the failure notice, with what the ledger knows of the attempts.
----@param intake moonpost.Intake
+---Ends an attempt that did not succeed. May wait.
+---@package
+---@param delivery moonpost.Delivery
+---@param failure moonpost.AttemptFailure
+function Consumer:fail(delivery, failure)
+  local ours = self.claims:fail(delivery, failure.kind, failure.kind == "retry" and failure.wait or 0, failure.text)
+  self:release(1, delivery.alone)
+  delivery.alone, delivery.staged = failure.alone, nil
+  if not ours then
+    self:later(delivery, 0) -- The lease has passed to another, and the next claim says what came of that.
+  elseif failure.kind == "final" then
+    self.needs.events:emit("failed", delivery, failure)
+    self:give_up(delivery)
+  elseif failure.wait then
+    self.needs.events:emit(failure.kind == "retry" and "retried" or "excused", delivery, failure)
+    self:retry(delivery, failure.wait, failure.chosen)
+  else
+    self.needs.events:emit("excused", delivery, failure)
+    self.intake:outlast_block(delivery)
+    self:later(delivery, failure.alone and 0 or OUTAGE_SECONDS)
+  end
+end
+
+---Has a copy come back after a while: through a wait queue, or through the ledger. May wait.
+---@package
+---@param delivery moonpost.Delivery
+---@param seconds number
+---@param chosen? boolean By the handler, so that no wait queue has this delay.
+function Consumer:retry(delivery, seconds, chosen)
+  if chosen or (seconds > 0 and self.spec.retry_in == "ledger") then
+    self.handoff:park(delivery, seconds)
+  else
+    self.handoff:republish(delivery, seconds)
+  end
+  self:ack(delivery)
+end
+
+---Sends a notice to the failed queue, with the message and what the ledger knows of its attempts. May wait.
+---@package
 ---@param delivery moonpost.Delivery
 ---@param crashed? boolean
-local function give_up(intake, delivery, crashed)
-  local worker, spec = intake.worker, intake.spec
-  local state = Claims.inspect(worker.ledger, spec.name, delivery.digest) --[[@as moonpost.ClaimState]]
+function Consumer:give_up(delivery, crashed)
+  local needs = self.needs
+  local state = Claims.inspect(needs.ledger, delivery.consumer, delivery.digest) --[[@as moonpost.ClaimState]]
   local last = state.errors[#state.errors]
   local reason = last and last.error or "its attempts are used up"
   if crashed then
     reason = ("its worker died or stalled %d times while handling it"):format(state.lapses)
-    intake:log("error", "failed for good: " .. reason, delivery)
+    needs.events:emit("crashed", delivery, reason)
   end
-  ---@type moonpost.Notice
-  local notice = {
-    stage = "consume",
-    id = delivery.name or delivery.id,
-    message_id = delivery.id,
-    digest = delivery.digest,
-    consumer = spec.name,
-    queue = spec.queue,
-    routing_key = delivery.routing_key,
-    round = delivery.round,
-    error = reason,
-    attempts = state.attempts,
-    errors = state.errors,
-    steps = state.steps,
-    uncertain = state.uncertain,
-  }
-  local failed_queue = queues.name(worker.app.name, "failed")
-  worker.producer:report(wire.note(failed_queue, notice, delivery.properties, delivery.body))
-  local former = former_record(intake, delivery)
-  local superseded = former and worker.failures:get(former)
+  needs.report(Notice.of_delivery(delivery, self.spec.queue, state, reason))
+  local former = delivery.replay_of and former_record(delivery)
+  local superseded = former and needs.failures:get(former)
   if superseded and superseded.status == "replaying" then
-    worker.failures:discard(superseded)
+    needs.failures:discard(superseded)
   end
-  conclude(intake, delivery)
+  self:conclude(delivery)
 end
 
----@param intake moonpost.Intake
+---Returns a delivery that has not started, after a pause, a stop, or too long in hand. May wait.
+---@package
 ---@param delivery moonpost.Delivery
----@param failure moonpost.AttemptFailure
----@return number? again
-local function fail(intake, delivery, failure)
-  local ours = intake.claims:fail(delivery, failure.kind, failure.kind == "retry" and failure.wait or 0, failure.text)
-  intake:release(delivery)
-  if not ours then
-    return 0
+---@param leased? boolean
+function Consumer:hand_back(delivery, leased)
+  if leased then
+    self.claims:fail(delivery, "free", 0, "")
+    self:release(1, delivery.alone)
   end
-  intake:count(({ retry = "retried", final = "failed", free = "excused" })[failure.kind], delivery, failure)
-  if failure.kind == "final" then
-    give_up(intake, delivery)
-    return nil
-  elseif not failure.wait then
-    intake:outlast_block(delivery)
-    return OUTAGE_SECONDS
-  end
-  (failure.chosen and park or postpone)(intake, delivery, failure.wait)
-  delivery.channel:ack(delivery.tag)
+  self.intake.subscription:await_cancel()
+  self.handoff:give_back(delivery, self.spec.in_order)
+  self:ack(delivery)
 end
 
----@param intake moonpost.Intake
----@param delivery moonpost.Delivery
----@return number? again
-function consumer.claim(intake, delivery)
-  if delivery.digest == "" then
-    attempts.identify(intake, delivery)
-    if delivery.anonymous and delivery.redelivered and not delivery.name then
-      -- Without an id in the message itself, one that kills its worker would count as new each time.
-      intake:release(delivery)
-      postpone(intake, delivery, 0)
-      delivery.channel:ack(delivery.tag)
-      return nil
-    end
-  end
-  intake.claims:claim(delivery)
-  return ONWARD
-end
+-- Ack ----------------------------------------------------------------------------------------------------------------
 
----@param intake moonpost.Intake
+---Acks a delivery that is done or has failed for good, after its receipt if the sender asked for one.
+---@package
 ---@param delivery moonpost.Delivery
----@param verdict moonpost.Verdict
----@param number integer
----@return number? again
-function consumer.claimed(intake, delivery, verdict, number)
-  if verdict == "run" then
-    delivery.spent = number
-    local failure = attempts.run(intake, delivery)
-    if failure then
-      return fail(intake, delivery, failure)
-    end
-    intake.claims:commit(delivery)
-    return ONWARD
-  end
-
-  intake:release(delivery) -- Before `alone` changes below, since it says how the slot was taken.
-  if verdict == "done" then
-    intake:count("duplicate", delivery)
-    succeed(intake, delivery)
-  elseif verdict == "stale" then
-    conclude(intake, delivery)
-  elseif verdict == "spent" or verdict == "crashed" then
-    give_up(intake, delivery, verdict == "crashed")
-  elseif verdict == "busy" then
-    -- Never acked away: the lease's holder may be dead, and this the only copy.
-    delivery.waits = (delivery.waits or 0) + 1
-    return math.min(BUSY_SECONDS, 0.01 * 2 ^ delivery.waits)
-  elseif verdict == "suspect" then
-    delivery.alone = true
-    return 0
-  elseif number / 1000 <= NEARLY_DUE then
-    return number / 1000
+function Consumer:conclude(delivery)
+  if delivery.receipt_to then
+    self.handoff:send_receipt(delivery)
   else
-    park(intake, delivery, number / 1000)
+    self:ack(delivery)
+  end
+end
+
+---@package
+---@param delivery moonpost.Delivery
+function Consumer:ack(delivery)
+  if delivery.probe then
+    self.gate:withdraw(delivery)
+  end
+  if delivery.pin then
+    self.needs.outbox:forget { delivery.pin } -- The broker has had its ack, and this record stood in for it.
+  else
     delivery.channel:ack(delivery.tag)
   end
+  self.intake:finish()
 end
 
----@param intake moonpost.Intake
+-- The parts ----------------------------------------------------------------------------------------------------------
+
+---Takes a delivery out of its list, for a step that may wait, so that the others go on.
+---@package
+---@param step fun(self: moonpost.Consumer, delivery: moonpost.Delivery, argument: any)
 ---@param delivery moonpost.Delivery
----@param first? boolean No other run of the message had committed.
----@param refusal? string The error of a staged write that Redis refused.
-function consumer.committed(intake, delivery, first, refusal)
-  local worker, staged = intake.worker, delivery.staged
-  local sends = first and staged and staged.sends
-  if sends then
-    for _, envelope in ipairs(sends) do
-      worker.producer:trace(envelope, "accepted")
-      worker.producer:hand_on(envelope)
+---@param argument? any
+function Consumer:aside(step, delivery, argument)
+  self.needs.loop:spawn(function()
+    step(self, delivery, argument)
+  end)
+end
+
+---@param needs moonpost.ConsumerNeeds
+---@param turns moonpost.Turns
+---@param generation moonpost.Generation
+---@param spec moonpost.ConsumerSpec
+---@param paused boolean
+---@return moonpost.Consumer
+function Consumer.new(needs, turns, generation, spec, paused)
+  local self = { needs = needs, turns = turns, generation = generation, spec = spec, admitted = 0, running = 0 }
+  setmetatable(self, Consumer)
+  local function bound(method)
+    return function(...)
+      return method(self, ...)
     end
   end
-  if refusal then
-    intake:log("error", refusal, delivery)
-  end
-  intake:count(first and "done" or "duplicate", delivery)
-  if (refusal or delivery.spent) and worker.parts.hooks then
-    worker.parts.hooks:expect()
-  end
-  succeed(intake, delivery)
+  self.unnamed, self.handling = Queue.new(), Stage.new(needs.loop, self, self.next_to_run, self.run)
+  self.naming = Stage.new(needs.loop, self, function()
+    return self.unnamed:pop()
+  end, self.name)
+  self.share = needs.shares:new_share(function()
+    self.handling:wake()
+  end)
+  self.claims, self.gate = Claims.new(needs.ledger, needs.claim_batches, spec, self), Gate.new(self)
+  self.handoff = Handoff.new(needs, spec, generation.app.name, bound(self.ack))
+  self.intake = Intake.new(needs, spec, self.share, paused, {
+    arrive = bound(self.identify),
+    come_back = bound(self.come_back),
+    hand_back = function(delivery, leased)
+      self:aside(self.hand_back, delivery, leased)
+    end,
+  })
+  return self
 end
 
-return consumer
+---Takes up a reloaded app. Attempts that are running end on their own generation.
+---@param generation moonpost.Generation
+---@param spec moonpost.ConsumerSpec
+function Consumer:apply(generation, spec)
+  self.generation, self.spec = generation, spec
+  self.claims:apply(spec)
+  self.intake:apply(spec)
+  self.gate:review()
+  self.handling:wake()
+  self:admit()
+end
+
+return Consumer

@@ -1,169 +1,78 @@
--- The producer, for outbox delivery: record in Redis, publish, and on the broker's confirm delete the record.
+-- The producer: takes a message from `send` to the broker's confirm.
 --
--- A nack or a return counts an attempt and moves the record's due time back; being disconnected or blocked counts
--- none. When its route's retries are used up, the record is addressed to the failed queue instead.
+--   send      records it in the outbox, and returns. From here on it cannot be lost.
+--   publish   hands it to the broker.
+--   settle    on a confirm, forgets the record. If the broker is away, leaves the record to a scanner, free of charge.
+--   retry     on a nack or a return, counts an attempt and leaves the record to a scanner for later.
+--   fail      when the route's retries are used up, reports it to the failed queue, and then forgets the record.
+--
+-- A scanner and a message table enter at `publish`. A route with check delivery needs no record: see producer/checks.lua.
 
+local Notice = require "moonpost.message.notice"
 local Outbox = require "moonpost.ledger.outbox"
-local checks = require "moonpost.roles.producer.checks"
-local duration = require "moonpost.duration"
+local Parcel = require "moonpost.message.parcel"
 local errors = require "moonpost.errors"
 local queues = require "moonpost.message.queues"
 local task = require "moonpost.async.task"
-local text = require "moonpost.text"
-local wire = require "moonpost.message.wire"
 
 -- For our own hops, whose last wait repeats for ever, and for a route that the app no longer has.
 local OWN_RETRY = { 1, 3, 10 }
 
----@class moonpost.Producer
+---Where messages are kept until the broker has them: the outbox, or a message table.
+---@class moonpost.Home
+---@field take fun(self: any, envelopes: moonpost.Envelope[]) They are being published.
+---@field forget fun(self: any, envelopes: moonpost.Envelope[]) The broker has them.
+---@field leave fun(self: any, envelope: moonpost.Envelope) The broker is away.
+---@field postpone fun(self: any, envelope: moonpost.Envelope, reason: string) It was refused; `delay` says until when.
+---@field drop fun(self: any, envelope: moonpost.Envelope, reason: string) It has failed for good, and that is reported.
+
+---@class moonpost.ProducerNeeds
+---@field loop moonpost.Loop
+---@field events moonpost.Events
+---@field ledger moonpost.Ledger
+---@field failures moonpost.Failures
+---@field publisher moonpost.Publisher
+---@field checks moonpost.Checks
+---@field deadline fun(): number When a call that starts now should stop waiting for a server.
+
+---@class moonpost.Producer: moonpost.ProducerNeeds
 ---@field outbox moonpost.Outbox
----@field on_due? fun(seconds: number) Tells this process's scanner of a record that it will have to take.
----@field counts { accepted: integer, confirmed: integer, refused: integer }
----@field package worker moonpost.Worker
----@field package publisher moonpost.Publisher
+---@field package app moonpost.AppSpec
 ---@field package chores integer
----@field package settled fun(envelope: moonpost.Envelope, outcome: moonpost.Outcome, reason: string?)
 local Producer = {}
 Producer.__index = Producer
 
----@param worker moonpost.Worker
+---@param needs moonpost.ProducerNeeds Becomes the producer.
+---@param app moonpost.AppSpec
 ---@return moonpost.Producer
-function Producer.new(worker)
-  local counts = { accepted = 0, confirmed = 0, refused = 0 }
-  local self = setmetatable({ worker = worker, publisher = worker.publisher, chores = 0, counts = counts }, Producer)
-  self.outbox = Outbox.new(worker.ledger, worker.app.limits.outbox, function(envelopes)
-    self:pace(envelopes)
-  end, function(envelope, err)
-    self:recorded(envelope, err)
-  end)
-  function self.settled(envelope, outcome, reason)
-    self:settle(envelope, outcome, reason)
-  end
+function Producer.new(needs, app)
+  local self = setmetatable(needs, Producer) --[[@as moonpost.Producer]]
+  self.app, self.chores = app, 0
+  self.outbox = Outbox.new(self.ledger, app.limits.outbox, {
+    before_put = function(envelopes)
+      self:pace(envelopes)
+    end,
+    on_put = function(envelopes, err)
+      self:recorded(envelopes, err)
+    end,
+  })
   return self
 end
 
----Adds an event to the timeline of a message whose route is traced.
----@param envelope moonpost.Envelope
----@param event string
----@param detail? string
-function Producer:trace(envelope, event, detail)
-  local route = self.worker.app.routes[envelope.route]
-  if route and route.trace and envelope.id then
-    self.worker.timeline:add(
-      envelope.id,
-      { event = event, route = route.name, detail = detail, worker = self.worker.id }
-    )
-  end
+---@param app moonpost.AppSpec
+function Producer:apply(app)
+  self.app, self.outbox.limit = app, app.limits.outbox
 end
 
----Starts work on a record that a clean stop waits for.
+---Starts a task that a clean stop waits for.
 ---@package
 ---@param fn fun()
 function Producer:chore(fn)
   self.chores = self.chores + 1
-  self.worker.loop:spawn(function()
+  self.loop:spawn(function()
     fn()
     self.chores = self.chores - 1
   end)
-end
-
----Publishes a message that needs no record of ours, with its check if it has one, and waits for the confirms.
----@param envelope moonpost.Envelope
----@param deadline? number
----@return true?
----@return moonpost.Error? err Of code "refused", or "unavailable" once the deadline has passed.
-function Producer:transmit(envelope, deadline)
-  if envelope.extras and envelope.extras.check then
-    return checks.send(self.worker, envelope, deadline)
-  end
-  return self.publisher:send(envelope, deadline)
-end
-
----Transmits a message whose sender can no longer be told of a refusal, and leaves it to the outbox after one.
----@param envelope moonpost.Envelope
-function Producer:entrust(envelope)
-  if not self:transmit(envelope) then
-    self.outbox:park(envelope)
-    self:hand_on(envelope)
-  end
-end
-
----Publishes a message that has its record in the outbox. Does not wait.
----@param envelope moonpost.Envelope
-function Producer:dispatch(envelope)
-  self.outbox.in_flight[envelope.token], envelope.settled = true, self.settled
-  if not (envelope.extras and envelope.extras.check) then
-    return self.publisher:publish(envelope)
-  end
-  self:chore(function()
-    local _, err = self:transmit(envelope, self.worker:deadline())
-    self:settle(envelope, err and (err.code == "refused" and "refused" or "away") or "confirmed", err and err.message)
-  end)
-end
-
----Hands on a record that was just written: to the broker if it is due and there is room, else to the scanners.
----@param envelope moonpost.Envelope
-function Producer:hand_on(envelope)
-  local due = envelope.due
-  if not due and self.publisher:usable() and self.publisher:has_room(true) then
-    self:dispatch(envelope)
-  elseif self.on_due then
-    due = due or Outbox.GRACE_MILLISECONDS
-    self.on_due(due >= 1e12 and due / 1000 - self.worker.host.time() or due / 1000)
-  end
-end
-
----Holds new sends back while the broker is behind. If it is away or stalled they are left to the scanners instead.
----@package
----@param envelopes moonpost.Envelope[]
-function Producer:pace(envelopes)
-  local publisher, worker = self.publisher, self.worker
-  local half_time_left = 2 * envelopes[1].deadline > worker.loop.now() + worker:deadline()
-  if not ((half_time_left or publisher:has_room()) and publisher:await_room()) then
-    for _, envelope in ipairs(envelopes) do
-      envelope.due = envelope.due or (not envelope.confirming and 0 or nil)
-    end
-  end
-end
-
----@package
----@param envelope moonpost.Envelope
----@param err moonpost.Error?
-function Producer:recorded(envelope, err)
-  if not err then
-    self.counts.accepted = self.counts.accepted + 1
-    self:trace(envelope, "accepted")
-    if envelope.due then
-      self:hand_on(envelope)
-    elseif not envelope.confirming then
-      self:dispatch(envelope)
-    end
-  end
-  task.wake(envelope, not err or nil, err)
-end
-
----@package
----@param envelope moonpost.Envelope
----@return true?
----@return moonpost.Error?
-function Producer:await_confirm(envelope)
-  local publisher, now, waiter = self.publisher, self.worker.loop.now, envelope.confirming --[[@as table]]
-  while now() < envelope.deadline do
-    if waiter.outcome == "confirmed" then
-      return true
-    elseif waiter.outcome == "refused" then
-      local message = "RabbitMQ refused message %s, which stays in the outbox and is tried again: %s"
-      return nil, errors.new("refused", message:format(envelope.id, waiter.reason), { id = envelope.id })
-    elseif self.outbox.in_flight[envelope.token] then
-      task.wait(waiter, envelope.deadline - now())
-    elseif publisher:usable() then
-      self:dispatch(envelope)
-    else
-      publisher.changed:wait(envelope.deadline - now())
-    end
-  end
-  local message = "RabbitMQ has not confirmed message %s in time; it stays in the outbox and will be delivered"
-  return nil, errors.new("unavailable", message:format(envelope.id), { id = envelope.id, uncertain = true })
 end
 
 ---Waits until a new message is accepted.
@@ -172,15 +81,15 @@ end
 ---@return true?
 ---@return moonpost.Error?
 function Producer:send(envelope, confirm)
-  if envelope.extras and not envelope.due then
-    local sent, err = self:transmit(envelope, self.worker:deadline())
+  if envelope.check and not (envelope.delay or envelope.due_at) then
+    local sent, err = self.checks:send(envelope, self.deadline())
     if sent then
-      self.counts.accepted = self.counts.accepted + 1
-      self:trace(envelope, "confirmed")
+      self.events:emit("accepted", { envelope })
+      self.events:emit("confirmed", { envelope })
     end
     return sent, err
   end
-  envelope.deadline, envelope.confirming = self.worker:deadline(), confirm and {} or nil
+  envelope.deadline, envelope.confirming = self.deadline(), confirm and {} or nil
   self.outbox:put(envelope)
   local accepted, err = task.wait(envelope)
   if accepted and confirm then
@@ -189,110 +98,184 @@ function Producer:send(envelope, confirm)
   return accepted, err
 end
 
----The failure notice of a send, addressed to the failed queue.
----@param envelope moonpost.Envelope
----@param stage "publish"|"check"
----@param reason string
----@return moonpost.Envelope
-function Producer:notice(envelope, stage, reason)
-  local id = envelope.id or self.worker:uuid()
-  ---@type moonpost.Notice
-  local notice = {
-    stage = stage,
-    id = id,
-    digest = wire.identity(envelope.route or "", id),
-    error = text.clip(reason, 2000),
-    round = envelope.extras and envelope.extras.round,
-    route = envelope.route,
-    exchange = envelope.exchange,
-    routing_key = envelope.routing_key,
-    attempts = envelope.attempts,
-    extras = envelope.extras,
-  }
-  self:trace(envelope, "failed", notice.error)
-  self.worker.log:error(
-    "the send failed for good: " .. notice.error,
-    { id = id, route = envelope.route, stage = stage }
-  )
-  return wire.note(queues.name(self.worker.app.name, "failed"), notice, envelope.properties, envelope.body)
-end
-
----Waits until a failure notice is safe: in the failed queue, or, should the broker refuse it, in the failed store.
----@param note moonpost.Envelope
-function Producer:report(note)
-  if not self.publisher:send(note) then
-    self.worker.failures:store(wire.open_parcel(note.body) --[[@as moonpost.Notice]], note.body)
-  end
-end
-
----Gives a record another content, and leaves it to the scanners.
----@param token string
----@param partition integer
----@param envelope moonpost.Envelope
----@param wait number
-function Producer:readdress(token, partition, envelope, wait)
-  envelope.token, envelope.partition, envelope.due = token, partition, duration.milliseconds(wait)
-  self.outbox:replace(envelope)
-  self.outbox.in_flight[token] = nil
-  self:hand_on(envelope)
-end
-
+---Holds new sends back while the broker is behind. If it is away or stalled they are left to the scanners instead.
 ---@package
----@param envelope moonpost.Envelope
----@param reason string
-function Producer:charge(envelope, reason)
-  local worker, attempts = self.worker, (envelope.attempts or 0) + 1
-  local route = worker.app.routes[envelope.route]
-  local wait = (route and route.retry or OWN_RETRY)[attempts]
-  local notice = envelope.routing_key == queues.name(worker.app.name, "failed") and wire.open_parcel(envelope.body)
-  envelope.attempts = math.min(attempts, 255)
-  if not wait and envelope.route then
-    -- The replay of a failed check must end in the record that it came from, which else stays `replaying`.
-    local extras = envelope.extras or {}
-    local note = self:notice(envelope, extras.round and not extras.failure and "check" or "publish", reason)
-    self:readdress(envelope.token, envelope.partition, note, 0)
-  elseif not wait and notice then
-    worker.failures:store(notice, envelope.body)
-    self.outbox:forget(envelope)
-  else
-    wait = wait or OWN_RETRY[#OWN_RETRY]
-    self:trace(envelope, "refused", reason)
-    local fields = { id = envelope.id, route = envelope.route, attempt = attempts, retry_in = duration.format(wait) }
-    worker.log:warn("the publish was refused: " .. reason, fields)
-    self:readdress(envelope.token, envelope.partition, envelope, wait)
-  end
-end
-
----@package
----@param envelope moonpost.Envelope
----@param outcome moonpost.Outcome
----@param reason? string
-function Producer:settle(envelope, outcome, reason)
-  local failure = envelope.extras and envelope.extras.failure
-  if outcome == "away" then
-    self.outbox.in_flight[envelope.token] = nil
-  elseif outcome == "refused" then
-    self.counts.refused = self.counts.refused + 1
-    self:chore(function()
-      self:charge(envelope, reason or "")
-    end)
-  else
-    self.counts.confirmed = self.counts.confirmed + 1
-    self:trace(envelope, "confirmed")
-    if failure then
-      self:chore(function()
-        self.worker.failures:resolve(failure)
-        self.outbox:forget(envelope)
-      end)
-    else
-      self.outbox:forget(envelope)
+---@param envelopes moonpost.Envelope[]
+function Producer:pace(envelopes)
+  local publisher = self.publisher
+  local half_time_left = 2 * envelopes[1].deadline > self.loop.now() + self.deadline()
+  if not ((half_time_left or publisher:has_room()) and publisher:await_room()) then
+    for _, envelope in ipairs(envelopes) do
+      envelope.delay = envelope.delay or not (envelope.due_at or envelope.confirming) and 0 or nil
     end
   end
-  local waiter = envelope.confirming
-  if waiter then
-    waiter.outcome, waiter.reason = outcome, reason
-    task.wake(waiter)
+end
+
+---@package
+---@param envelopes moonpost.Envelope[]
+---@param err moonpost.Error?
+function Producer:recorded(envelopes, err)
+  if not err then
+    self.events:emit("accepted", envelopes)
+    self:hand_on(envelopes, true)
   end
+  local wake, accepted = task.wake, not err or nil
+  for index = 1, #envelopes do
+    wake(envelopes[index], accepted, err)
+  end
+end
+
+---Hands on records that were just written: to the broker if they are due and it has room, else to the scanners.
+---@param envelopes moonpost.Envelope[]
+---@param paced? boolean They have waited for room already.
+function Producer:hand_on(envelopes, paced)
+  local room, due, soonest = paced or (self.publisher:usable() and self.publisher:has_room(true)), {}, math.huge
+  for index = 1, #envelopes do
+    local envelope = envelopes[index]
+    local wait = envelope.due_at and envelope.due_at - self.loop.host.time() or envelope.delay
+    if not wait and room then
+      due[#due + 1] = envelope
+    else
+      soonest = math.min(soonest, wait or Outbox.GRACE_SECONDS)
+    end
+  end
+  if soonest < math.huge then
+    self.events:emit("due", soonest)
+  end
+  self:publish(due, self.outbox)
+end
+
+---Records a message whose sender can no longer be told of a refusal, and hands it on.
+---@param envelope moonpost.Envelope
+function Producer:park(envelope)
+  self.outbox:park(envelope)
+  self:hand_on { envelope }
+end
+
+---Does not wait.
+---@param envelopes moonpost.Envelope[]
+---@param home moonpost.Home
+function Producer:publish(envelopes, home)
+  local function settle(settled, outcome, reason)
+    self:settle(settled, home, outcome, reason)
+  end
+  home:take(envelopes)
+  local plain = {}
+  for index = 1, #envelopes do
+    local envelope = envelopes[index]
+    if envelope.check then
+      self:chore(function()
+        local _, err = self.checks:send(envelope, self.deadline())
+        settle(
+          { envelope },
+          not err and "confirmed" or err.code == "refused" and "refused" or "away",
+          err and err.message
+        )
+      end)
+    else
+      plain[#plain + 1] = envelope
+    end
+  end
+  self.publisher:publish(plain, settle)
+end
+
+---@package
+---@param envelopes moonpost.Envelope[]
+---@param home moonpost.Home
+---@param outcome moonpost.Outcome
+---@param reason? string
+function Producer:settle(envelopes, home, outcome, reason)
+  local finished = {}
+  for index = 1, #envelopes do
+    local envelope = envelopes[index]
+    if outcome == "away" then
+      home:leave(envelope)
+    elseif outcome == "refused" then
+      self:chore(function()
+        self:retry(envelope, home, reason or "")
+      end)
+    elseif envelope.failure then
+      self:chore(function()
+        self.failures:resolve(envelope.failure)
+        home:forget { envelope }
+      end)
+    else
+      finished[#finished + 1] = envelope
+    end
+    local waiter = envelope.confirming
+    if waiter then
+      waiter.outcome, waiter.reason = outcome, reason
+      task.wake(waiter)
+    end
+  end
+  if outcome == "confirmed" then
+    self.events:emit("confirmed", envelopes)
+    home:forget(finished)
+  end
+end
+
+---@package
+---@param envelope moonpost.Envelope
+---@param home moonpost.Home
+---@param reason string
+function Producer:retry(envelope, home, reason)
+  local route, attempts = self.app.routes[envelope.route], (envelope.attempts or 0) + 1
+  local wait = (route and route.retry or OWN_RETRY)[attempts] or not envelope.route and OWN_RETRY[#OWN_RETRY] or nil
+  envelope.attempts, envelope.delay, envelope.due_at = math.min(attempts, 255), wait, nil
+  self.events:emit("refused", envelope, { reason = reason, wait = wait })
+  if wait then
+    home:postpone(envelope, reason)
+    self.events:emit("due", wait)
+  else
+    -- The replay of a failed check must end in the record that it came from, which else stays `replaying`.
+    self:fail(envelope, envelope.round and not envelope.failure and "check" or "publish", reason)
+    home:drop(envelope, reason)
+  end
+end
+
+---Gives up on a send, and waits until its failure is reported.
+---@param envelope moonpost.Envelope With an id.
+---@param stage "publish"|"check"
+---@param reason string
+function Producer:fail(envelope, stage, reason)
+  envelope.id = envelope.id or self.ledger.ids:uuid()
+  local notice = Notice.of_send(envelope, stage, reason)
+  self.events:emit("send_failed", notice)
+  self:report(notice)
+end
+
+---Waits until a notice is safe: in the failed queue or, should the broker refuse it, in the failed store.
+---@param notice moonpost.Notice
+function Producer:report(notice)
+  local parcel = Notice.write(notice)
+  if not self.publisher:send(Parcel.address(queues.name(self.app.name, "failed"), parcel)) then
+    self.failures:store(notice, parcel)
+  end
+end
+
+---@package
+---@param envelope moonpost.Envelope
+---@return true?
+---@return moonpost.Error?
+function Producer:await_confirm(envelope)
+  local publisher, now, waiter = self.publisher, self.loop.now, envelope.confirming --[[@as table]]
+  while now() < envelope.deadline do
+    if waiter.outcome == "confirmed" then
+      return true
+    elseif waiter.outcome == "refused" then
+      local message = "RabbitMQ refused message %s, which stays in the outbox and is tried again: %s"
+      return nil, errors.new("refused", message:format(envelope.id, waiter.reason), { id = envelope.id })
+    elseif not waiter.outcome then
+      task.wait(waiter, envelope.deadline - now())
+    elseif publisher:usable() then
+      waiter.outcome = nil
+      self:publish({ envelope }, self.outbox)
+    else
+      publisher.changed:wait(envelope.deadline - now())
+    end
+  end
+  local message = "RabbitMQ has not confirmed message %s in time; it stays in the outbox and will be delivered"
+  return nil, errors.new("unavailable", message:format(envelope.id), { id = envelope.id, uncertain = true })
 end
 
 ---Whether nothing is left that this process could still finish.
@@ -303,7 +286,7 @@ function Producer:flushed()
     return false
   end
   return self.outbox.forgetting + (publisher:usable() and self.chores or 0) == 0
-    or self.worker.ledger.redis.link.trouble ~= nil
+    or self.ledger.redis.link.trouble ~= nil
 end
 
 return Producer

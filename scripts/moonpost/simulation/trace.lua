@@ -1,9 +1,10 @@
 -- A run in words, a line for each event. It is kept only when a seed is run again to be shown.
 
 local History = require "moonpost.simulation.history"
+local Parcel = require "moonpost.message.parcel"
+local identity = require "moonpost.message.identity"
 local json = require("moonpost.native").json
 local text = require "moonpost.text"
-local wire = require "moonpost.message.wire"
 
 local SETTLED = { ["basic.ack"] = "acks", ["basic.nack"] = "gives back" }
 
@@ -69,11 +70,11 @@ end
 function Trace:describe(message)
   local id = History.id_of(message)
   if id then
-    self.ids[wire.identity(message.routing_key, id)] = id
+    self.ids[identity.of(message.routing_key, id)] = id
     return id
   end
-  local note = message.properties == wire.OWN_PROPERTIES or message.properties:find("x-moonpost", 1, true)
-  local fields = note and wire.open_parcel(message.body)
+  local note = message.properties == Parcel.PROPERTIES or message.properties:find("x-moonpost", 1, true)
+  local fields = note and Parcel.read(message.body)
   if not fields then
     return text.clip(message.body, 200)
   end

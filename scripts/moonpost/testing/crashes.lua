@@ -37,7 +37,7 @@ function Crashes:order(options)
 end
 
 ---Called in the task that handles the message. If a crash is due, it does not return.
----@param event moonpost.Event
+---@param event string
 ---@param consumer string
 ---@param detail any
 ---@param crash fun()

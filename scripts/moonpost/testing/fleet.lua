@@ -13,7 +13,7 @@ local PATIENCE_SECONDS = 86400
 ---@field env table<string, string> With the servers' URLs.
 ---@field bindings table<string, { binding: fun(self: any, machine: moonpost.testing.Machine): any }> By the host's field.
 ---@field connected? fun(member: moonpost.testing.Member) Called before the worker starts its roles.
----@field observer? fun(member: moonpost.testing.Member, event: moonpost.Event, consumer: string, delivery: moonpost.Delivery, detail: any)
+---@field observer? fun(member: moonpost.testing.Member, event: string, consumer: string, delivery: moonpost.Delivery, detail: any)
 
 ---@class moonpost.testing.Member
 ---@field place integer Its index, which its successor takes over.
@@ -57,6 +57,24 @@ local function virtual_os(host)
   return setmetatable(library, { __index = os })
 end
 
+---@param member moonpost.testing.Member
+---@param observer function
+---@return moonpost.Listeners listeners That tell the observer of each delivery's events.
+local function listeners_for(member, observer)
+  local listeners = {}
+  for event in ("started step step_ended step_recorded ended duplicate retried failed excused"):gmatch "%S+" do
+    listeners[event] = function(delivery, detail)
+      observer(member, event, delivery.consumer, delivery, detail)
+    end
+  end
+  function listeners.done(deliveries)
+    for _, delivery in ipairs(deliveries) do
+      observer(member, "done", delivery.consumer, delivery)
+    end
+  end
+  return listeners
+end
+
 ---Starts a worker, which gets going as the world runs. If it cannot, the fleet ends and the run raises why.
 ---@param place integer
 ---@return moonpost.testing.Member
@@ -80,8 +98,8 @@ function Fleet:start(place)
       local worker =
         Worker.new(machine.loop, { app = options.app, roles = options.roles, log_format = "json", globals = globals })
       member.worker = worker
-      worker.observer = options.observer and function(...)
-        options.observer(member, ...)
+      if options.observer then
+        worker.events:subscribe("kit", listeners_for(member, options.observer))
       end
       worker:connect()
       if options.connected then

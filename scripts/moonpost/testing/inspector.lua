@@ -3,6 +3,7 @@
 
 local Claims = require "moonpost.ledger.claims"
 local Failures = require "moonpost.ledger.failures"
+local Headers = require "moonpost.message.headers"
 local Ledger = require "moonpost.ledger"
 local content = require "moonpost.message.body"
 local errors = require "moonpost.errors"
@@ -10,7 +11,6 @@ local list = require "moonpost.testing.list"
 local native = require "moonpost.native"
 local text = require "moonpost.text"
 local triage = require "moonpost.operations.triage"
-local wire = require "moonpost.message.wire"
 
 ---@class moonpost.testing.Outcome
 ---@field status "pending"|"running"|"retrying"|"done"|"failed"|"replaying"|"discarded"
@@ -53,7 +53,7 @@ function Inspector.new(redis)
   return setmetatable({ redis = redis, stories = {} }, Inspector)
 end
 
----@param event moonpost.Event
+---@param event string
 ---@param consumer string
 ---@param delivery moonpost.Delivery
 ---@param detail any
@@ -70,9 +70,9 @@ function Inspector:note(event, consumer, delivery, detail)
   if event == "started" then
     story.runs, story.attempt, story.done = story.runs + 1, detail, false
   elseif event == "done" or event == "duplicate" then
-    story.done, story.duplicates = true, story.duplicates + (event == "done" and 0 or 1)
+    story.done, story.duplicates = story.done or not detail, story.duplicates + (event == "done" and 0 or 1)
   elseif event == "retried" or event == "failed" then
-    story.error = detail
+    story.error = detail.text
   end
 end
 
@@ -153,7 +153,7 @@ function Inspector.sent(app, route, publishes, epoch)
     local properties = publish.exchange == route.exchange
       and publish.routing_key == route.routing_key
       and native.amqp.decode_properties(publish.properties, false, 255)
-    if properties and not wire.is_copy(properties) then
+    if properties and not Headers.is_copy(properties) then
       local id = properties.message_id or ""
       local index = unconfirmed[id] or #sent + 1
       unconfirmed[id] = publish.outcome ~= "confirmed" and index or nil
@@ -163,7 +163,7 @@ function Inspector.sent(app, route, publishes, epoch)
         routing_key = route.routing_key,
         body = publish.body,
         data = content.decode(publish.body, publish.properties, app.limits),
-        headers = wire.visible(properties).headers,
+        headers = Headers.visible(properties).headers,
         properties = properties,
         time = epoch + publish.at,
         status = publish.outcome,

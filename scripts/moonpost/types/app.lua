@@ -19,6 +19,7 @@
 ---@field on_failed? fun(failure: moonpost.Failure): ...any Runs at least once for each failure.
 ---@field on_recovered? fun(failure: moonpost.Failure): ...any Runs at least once when a failure turns to `success`.
 ---@field queue_type? "quorum"|"classic" "quorum" by default. A reload cannot change it.
+---@field retry_in? "queue"|"ledger" Where retries wait: in the broker's wait queues, which is the default, or in Redis.
 ---@field partitions? integer 1 by default; more for Redis Cluster. It cannot change once there is data.
 ---@field server_timeout? moonpost.Duration How long a call waits for a server that is away. "30s" by default.
 ---@field shutdown? moonpost.Duration How long a stopping worker lets its handlers finish. "25s" by default.
@@ -47,12 +48,14 @@
 ---@field declare? boolean False uses a queue that someone else owns.
 ---@field retry? moonpost.Duration[] The waits between attempts; `{}` means one attempt. `{ "10s", "1m", "5m", "30m", "2h" }` by default.
 ---@field concurrency? integer Handlers at once in each process. 32 by default.
----@field prefetch? integer Twice the concurrency by default.
+---@field retry_in? "queue"|"ledger" The app's by default.
+---@field prefetch? integer By default twice the concurrency; more while handlers are quick, and less for large bodies.
 ---@field timeout? moonpost.Duration For one attempt. "30s" by default.
 ---@field lease? moonpost.Duration How soon a dead worker's message is taken over. "15s" by default.
 ---@field dedupe? moonpost.Duration How long a message is known to be done. "24h" by default.
 ---@field crashes? integer Lapsed leases after which a message goes to the failed store. 5 by default.
 ---@field id? fun(msg: moonpost.Message): ...any Returns a text or an integer that replaces the message's identity.
+---@field require_id? boolean Reject a message that has no id.
 ---@field rate? moonpost.ConsumerRate Over all workers.
 ---@field breaker? moonpost.ConsumerBreaker
 ---@field trace? boolean Keeps a timeline of each message, for `moonpost trace`.
@@ -101,3 +104,4 @@
 ---@field cpu? moonpost.Duration What a handler may use without a wait. "1s" by default.
 ---@field outbox? integer Records, past which new sends are refused. 1,000,000 by default.
 ---@field unconfirmed? moonpost.Size Past this, records wait in the outbox. "16MiB" by default.
+---@field held? moonpost.Size Of deliveries in hand. Past this, a worker reads no more. "128MiB" by default.

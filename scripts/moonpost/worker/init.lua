@@ -1,7 +1,9 @@
 -- One process's share of an app: its generation, its connections and its roles, from start to a clean stop.
 
 local Amqp = require "moonpost.clients.amqp"
+local Checks = require "moonpost.roles.producer.checks"
 local Control = require "moonpost.ledger.control"
+local Events = require "moonpost.worker.events"
 local Failures = require "moonpost.ledger.failures"
 local Generation = require "moonpost.app.generation"
 local Ids = require "moonpost.ids"
@@ -11,42 +13,20 @@ local Presence = require "moonpost.worker.presence"
 local Producer = require "moonpost.roles.producer"
 local Publisher = require "moonpost.clients.amqp.publisher"
 local Redis = require "moonpost.clients.redis"
+local Shares = require "moonpost.app.shares"
+local Subscription = require "moonpost.clients.amqp.subscription"
+local Tally = require "moonpost.worker.events.tally"
 local Timeline = require "moonpost.ledger.timeline"
 local Topology = require "moonpost.worker.topology"
 local endpoints = require "moonpost.clients.endpoints"
 local errors = require "moonpost.errors"
+local log_events = require "moonpost.worker.events.log"
+local roles = require "moonpost.worker.roles"
 local task = require "moonpost.async.task"
 local text = require "moonpost.text"
+local timeline_events = require "moonpost.worker.events.timeline"
 
 local LOOK_SECONDS, FIRST_TRY_SECONDS, FLUSH_SECONDS = 0.01, 2, 5
-
-local PARTS = {
-  resender = "moonpost.roles.producer.resender",
-  consumers = "moonpost.roles.consumer.group",
-  schedules = "moonpost.timers.schedules",
-  checker = "moonpost.roles.checker",
-  scanner = "moonpost.roles.scanner",
-  table_scanner = "moonpost.roles.scanner.tables",
-  failed = "moonpost.roles.failed",
-  hooks = "moonpost.roles.failed.hooks",
-}
-
----The parts that each role runs.
-local ROLES = {
-  producer = { "resender" },
-  consumer = { "consumers", "schedules" },
-  checker = { "checker" },
-  scanner = { "scanner", "table_scanner" },
-  failed = { "failed", "hooks" },
-}
-
----A running part of a role. Its module's `start(worker)` returns one.
----@class moonpost.Part
----@field apply? fun(self: any, app: moonpost.AppSpec) Takes up the app at the start, and after each reload.
----@field ready? fun(self: any): boolean, moonpost.Error? Whether it works; or why the broker will not let it.
----@field stop fun(self: any) Takes no more work. Does not wait.
----@field idle? fun(self: any): boolean Whether the work that it had is finished.
----@field abort? fun(self: any) Gives up what is still running.
 
 ---@class moonpost.WorkerOptions
 ---@field app string|table The path of app.lua, or what it would return.
@@ -81,8 +61,11 @@ local ROLES = {
 ---@field presence moonpost.Presence
 ---@field admin? moonpost.Admin
 ---@field parts table<string, any>
----@field handlers integer How many of the users' handlers and hooks are running, on any generation.
----@field observer? moonpost.Observer
+---@field checks moonpost.Checks
+---@field events moonpost.Events
+---@field tally moonpost.Tally
+---@field shares moonpost.Shares
+---@field share moonpost.Share That of timers and hooks.
 ---@field systemd? moonpost.Systemd
 ---@field started? boolean
 ---@field stopping? boolean
@@ -101,14 +84,16 @@ Worker.ROLES = { "producer", "consumer", "checker", "scanner", "failed" }
 ---@return moonpost.Worker
 function Worker.new(loop, options)
   local host = loop.host
-  local self =
-    setmetatable({ host = host, loop = loop, options = options, state = {}, services = {}, handlers = 0 }, Worker)
+  local self = setmetatable({ host = host, loop = loop, options = options, state = {}, services = {} }, Worker)
   self.log, self.ids, self.parts, self.part_list = Log.new(host, options), Ids.new(host), {}, {}
   self.id = ("%s:%d:%s"):format(text.utf8(host.hostname), host.pid, self.ids:uuid():sub(1, 4))
-  self.roles = options.roles or {}
+  self.events, self.tally, self.shares = Events.new(), Tally.new(), Shares.new(loop)
+  self.events:subscribe("log", log_events(self.log))
+  self.events:subscribe("tally", self.tally:listeners())
+  self.share, self.roles = self.shares:new_share(), options.roles or {}
   for _, role in ipairs(self.roles) do
-    if not ROLES[role] then
-      errors.raise("usage", "unknown role %s (%s)", text.quote(role), text.suggest(role, ROLES))
+    if not roles.PARTS[role] then
+      errors.raise("usage", "unknown role %s (%s)", text.quote(role), text.suggest(role, roles.PARTS))
     end
   end
   self.generation = errors.check(Generation.load(self, options.app, 1))
@@ -158,15 +143,56 @@ function Worker:connect()
   self.amqp, self.publishing =
     Amqp.new(loop, log, brokers, "consume", owner), Amqp.new(loop, log, brokers, "publish", owner)
   function self.amqp.on_weight(bytes)
-    self:allow_memory(bytes)
+    return self:hold(bytes)
   end
   self.topology = Topology.new(self)
-  self.publisher = Publisher.new(loop, self.publishing, self.topology, self.app.limits.unconfirmed)
+  self.publisher = Publisher.new(loop, self.publishing, {
+    prepare = roles.bound(self.topology, "declare"),
+    on_refused = roles.bound(self.topology, "repair"),
+  }, self.app.limits.unconfirmed)
   self.ledger = Ledger.new(self, Redis.new(loop, log, self.redis_endpoints, "ledger"))
   self.failures, self.control, self.timeline =
     Failures.new(self.ledger), Control.new(self.ledger), Timeline.new(self.ledger)
-  self.producer, self.presence = Producer.new(self), Presence.new(self)
+  self.events:subscribe("timeline", timeline_events(self.timeline, self.app, self.id))
+  self.checks = Checks.new {
+    app_name = self.app.name,
+    log = log,
+    publisher = self.publisher,
+    wait_queue_for = roles.bound(self.topology, "wait_queue_for"),
+  }
+  self.producer = Producer.new({
+    loop = loop,
+    events = self.events,
+    ledger = self.ledger,
+    failures = self.failures,
+    publisher = self.publisher,
+    checks = self.checks,
+    deadline = function()
+      return self:deadline()
+    end,
+  }, self.app)
+  self.presence = Presence.new(self)
   return self
+end
+
+---Consumes a queue, which is declared first if it is one of the app's.
+---@param options moonpost.SubscriptionOptions
+---@param amqp? moonpost.Amqp The connection for consuming by default.
+---@return moonpost.Subscription
+function Worker:subscribe(options, amqp)
+  return Subscription.new({
+    loop = self.loop,
+    log = self.log,
+    amqp = amqp or self.amqp,
+    ids = self.ids,
+    limits = function()
+      return self.app.limits
+    end,
+    prepare = function(subscription, failures)
+      self.topology:declare(failures == 0)
+      self.topology.subscriptions[subscription.queue] = subscription
+    end,
+  }, options)
 end
 
 ---Turns the HTTP side on if MOONPOST_ADMIN asks for it. It answers from now on, whatever the servers do.
@@ -181,14 +207,18 @@ function Worker:open_admin(default)
   end
 end
 
----The memory limit is for what handlers use, so a prefetch of large bodies must not count against them.
+---Counts the bytes of the deliveries in hand. The memory limit is for what handlers use, so these do not count against
+---it, and nor does the one copy of each that may be on its way to a queue.
 ---@private
----@param bytes integer More or fewer that are held in deliveries.
-function Worker:allow_memory(bytes)
+---@param bytes integer More or fewer.
+---@return boolean full
+function Worker:hold(bytes)
+  local limits = self.app.limits
   self.held_bytes = (self.held_bytes or 0) + bytes
   if self.host.system then
-    self.host.system.limit_memory(self.app.limits.memory + self.held_bytes)
+    self.host.system.limit_memory(limits.memory + 2 * self.held_bytes)
   end
+  return self.held_bytes >= limits.held
 end
 
 ---Makes a generation the one that new work runs on.
@@ -196,11 +226,13 @@ end
 function Worker:adopt(generation)
   local old, app = self.generation, generation.app
   self.generation, self.app = generation, app
-  self.publisher.max_bytes, self.producer.outbox.limit = app.limits.unconfirmed, app.limits.outbox
-  self:allow_memory(0)
+  self.publisher.max_bytes = app.limits.unconfirmed
+  self.producer:apply(app)
+  self.events:subscribe("timeline", timeline_events(self.timeline, app, self.id))
+  self:hold(0)
   for _, part in ipairs(self.part_list) do
     if part.apply then
-      part:apply(app)
+      part:apply(app, generation)
     end
   end
   if old ~= generation then
@@ -249,9 +281,9 @@ function Worker:start()
     return
   end
   for _, role in ipairs(self.roles) do
-    for _, name in ipairs(ROLES[role]) do
+    for _, name in ipairs(roles.PARTS[role]) do
       if not self.parts[name] then
-        self.parts[name] = require(PARTS[name]).start(self)
+        self.parts[name] = roles.start[name](self)
         self.part_list[#self.part_list + 1] = self.parts[name]
       end
     end
@@ -324,7 +356,7 @@ function Worker:stop()
   local deadline = self.loop.now() + self.app.shutdown
   local function finished()
     local outage = self.ledger.redis.link.trouble or self.publisher.link.trouble
-    return self:idle() or (outage and self.handlers == 0)
+    return self:idle() or (outage and self.shares.running == 0)
   end
   if not self:await(finished, self.app.shutdown) then
     self.log:warn "the shutdown deadline has passed; handlers that still run are given up, free of charge"

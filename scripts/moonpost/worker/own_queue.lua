@@ -1,9 +1,9 @@
 -- Works through one of Moonpost's own queues: each message gets a task, and is acked when that task has passed it on.
 
-local Subscription = require "moonpost.clients.amqp.subscription"
+local Notice = require "moonpost.message.notice"
+local identity = require "moonpost.message.identity"
 local native = require "moonpost.native"
 local queues = require "moonpost.message.queues"
-local wire = require "moonpost.message.wire"
 
 local PREFETCH = 256
 
@@ -23,19 +23,26 @@ OwnQueue.__index = OwnQueue
 function OwnQueue.new(worker, purpose, handle)
   local self =
     setmetatable({ worker = worker, queue = queues.name(worker.app.name, purpose), active = 0, handled = 0 }, OwnQueue)
-  self.subscription = Subscription.new(worker, self.queue, PREFETCH, function(channel, tag, _, _, _, properties, body)
-    self.active = self.active + 1
-    worker.loop:spawn(function()
-      local defect = handle(body)
-      if defect then
-        self:set_aside(properties, body, defect)
+  local function take(delivery)
+    local defect = handle(delivery.body)
+    if defect then
+      self:set_aside(delivery.properties, delivery.body, defect)
+    end
+    if defect ~= false then
+      delivery.channel:ack(delivery.tag)
+    end
+    self.active, self.handled = self.active - 1, self.handled + 1
+  end
+  self.subscription = worker:subscribe {
+    queue = self.queue,
+    prefetch = PREFETCH,
+    on_deliver = function(deliveries)
+      self.active = self.active + #deliveries
+      for _, delivery in ipairs(deliveries) do
+        worker.loop:spawn(take, delivery)
       end
-      if defect ~= false then
-        channel:ack(tag)
-      end
-      self.active, self.handled = self.active - 1, self.handled + 1
-    end)
-  end)
+    end,
+  }
   return self
 end
 
@@ -47,9 +54,10 @@ end
 function OwnQueue:set_aside(properties, body, defect)
   local id = native.hex(native.digest(body))
   local reason = ("a message in queue %s cannot be read: %s"):format(self.queue, defect)
-  local notice = { stage = "publish", id = id, digest = wire.identity(self.queue, id), error = reason }
+  local notice = { stage = "publish", id = id, digest = identity.of(self.queue, id), error = reason }
+  notice.properties, notice.body = properties, body
   self.worker.log:error(reason, { id = id })
-  self.worker.failures:store(notice, wire.parcel(notice, properties, body))
+  self.worker.failures:store(notice, Notice.write(notice))
 end
 
 ---@return boolean
@@ -64,7 +72,7 @@ end
 
 ---@return boolean
 function OwnQueue:idle()
-  return self.active == 0
+  return self.active == 0 and not self.subscription:cancelling()
 end
 
 return OwnQueue

@@ -16,7 +16,7 @@ local BEAT_SECONDS, LASTS_SECONDS = 1, 6
 ---@field generation integer
 ---@field started_at number
 ---@field links table<string, { up: boolean, blocked: boolean?, error: string? }>
----@field consumers table<string, { running: integer, waiting: string? }>
+---@field consumers table<string, moonpost.ConsumerReport>
 ---@field settled { done: integer, retried: integer, failed: integer } By all its consumers, since it started.
 ---@field reload? { token: string, done: boolean, error: string? } The newest request that it has seen.
 
@@ -51,10 +51,14 @@ function Presence:report()
   local source, files = worker.options.app, worker.host.files
   local file = files and type(source) == "string" and files.absolute(source)
   local settled = { done = 0, retried = 0, failed = 0 }
-  for _, tally in pairs(worker.parts.consumers and worker.parts.consumers.tallies or {}) do
+  for _, tally in pairs(worker.tally.consumers) do
     for outcome, count in pairs(settled) do
       settled[outcome] = count + tally.outcomes[outcome]
     end
+  end
+  local consumers = worker.parts.consumers and worker.parts.consumers:report() or {}
+  for _, consumer in pairs(self.heard and {} or consumers) do
+    consumer.waiting = nil -- It only waits to hear what is paused.
   end
   return {
     id = worker.id,
@@ -66,7 +70,7 @@ function Presence:report()
     generation = worker.generation.number,
     started_at = self.started_at,
     links = links,
-    consumers = worker.parts.consumers and worker.parts.consumers:report() or {},
+    consumers = consumers,
     settled = settled,
     reload = self.reload,
   }
@@ -110,7 +114,7 @@ function Presence:beat(deadline)
   end
   self.paused, self.heard = paused, true
   if worker.parts.consumers then
-    worker.parts.consumers:pause(paused)
+    worker.parts.consumers:review_pauses()
   end
 end
 

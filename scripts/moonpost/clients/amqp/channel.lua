@@ -3,22 +3,38 @@
 local errors = require "moonpost.errors"
 local task = require "moonpost.async.task"
 
-local ANSWER_SECONDS, LARGE_BODY = 30, 16384
+local ANSWER_SECONDS = 30
+
+---A message from a queue. The consumer adds what it learns of it: see roles/consumer.lua.
+---@class moonpost.Delivery
+---@field channel moonpost.Channel
+---@field tag integer
+---@field redelivered boolean
+---@field exchange string
+---@field routing_key string
+---@field properties string Encoded.
+---@field body string
 
 ---@class moonpost.Channel
 ---@field number integer
 ---@field connection moonpost.AmqpConnection
 ---@field closed? moonpost.Error Of code "refused" if the broker closed it over something that we asked.
----@field on_deliver? fun(tag: integer, redelivered: boolean, exchange: string, routing_key: string, properties: string, body: string)
+---@field highest integer The tag of the last delivery.
+---@field settled integer How many deliveries were acked or nacked.
+---@field on_deliver? fun(deliveries: moonpost.Delivery[], largest: integer)
 ---@field on_confirm? fun(tag: integer, multiple: boolean, accepted: boolean)
 ---@field on_return? fun(reason: string, exchange: string, routing_key: string, properties: string, body: string)
 ---@field on_cancel? fun()
 ---@field on_close? fun(err: moonpost.Error)
 ---@field private waiters moonpost.Waiter[]
----@field private unsettled table<integer, integer> The size of each body, if it is a large one; else 0.
+---@field private unsettled table<integer, integer> The size of each delivery's properties and body.
 ---@field private lowest integer No tag below this is unsettled.
----@field private highest integer
----@field private acks integer[]
+---@field private acks integer[] Those that are not yet sent.
+---@field private holding? boolean
+---@field private arrived moonpost.Delivery[] Those that are not yet handed over.
+---@field private largest integer Of those.
+---@field private bytes integer Of all unsettled deliveries.
+---@field private weighed integer What the connection was last told of that.
 local Channel = {}
 Channel.__index = Channel
 
@@ -26,10 +42,20 @@ Channel.__index = Channel
 ---@param number integer
 ---@return moonpost.Channel
 function Channel.new(connection, number)
-  return setmetatable(
-    { connection = connection, number = number, waiters = {}, unsettled = {}, lowest = 1, highest = 0, acks = {} },
-    Channel
-  )
+  return setmetatable({
+    connection = connection,
+    number = number,
+    waiters = {},
+    unsettled = {},
+    lowest = 1,
+    highest = 0,
+    settled = 0,
+    acks = {},
+    arrived = {},
+    largest = 0,
+    bytes = 0,
+    weighed = 0,
+  }, Channel)
 end
 
 ---Sends a method without waiting for its answer.
@@ -60,6 +86,9 @@ function Channel:call(method, fields)
     return nil, unsent
   end
   local answer, err = task.wait(waiter, ANSWER_SECONDS)
+  while err == "timeout" and self.connection.full do
+    answer, err = task.wait(waiter, ANSWER_SECONDS)
+  end
   if err == "timeout" then
     self.connection:drop(("no answer to %s within %ds"):format(method, ANSWER_SECONDS))
     return nil, self.closed or self.connection.closed
@@ -76,21 +105,86 @@ function Channel:answered(fields)
 end
 
 ---@private
----@param bytes integer
-function Channel:weigh(bytes)
-  if bytes ~= 0 and self.connection.on_weight then
-    self.connection.on_weight(bytes)
-  end
+function Channel:weigh()
+  local change = self.bytes - self.weighed
+  self.weighed = self.bytes
+  self.connection:weigh(change)
 end
 
 ---@param tag integer
----@param size integer Of its body.
-function Channel:received(tag, size)
-  self.unsettled[tag], self.highest = 0, tag
-  if size > LARGE_BODY then
-    self.unsettled[tag] = size
-    self:weigh(size)
+---@param redelivered boolean
+---@param exchange string
+---@param routing_key string
+---@param properties string
+---@param body string
+---@return boolean first Of those that wait for `hand_over`.
+function Channel:received(tag, redelivered, exchange, routing_key, properties, body)
+  local arrived, size = self.arrived, #properties + #body
+  local count = #arrived + 1
+  -- With more than eight fields the table has room for what the consumer adds, and is not rehashed.
+  arrived[count] = {
+    channel = self,
+    tag = tag,
+    redelivered = redelivered,
+    exchange = exchange,
+    routing_key = routing_key,
+    properties = properties,
+    body = body,
+    id = nil,
+    digest = nil,
+  }
+  self.unsettled[tag], self.highest, self.bytes = size, tag, self.bytes + size
+  if size > self.largest then
+    self.largest = size
   end
+  return count == 1
+end
+
+---Hands over what was received: to the subscription, or else as the answer to `basic.get`.
+function Channel:hand_over()
+  local arrived, largest = self.arrived, self.largest
+  self.arrived, self.largest = {}, 0
+  if self.closed then
+    return
+  end
+  self:weigh()
+  if self.on_deliver then
+    self.on_deliver(arrived, largest)
+  else
+    self:answered(arrived[1])
+  end
+end
+
+---@param first integer
+---@return integer count Of the deliveries from this tag on that the broker has not been told of.
+function Channel:unacked_from(first)
+  local count = 0
+  for tag in pairs(self.unsettled) do
+    count = count + (tag >= first and 1 or 0)
+  end
+  for _, tag in ipairs(self.acks) do
+    count = count + (tag >= first and 1 or 0)
+  end
+  return count
+end
+
+---@param holding boolean Whether acks are kept from the broker for now.
+function Channel:hold_acks(holding)
+  self.holding = holding
+  self:end_turn()
+end
+
+---@private
+function Channel:end_turn()
+  if not self.holding then
+    self:flush_acks()
+  end
+end
+
+---Waits until the broker has read the acks so far.
+function Channel:sync()
+  self:flush_acks()
+  self:call("basic.qos", { prefetch_count = 1 }) -- It applies only to a later consumer, which sets its own.
 end
 
 ---One multiple-ack covers the settled prefix; tags beyond a delivery that is still in hand are acked singly.
@@ -100,6 +194,7 @@ function Channel:flush_acks()
     return
   end
   self.acks = {}
+  self:weigh()
   while lowest <= self.highest and not unsettled[lowest] do
     lowest = lowest + 1
   end
@@ -120,25 +215,25 @@ end
 
 ---@param tag integer
 function Channel:ack(tag)
-  local acks, size = self.acks, self.unsettled[tag]
-  if size and not self.closed then
-    if size > 0 then
-      self:weigh(-size)
+  local acks, unsettled = self.acks, self.unsettled
+  local size, count = unsettled[tag], #acks + 1
+  if size then
+    if count == 1 then
+      self.connection.loop:defer(self.end_turn, self)
     end
-    if not acks[1] then
-      self.connection.loop:defer(self.flush_acks, self)
-    end
-    acks[#acks + 1], self.unsettled[tag] = tag, nil
+    acks[count], unsettled[tag] = tag, nil
+    self.bytes, self.settled = self.bytes - size, self.settled + 1
   end
 end
 
 ---@param tag integer
 ---@param requeue boolean
 function Channel:nack(tag, requeue)
-  if self.unsettled[tag] and not self.closed then
-    self:weigh(-self.unsettled[tag])
-    self.unsettled[tag] = nil
+  local size = self.unsettled[tag]
+  if size then
+    self.unsettled[tag], self.bytes, self.settled = nil, self.bytes - size, self.settled + 1
     self.connection.socket:send(self.number, "basic.nack", { delivery_tag = tag, requeue = requeue })
+    self:weigh()
   end
 end
 
@@ -147,10 +242,8 @@ function Channel:ended(err)
   if self.closed then
     return
   end
-  self.closed = err
-  for _, size in pairs(self.unsettled) do
-    self:weigh(-size)
-  end
+  self.closed, self.unsettled, self.bytes = err, {}, 0
+  self:weigh()
   for _, waiter in ipairs(self.waiters) do
     task.wake(waiter, nil, err)
   end

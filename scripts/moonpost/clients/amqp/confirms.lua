@@ -12,13 +12,16 @@ local peek = require("moonpost.native").amqp.peek
 ---@field routing_key string
 ---@field properties string Encoded.
 ---@field body string
----@field settled? fun(message: any, outcome: moonpost.Outcome, reason: string?)
+---@field settled? moonpost.OnSettled
+
+---Hears of messages that have ended alike.
+---@alias moonpost.OnSettled fun(messages: any[], outcome: moonpost.Outcome, reason: string?)
 
 ---@class moonpost.Confirms
 ---@field channel moonpost.Channel
 ---@field nacked? boolean
 ---@field package retired? boolean
----@field package report fun(message: moonpost.Publish, outcome: moonpost.Outcome, reason: string?)
+---@field package report moonpost.OnSettled
 ---@field package pending table<integer, moonpost.Publish>
 ---@field package lowest integer
 ---@field package highest integer
@@ -41,7 +44,7 @@ end
 ---@param multiple boolean
 ---@param accepted boolean
 function Confirms:confirm(tag, multiple, accepted)
-  local pending, returns, report = self.pending, self.returns, self.report
+  local pending, returns, confirmed = self.pending, self.returns, {}
   for number = multiple and self.lowest or tag, math.min(tag, self.highest) do
     local message = pending[number]
     if message then
@@ -49,14 +52,17 @@ function Confirms:confirm(tag, multiple, accepted)
       local returned = returns
         and returns[likeness(message.exchange, message.routing_key, message.properties, message.body)]
       if returned and number <= returned.highest then
-        report(message, "refused", returned.reason)
+        self.report({ message }, "refused", returned.reason)
       elseif accepted then
-        report(message, "confirmed")
+        confirmed[#confirmed + 1] = message
       else
         self.nacked = true
-        report(message, "refused", "the broker nacked it (is a queue full, or without a leader?)")
+        self.report({ message }, "refused", "the broker nacked it (is a queue full, or without a leader?)")
       end
     end
+  end
+  if confirmed[1] then
+    self.report(confirmed, "confirmed")
   end
   local lowest = multiple and math.max(self.lowest, tag + 1) or self.lowest
   while lowest <= self.highest and not pending[lowest] do
@@ -83,7 +89,7 @@ function Confirms:retire()
 end
 
 ---@param channel moonpost.Channel
----@param report fun(message: moonpost.Publish, outcome: moonpost.Outcome, reason: string?)
+---@param report moonpost.OnSettled
 ---@return moonpost.Confirms
 function Confirms.new(channel, report)
   local self = setmetatable({ channel = channel, report = report, pending = {}, lowest = 1, highest = 0 }, Confirms)
@@ -101,7 +107,7 @@ function Confirms.new(channel, report)
     self.pending = {}
     for number = self.lowest, self.highest do
       if pending[number] then
-        report(pending[number], err.code == "refused" and "unknown" or "away", err.message)
+        report({ pending[number] }, err.code == "refused" and "unknown" or "away", err.message)
       end
     end
   end
@@ -109,22 +115,21 @@ function Confirms.new(channel, report)
   return self
 end
 
----@param message moonpost.Publish
-function Confirms:publish(message)
-  local channel, number = self.channel, self.highest + 1
-  self.pending[number] = message
-  local sent, reason = channel.connection.socket:publish(
-    channel.number,
-    message.exchange,
-    message.routing_key,
-    message.properties,
-    message.body
-  )
-  if sent then
-    self.highest = number
-  else
-    self.pending[number] = nil
-    self.report(message, "refused", reason)
+---@param messages moonpost.Publish[]
+function Confirms:publish(messages)
+  local pending, socket, channel = self.pending, self.channel.connection.socket, self.channel.number
+  local publish = socket.publish
+  for index = 1, #messages do
+    local message, number = messages[index], self.highest + 1
+    pending[number] = message
+    local sent, reason =
+      publish(socket, channel, message.exchange, message.routing_key, message.properties, message.body)
+    if sent then
+      self.highest = number
+    else
+      pending[number] = nil
+      self.report({ message }, "refused", reason)
+    end
   end
 end
 

@@ -24,7 +24,8 @@ local CAPABILITIES = {
 ---@field server table What the broker says of itself, such as `version`.
 ---@field closed? moonpost.Error
 ---@field blocked? string Why the broker has stopped reading what we publish.
----@field on_weight? fun(bytes: integer) Hears of each large body that arrives, and with a minus when it is settled.
+---@field on_weight? fun(bytes: integer): boolean Hears that unsettled deliveries take more or fewer bytes, and says whether that is too many.
+---@field full? boolean It reads nothing until deliveries are settled, so the broker has to wait.
 ---@field on_change? fun() After it closed, or was blocked or unblocked.
 ---@field package id integer
 ---@field package channels table<integer, moonpost.Channel>
@@ -106,33 +107,41 @@ function Connection:on_method(channel, name, fields)
   end
 end
 
+---@param bytes integer
+function Connection:weigh(bytes)
+  local was_full = self.full
+  self.full = self.on_weight and self.on_weight(bytes)
+  if was_full and not self.full then
+    self.loop:defer(self.pull, self)
+  end
+end
+
 ---@package
 function Connection:pull()
-  local socket, channels = self.socket, self.channels
-  while not self.closed do
+  local socket, channels, receivers = self.socket, self.channels, {}
+  while not (self.closed or self.full) do
     local event, number, a, b, c, d, e, f = socket:next()
     local channel = channels[number]
-    if not event then
-      return
+    if event == "deliver" or event == "get" then
+      if channel and channel:received(a, b, c, d, e, f) then
+        receivers[#receivers + 1] = channel
+      end
+    elseif not event then
+      break
     elseif event == "closed" then
       self:drop(number)
     elseif event == "method" and number == 0 then
       self:on_control(a, b)
     elseif event == "method" and channel then
       self:on_method(channel, a, b)
-    elseif channel and not channel.closed then
-      if event == "deliver" then
-        channel:received(a, #f)
-        channel.on_deliver(a, b, c, d, e, f)
-      elseif event == "confirm" then
-        channel.on_confirm(a, b, c)
-      elseif event == "return" then
-        channel.on_return(a, b, c, d, e)
-      elseif event == "get" then
-        channel:received(a, #f)
-        channel:answered { tag = a, redelivered = b, exchange = c, routing_key = d, properties = e, body = f }
-      end
+    elseif event == "confirm" and channel and not channel.closed then
+      channel.on_confirm(a, b, c)
+    elseif event == "return" and channel and not channel.closed then
+      channel.on_return(a, b, c, d, e)
     end
+  end
+  for _, channel in ipairs(receivers) do
+    channel:hand_over()
   end
 end
 
@@ -140,7 +149,7 @@ end
 ---@package
 function Connection:beat()
   local received = self.socket:traffic()
-  self.silent, self.received = received > self.received and 0 or self.silent + 1, received
+  self.silent, self.received = (received > self.received or self.full) and 0 or self.silent + 1, received
   if self.silent >= 7 then
     return self:drop "it has been silent for two heartbeats"
   end

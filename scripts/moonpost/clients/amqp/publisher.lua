@@ -2,12 +2,17 @@
 
 local Condition = require "moonpost.async.condition"
 local Confirms = require "moonpost.clients.amqp.confirms"
+local Queue = require "moonpost.async.queue"
 local errors = require "moonpost.errors"
 local task = require "moonpost.async.task"
 
 -- Enough to keep a broker busy; more only makes its queues, and our memory, grow.
 local MAX_UNCONFIRMED, STALL_SECONDS = 1000, 1
 local RENEW_SECONDS = 0.5
+
+---@class moonpost.PublisherHooks
+---@field prepare fun(): any, moonpost.Error? Waits until the exchanges and queues should exist.
+---@field on_refused fun()
 
 ---@class moonpost.Publisher
 ---@field link moonpost.Link
@@ -21,10 +26,10 @@ local RENEW_SECONDS = 0.5
 ---@field package moved? boolean
 ---@field package loop moonpost.Loop
 ---@field package amqp moonpost.Amqp
----@field package topology moonpost.Topology
+---@field package hooks moonpost.PublisherHooks
 ---@field package confirms? moonpost.Confirms
 ---@field package opened_at? number
----@field package suspects moonpost.Publish[]
+---@field package suspects moonpost.Queue Messages that were unconfirmed at a channel error.
 ---@field package probing? boolean
 ---@field package started? boolean
 ---@field package freeing? boolean
@@ -33,19 +38,19 @@ Publisher.__index = Publisher
 
 ---@param loop moonpost.Loop
 ---@param amqp moonpost.Amqp A connection for publishing alone, since a blocked one could not ack.
----@param topology moonpost.Topology
+---@param hooks moonpost.PublisherHooks
 ---@param max_bytes integer
 ---@return moonpost.Publisher
-function Publisher.new(loop, amqp, topology, max_bytes)
+function Publisher.new(loop, amqp, hooks, max_bytes)
   return setmetatable({
     loop = loop,
     amqp = amqp,
     link = amqp.link,
-    topology = topology,
+    hooks = hooks,
     max_bytes = max_bytes,
     count = 0,
     bytes = 0,
-    suspects = {},
+    suspects = Queue.new(),
     changed = Condition.new(),
     room = Condition.new(),
   }, Publisher)
@@ -65,35 +70,45 @@ function Publisher:offer_room()
 end
 
 ---@package
----@param message moonpost.Publish
+---@param messages moonpost.Publish[]
 ---@param outcome moonpost.Outcome
 ---@param reason? string
-function Publisher:settle(message, outcome, reason)
+function Publisher:settle(messages, outcome, reason)
   if outcome == "unknown" then
-    self.suspects[#self.suspects + 1] = message
+    for _, message in ipairs(messages) do
+      self.suspects:push(message)
+    end
     if not self.probing then
       self.probing = true
       self.loop:spawn(self.probe, self)
     end
     return
   elseif outcome == "refused" then
-    self.topology:repair()
+    self.hooks.on_refused()
   end
-  self.count, self.bytes = self.count - 1, self.bytes - #message.body
   if not self.freeing then
     self.freeing = true
     self.loop:defer(self.offer_room, self)
   end
-  message.settled(message, outcome, reason)
+  local first, bytes = 1, 0
+  for index = 1, #messages do
+    local message, following = messages[index], messages[index + 1]
+    bytes = bytes + #message.body
+    if not following or following.settled ~= message.settled then
+      self.count, self.bytes, bytes = self.count - (index - first + 1), self.bytes - bytes, 0
+      message.settled(table.move(messages, first, index, 1, {}), outcome, reason)
+      first = index + 1
+    end
+  end
 end
 
 ---After a channel error, sends each unconfirmed message alone, so that only the one that caused it is charged.
 ---@package
 function Publisher:probe()
   local waiter, confirms = {}, nil
-  self.topology:declare()
-  while self.suspects[1] do
-    local message, connection = table.remove(self.suspects, 1), self.amqp.connection
+  self.hooks.prepare()
+  while self.suspects.size > 0 do
+    local message, connection = self.suspects:pop(), self.amqp.connection
     if not confirms or confirms.channel.closed then
       local channel = connection and connection:channel()
       confirms = channel
@@ -103,10 +118,10 @@ function Publisher:probe()
     end
     local outcome, reason = "away", nil
     if confirms then
-      confirms:publish(message)
+      confirms:publish { message }
       outcome, reason = task.wait(waiter)
     end
-    self:settle(message, outcome == "unknown" and "refused" or outcome, reason)
+    self:settle({ message }, outcome == "unknown" and "refused" or outcome, reason)
   end
   self.probing = false
   if confirms then
@@ -123,8 +138,8 @@ function Publisher:open_channel(connection)
   if not channel then
     return false
   end
-  local confirms = Confirms.new(channel, function(message, outcome, reason)
-    self:settle(message, outcome, reason)
+  local confirms = Confirms.new(channel, function(messages, outcome, reason)
+    self:settle(messages, outcome, reason)
   end)
   local report_pending = channel.on_close --[[@as function]]
   function channel.on_close(reason)
@@ -140,8 +155,8 @@ end
 function Publisher:maintain()
   local failures = 0
   while self.amqp:connected() do
-    -- The topology comes first: a publish to an exchange that a restart has lost would cost an attempt.
-    local _, err = self.topology:declare()
+    -- This comes first: a publish to an exchange that a restart has lost would cost an attempt.
+    local _, err = self.hooks.prepare()
     local connection = self.amqp.connection
     if connection and not (err and err.code == "unavailable") and self:open_channel(connection) then
       failures = 0
@@ -200,9 +215,10 @@ function Publisher:await_room()
   return false
 end
 
----Does not wait. The message's `settled` is called once, never with "unknown".
----@param message moonpost.Publish
-function Publisher:publish(message)
+---Does not wait.
+---@param messages moonpost.Publish[]
+---@param settled moonpost.OnSettled Hears of each message once, and never "unknown".
+function Publisher:publish(messages, settled)
   local confirms = self.confirms
   -- On RabbitMQ 3.10, a channel that first meets a quorum queue while its leader is dead can nack for ever after.
   if confirms and confirms.nacked and self.loop.now() - self.opened_at >= RENEW_SECONDS then
@@ -211,29 +227,35 @@ function Publisher:publish(message)
       confirms = self.confirms
     end
   end
-  if confirms then
-    self.count, self.bytes = self.count + 1, self.bytes + #message.body
-    confirms:publish(message)
-  else
-    message.settled(message, "away")
+  if not confirms then
+    return settled(messages, "away")
   end
+  local bytes = 0
+  for index = 1, #messages do
+    local message = messages[index]
+    message.settled, bytes = settled, bytes + #message.body
+  end
+  self.count, self.bytes = self.count + #messages, self.bytes + bytes
+  confirms:publish(messages)
 end
 
----@param message table
+---@param tries table[]
 ---@param outcome moonpost.Outcome
 ---@param reason? string
-local function wake(message, outcome, reason)
-  message.outcome, message.reason = outcome, reason
-  task.wake(message)
+local function wake(tries, outcome, reason)
+  for _, try in ipairs(tries) do
+    try.outcome, try.reason = outcome, reason
+    task.wake(try)
+  end
 end
 
 ---Publishes without waiting, for a caller that passes the result to `send` later.
 ---@param message moonpost.Publish
 ---@return table try
 function Publisher:begin(message)
-  local try = { exchange = message.exchange, routing_key = message.routing_key, settled = wake }
+  local try = { exchange = message.exchange, routing_key = message.routing_key }
   try.properties, try.body = message.properties, message.body
-  self:publish(try)
+  self:publish({ try }, wake)
   return try
 end
 

@@ -1,21 +1,45 @@
 -- Keeps consuming one queue through reconnects, cancels by the broker and channel errors.
 
 local Condition = require "moonpost.async.condition"
+local Window = require "moonpost.clients.amqp.window"
 
 local ACCESS_REFUSED = 403
+local QUIET_SECONDS, LONGEST_LULL_WAIT = 0.05, 0.5
 
----@alias moonpost.OnDeliver fun(channel: moonpost.Channel, tag: integer, redelivered: boolean, exchange: string, routing_key: string, properties: string, body: string)
+---What a subscription needs of its process.
+---@class moonpost.SubscriptionNeeds
+---@field loop moonpost.Loop
+---@field log moonpost.Log
+---@field amqp moonpost.Amqp
+---@field ids moonpost.Ids
+---@field limits fun(): moonpost.Limits
+---@field prepare fun(subscription: moonpost.Subscription, failures: integer) Waits until the queue should exist.
+
+---@class moonpost.SubscriptionOptions
+---@field queue string
+---@field prefetch integer
+---@field fixed? boolean Keep to that prefetch, whatever the pace of the work and the size of the bodies.
+---@field wanted? boolean False starts it suspended.
+---@field on_deliver fun(deliveries: moonpost.Delivery[]) Must not wait. It may still be called after `want(false)`.
+
+---@alias moonpost.Subscribe fun(options: moonpost.SubscriptionOptions): moonpost.Subscription
 
 ---@class moonpost.Subscription
 ---@field queue string
 ---@field consuming boolean
----@field package obstacle? moonpost.Error Why the broker would not let us consume.
+---@field prefetch integer The one in force.
+---@field window moonpost.Window
 ---@field changed moonpost.Condition
----@field package worker moonpost.Worker
----@field package prefetch integer
----@field package on_deliver moonpost.OnDeliver
+---@field package needs moonpost.SubscriptionNeeds
+---@field package obstacle? moonpost.Error Why the broker would not let us consume.
+---@field package on_deliver fun(deliveries: moonpost.Delivery[])
 ---@field package channel? moonpost.Channel
 ---@field package tag? string
+---@field package first integer The first delivery tag under this consumer tag.
+---@field package arrived_at number
+---@field package settled integer The channel's count at the last review.
+---@field package reviewer? moonpost.Timer
+---@field package resizing? boolean
 ---@field package wanted boolean
 ---@field package closed? boolean
 local Subscription = {}
@@ -23,16 +47,72 @@ Subscription.__index = Subscription
 
 ---@return boolean
 function Subscription:taking()
-  return self.consuming and self.wanted
+  return self.consuming and self.wanted and not self.resizing
+end
+
+---@return integer count Of deliveries that are not yet settled.
+function Subscription:in_hand()
+  local channel = self.channel
+  return channel and not channel.closed and channel.highest - channel.settled or 0
 end
 
 ---The broker no longer counts us as a consumer of the queue.
 function Subscription:cancelled()
   if self.channel and not self.channel.closed then
-    self.worker.log:warn("the broker cancelled our consumer; subscribing again", { queue = self.queue })
+    self.needs.log:warn("the broker cancelled our consumer; subscribing again", { queue = self.queue })
     -- The deliveries of a queue that was deleted are void, so the channel goes too.
     self.channel:close()
   end
+end
+
+---@package
+---@return boolean full The broker can send nothing more until we ack.
+function Subscription:full()
+  return self.channel:unacked_from(self.first) >= self.prefetch
+end
+
+---@package
+function Subscription:resize()
+  self.resizing = true
+  self.changed:notify_all()
+end
+
+---Runs once a period while there is work, and until the prefetch has come back to rest.
+---@package
+function Subscription:review()
+  local window, settled = self.window, self.channel.settled
+  window:end_period(settled - self.settled)
+  self.reviewer, self.settled = nil, settled
+  if self.consuming and window:outgrows(self.prefetch) then
+    self:resize()
+  end
+  if window.pace > 0 then
+    self:review_soon()
+  end
+end
+
+---@package
+function Subscription:review_soon()
+  self.reviewer = self.reviewer or self.needs.loop:poll(Window.PERIOD_SECONDS, self.review, self)
+end
+
+---@param change integer More or fewer deliveries wait for something else than their turn.
+function Subscription:count_waiting(change)
+  self.window.waiting = self.window.waiting + change
+  self:review_soon()
+end
+
+---@package
+---@param deliveries moonpost.Delivery[]
+---@param largest integer
+function Subscription:arrived(deliveries, largest)
+  self.arrived_at = self.needs.loop.now()
+  self.window:saw(largest)
+  self:review_soon()
+  if (self.resizing or not self.wanted or self.window:outgrows(self.prefetch)) and self:full() then
+    self:resize()
+  end
+  self.on_deliver(deliveries)
 end
 
 ---@package
@@ -42,21 +122,16 @@ function Subscription:open()
   if self.channel and not self.channel.closed then
     return self.channel
   end
-  local channel, err = self.worker.amqp:channel(0)
+  local channel, err = self.needs.amqp:channel(0)
   if not channel then
     return nil, err
   end
-  local on_deliver = self.on_deliver
-  function channel.on_deliver(tag, redelivered, exchange, routing_key, properties, body)
-    if self.wanted then
-      on_deliver(channel, tag, redelivered, exchange, routing_key, properties, body)
-    else
-      channel:nack(tag, true)
-    end
+  function channel.on_deliver(deliveries, largest)
+    self:arrived(deliveries, largest)
   end
   function channel.on_close(reason)
     if self.consuming and reason.code == "refused" then
-      self.worker.log:warn(
+      self.needs.log:warn(
         "the broker closed our channel; subscribing again: " .. reason.message,
         { queue = self.queue }
       )
@@ -67,7 +142,7 @@ function Subscription:open()
   function channel.on_cancel()
     self:cancelled()
   end
-  self.channel = channel
+  self.channel, self.settled = channel, 0
   return channel
 end
 
@@ -76,40 +151,53 @@ end
 function Subscription:subscribe()
   local channel, err = self:open()
   if channel then
+    self.prefetch, self.first, self.resizing = self.window:size(), channel.highest + 1, false
     channel:post("basic.qos", { prefetch_count = self.prefetch })
     -- A quorum queue still knows a cancelled tag while it has unacked deliveries, so none is used twice.
-    self.tag = "moonpost-" .. self.worker:uuid():sub(-12)
+    self.tag = "moonpost-" .. self.needs.ids:uuid():sub(-12)
     local answer
     answer, err = channel:call("basic.consume", { queue = self.queue, consumer_tag = self.tag })
     self.consuming = answer ~= nil and not channel.closed
-    self.worker.topology.subscriptions[self.queue] = self
   end
   return err
 end
 
+---A quorum queue takes back a delivery that crosses the cancel, and counts that against its delivery limit. So acks are
+---held back until nothing can be on its way: the prefetch is full, or nothing has come for a while.
+---@package
+function Subscription:cancel()
+  local channel, now = assert(self.channel), self.needs.loop.now
+  local deadline = now() + LONGEST_LULL_WAIT
+  channel:hold_acks(true)
+  while not (channel.closed or self:full()) and now() < math.min(deadline, self.arrived_at + QUIET_SECONDS) do
+    self.changed:wait(QUIET_SECONDS)
+  end
+  channel:call("basic.cancel", { consumer_tag = self.tag })
+  channel:hold_acks(false)
+  self.consuming = false
+end
+
 ---@package
 function Subscription:maintain()
-  local worker, failures, subscribed = self.worker, 0, nil
-  while not self.closed and worker.amqp:connected() do
+  local needs, failures = self.needs, 0
+  while not self.closed and needs.amqp:connected() do
     if self.closed then
       break
     elseif self.wanted and not self.consuming then
-      worker.topology:declare(failures == 0)
-      subscribed = self.prefetch
+      needs.prepare(self, failures)
       local err = self:subscribe()
       failures = err and failures + 1 or 0
       -- A queue that is gone is declared again, and one without a leader gets one; only a ban is lasting.
       self.obstacle = err and err.reply_code == ACCESS_REFUSED and err or nil
       if err and err.code == "refused" and failures == 2 then
-        worker.log:error("cannot consume: " .. err.message, { queue = self.queue })
+        needs.log:error("cannot consume: " .. err.message, { queue = self.queue })
       end
       self.changed:notify_all()
       if err then
-        worker.amqp.link:back_off(failures)
+        needs.amqp.link:back_off(failures)
       end
-    elseif self.consuming and not (self.wanted and subscribed == self.prefetch) then
-      self.channel:call("basic.cancel", { consumer_tag = self.tag })
-      self.consuming = false
+    elseif self.consuming and (self.resizing or not self.wanted) then
+      self:cancel()
       self.changed:notify_all()
     else
       self.changed:wait()
@@ -120,38 +208,63 @@ function Subscription:maintain()
   end
 end
 
----@param worker moonpost.Worker
----@param queue string
----@param prefetch integer
----@param on_deliver moonpost.OnDeliver Must not wait.
----@param wanted? boolean False starts it suspended.
+---@param needs moonpost.SubscriptionNeeds
+---@param options moonpost.SubscriptionOptions
 ---@return moonpost.Subscription
-function Subscription.new(worker, queue, prefetch, on_deliver, wanted)
+function Subscription.new(needs, options)
   local self = setmetatable({
-    worker = worker,
-    queue = queue,
-    prefetch = prefetch,
-    on_deliver = on_deliver,
-    wanted = wanted ~= false,
+    needs = needs,
+    queue = options.queue,
+    on_deliver = options.on_deliver,
+    window = Window.new(needs.limits().body),
+    wanted = options.wanted ~= false,
     consuming = false,
+    prefetch = 0,
+    first = 1,
+    settled = 0,
+    arrived_at = -math.huge,
     changed = Condition.new(),
   }, Subscription)
-  worker.loop:spawn(self.maintain, self)
+  self:set_prefetch(options.prefetch, options.fixed)
+  needs.loop:spawn(self.maintain, self)
   return self
+end
+
+---@param prefetch integer
+---@param fixed? boolean
+function Subscription:set_prefetch(prefetch, fixed)
+  local window, changed = self.window, self.window.least ~= prefetch
+  -- A quarter, so that one queue of large bodies leaves room for the others.
+  window.least, window.fixed, window.bytes = prefetch, fixed == true, self.needs.limits().held // 4
+  if self.prefetch > 0 and (changed or window:outgrows(self.prefetch)) and window:size() ~= self.prefetch then
+    self:resize()
+  end
 end
 
 ---Starts or stops taking deliveries. Those in hand can still be acked.
 ---@param wanted boolean
----@param prefetch? integer
-function Subscription:want(wanted, prefetch)
-  self.wanted, self.prefetch = wanted, prefetch or self.prefetch
+function Subscription:want(wanted)
+  self.wanted = wanted
   self.changed:notify_all()
+end
+
+---@return boolean cancelling We want nothing more, but deliveries may still come.
+function Subscription:cancelling()
+  return self.consuming and not self.wanted
+end
+
+---Waits until the broker has heard that we want nothing more, or we want deliveries again.
+function Subscription:await_cancel()
+  while self:cancelling() do
+    self.changed:wait()
+  end
 end
 
 ---@return boolean
 ---@return moonpost.Error? obstacle
 function Subscription:ready()
-  return self.consuming or not self.wanted, self.wanted and self.obstacle or nil
+  local resubscribing = self.resizing and self.channel and not self.channel.closed
+  return self.consuming or resubscribing or not self.wanted, self.wanted and self.obstacle or nil
 end
 
 ---The broker takes back whatever is not yet acked.

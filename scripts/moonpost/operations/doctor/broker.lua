@@ -3,9 +3,9 @@
 local Condition = require "moonpost.async.condition"
 local Confirms = require "moonpost.clients.amqp.confirms"
 local Connection = require "moonpost.clients.amqp.connection"
+local Parcel = require "moonpost.message.parcel"
 local Topology = require "moonpost.worker.topology"
 local endpoints = require "moonpost.clients.endpoints"
-local wire = require "moonpost.message.wire"
 
 local PROBE_SECONDS, NOT_FOUND = 3, 404
 
@@ -27,7 +27,7 @@ local function probe(worker, connection, findings)
     end):publish {
       exchange = "",
       routing_key = "moonpost.probe." .. worker:uuid(),
-      properties = wire.OWN_PROPERTIES,
+      properties = Parcel.PROPERTIES,
       body = "?",
     }
     changed:wait(PROBE_SECONDS)

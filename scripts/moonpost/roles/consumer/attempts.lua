@@ -4,16 +4,18 @@ local Claims = require "moonpost.ledger.claims"
 local Message = require "moonpost.roles.consumer.message"
 local errors = require "moonpost.errors"
 local faults = require "moonpost.app.faults"
-local outgoing = require "moonpost.message.outgoing"
+local guard = require "moonpost.app.guard"
 local steps = require "moonpost.roles.consumer.steps"
 local text = require "moonpost.text"
-local wire = require "moonpost.message.wire"
 
 ---One run of a handler. It is also the scope that the handler runs under.
 ---@class moonpost.Attempt: moonpost.Scope
----@field intake moonpost.Intake
+---@field consumer moonpost.Consumer
 ---@field delivery moonpost.Delivery
 ---@field number integer
+---@field share moonpost.Share
+---@field began number
+---@field stolen number The share's count of that, when it began.
 ---@field history? moonpost.ClaimState
 ---@field staged? moonpost.Staged
 ---@field steps? moonpost.Steps
@@ -22,28 +24,31 @@ local wire = require "moonpost.message.wire"
 ---@field stalled? boolean One of them was slow to answer it.
 
 ---@class moonpost.AttemptFailure
----@field kind "retry"|"final"|"free"
+---@field kind "retry"|"final"|"free" A free one is not counted.
 ---@field text string
 ---@field trace string[]
 ---@field wait? number Absent if the message is to stay here.
 ---@field chosen? boolean The wait is not one of the consumer's own, so no wait queue has it.
+---@field alone? boolean The next run is to have nothing beside it.
 
 local attempts = {}
 
----@param intake moonpost.Intake
+---@param consumer moonpost.Consumer
 ---@param delivery moonpost.Delivery
 ---@param number integer
 ---@return moonpost.Attempt
-local function begin(intake, delivery, number)
-  local worker = intake.worker
-  local generation = intake.generation
+local function begin(consumer, delivery, number)
+  local generation, share = consumer.generation, consumer.share
   local attempt = {
-    worker = worker,
+    worker = generation.worker,
     generation = generation,
-    timeout = intake.spec.timeout,
+    timeout = consumer.spec.timeout,
     cpu = generation.app.limits.cpu,
+    share = share,
+    stolen = share.stolen,
+    began = consumer.needs.loop.now(),
     traceparent = delivery.traceparent,
-    intake = intake,
+    consumer = consumer,
     delivery = delivery,
     number = number,
     attempt = nil,
@@ -52,43 +57,15 @@ local function begin(intake, delivery, number)
   return attempt
 end
 
----@param intake moonpost.Intake
----@param delivery moonpost.Delivery
-local function ask_identity(intake, delivery)
-  local attempt = begin(intake, delivery, 1)
-  attempt.ended = true
-  local ok, name, err = attempt.generation:call(attempt, intake.spec.id, Message.new(attempt))
-  local fault = faults.outcome(ok, name, err)
-  if not fault then
-    ok, name = pcall(outgoing.id, attempt.generation.app, name)
+---@param attempt moonpost.Attempt
+---@param err table
+---@return boolean excused Whether it failed through a server's outage, a stop, or other code that held the CPU.
+local function excused(attempt, err)
+  if err.code == "interrupted" or (err.code ~= "retry" and attempt.outage) then
+    return true
   end
-  if fault or not ok then
-    delivery.defect = "the consumer's `id` function failed: " .. (fault and fault.text or tostring(name))
-  else
-    delivery.name = name
-  end
-end
-
----Gives a delivery its identity. One that no handler should see gets a defect, and is then rejected.
----@param intake moonpost.Intake
----@param delivery moonpost.Delivery
-function attempts.identify(intake, delivery)
-  local limits = intake.generation.app.limits
-  wire.read(delivery, limits.nesting)
-  local id = delivery.id
-  if #delivery.body > limits.body then
-    delivery.defect = ("the body has %d bytes, and the limit is %d (limits.body)"):format(#delivery.body, limits.body)
-  elseif id and #id > limits.id then
-    delivery.defect = ("the id has %d bytes, and the limit is %d (limits.id)"):format(#id, limits.id)
-  end
-  if intake.spec.id and not delivery.defect then
-    ask_identity(intake, delivery)
-  end
-  if not id or #id > 255 then
-    id = intake.worker.ids:uuid()
-    delivery.id, delivery.anonymous = id, true
-  end
-  delivery.digest = delivery.name and wire.custom_identity(delivery.name) or wire.identity(delivery.routing_key, id)
+  local stolen, lasted = attempt.share.stolen - attempt.stolen, attempt.consumer.needs.loop.now() - attempt.began
+  return err.code == "timeout" and (attempt.stalled or (stolen > 0 and stolen >= lasted / 4))
 end
 
 ---@param attempt moonpost.Attempt
@@ -96,20 +73,19 @@ end
 ---@param fault moonpost.Fault
 ---@return moonpost.AttemptFailure
 local function judge(attempt, spec, fault)
-  local err = errors.is(fault.value) and fault.value or {}
+  local err, delivery = errors.is(fault.value) and fault.value or {}, attempt.delivery
   local failure = { kind = "final", text = fault.text, trace = fault.trace }
   local doubt = attempt.steps and attempt.steps.doubt
   if doubt then
     failure.text = ("uncertain: step %s may or may not have happened: %s"):format(text.quote(doubt), fault.text)
-  elseif err.code == "anonymous" then
-    failure.kind, failure.wait = "free", 0
   elseif err.permanent then
     return failure
-  elseif err.code == "interrupted" or (err.code ~= "retry" and attempt.outage) then
+  elseif excused(attempt, err) then
     failure.kind = "free"
-  elseif err.code == "timeout" and attempt.stalled then
-    failure.kind = "free"
-  elseif attempt.delivery.probe then
+  elseif faults.is_memory(fault) and not delivery.alone and attempt.consumer.needs.shares.running > 0 then
+    -- All handlers share one memory limit, so only a run with nothing beside it shows whose fault this is.
+    failure.kind, failure.alone = "free", true
+  elseif delivery.probe then
     -- It goes to the back of the queue, so that one bad message cannot hold the breaker open.
     failure.kind, failure.wait = "free", 0
   elseif spec.retry[attempt.number] then
@@ -119,43 +95,84 @@ local function judge(attempt, spec, fault)
   return failure
 end
 
----On success the delivery has what the handler staged.
----@param intake moonpost.Intake
+---Calls one of the consumer's functions that only look at a message.
+---@param consumer moonpost.Consumer
 ---@param delivery moonpost.Delivery
+---@param fn function
+---@return any result
 ---@return moonpost.AttemptFailure? failure
-function attempts.run(intake, delivery)
-  local worker, spent = intake.worker, delivery.spent
-  local history = spent and Claims.inspect(worker.ledger, intake.spec.name, delivery.digest)
-  local attempt, spec = begin(intake, delivery, (spent or 0) + 1), intake.spec
-  attempt.history = history
+function attempts.ask(consumer, delivery, fn)
+  local attempt = begin(consumer, delivery, 1)
+  local msg = Message.new(attempt)
+  attempt.ended, msg.id = true, not delivery.anonymous and delivery.id or nil
+  local ok, result, err = attempt.generation:call(attempt, fn, msg)
+  local fault = faults.outcome(ok, result, err)
+  if fault then
+    local free = excused(attempt, errors.is(fault.value) and fault.value or {})
+    return nil, { kind = free and "free" or "final", text = fault.text, trace = fault.trace }
+  end
+  return result
+end
+
+---@param consumer moonpost.Consumer
+---@param delivery moonpost.Delivery
+---@param history? moonpost.ClaimState
+---@return "final"|"free"? kind Of the failure, if the handler must not run.
+---@return string? reason
+local function obstacle(consumer, delivery, history)
   if history and history.done then
     -- The commit of a former holder has deleted the steps' results, so all of them would run again.
-    return { kind = "free", text = "another worker has finished it", trace = {} }
+    return "free", "another worker has finished it"
   elseif history and history.uncertain then
     local reason = "uncertain: step %s may or may not have happened: its worker died or stalled"
-    return { kind = "final", text = reason:format(text.quote(history.uncertain)), trace = {} }
+    return "final", reason:format(text.quote(history.uncertain))
   elseif delivery.defect then
-    return { kind = "final", text = text.clip(delivery.defect, 2000), trace = {} }
-  elseif intake.aborted then
-    return { kind = "free", text = "the worker is stopping", trace = {} }
+    return "final", text.clip(delivery.defect, 2000)
+  elseif consumer.aborted then
+    return "free", "the worker is stopping"
+  end
+end
+
+---On success the delivery has what the handler staged.
+---@param consumer moonpost.Consumer
+---@param delivery moonpost.Delivery
+---@return moonpost.AttemptFailure? failure
+function attempts.run(consumer, delivery)
+  local needs, spent = consumer.needs, delivery.spent
+  local history = spent and Claims.inspect(needs.ledger, delivery.consumer, delivery.digest)
+  local kind, reason = obstacle(consumer, delivery, history)
+  if kind then
+    return { kind = kind, text = reason or "", trace = {} }
   end
 
-  local now = worker.loop.now
-  local started = now()
-  intake:started(delivery, attempt)
+  local attempt, spec, events = begin(consumer, delivery, (spent or 0) + 1), consumer.spec, needs.events
+  attempt.history, delivery.attempt = history, attempt
+  events:emit("started", delivery, attempt.number)
   local fault = faults.outcome(attempt.generation:call(attempt, spec.handler, Message.new(attempt)))
   attempt.ended = true
-  intake:ended(delivery, now() - started)
+  events:emit("ended", delivery, needs.loop.now() - attempt.began)
   if attempt.steps then
     steps.finish(attempt)
   end
   local failure = fault and judge(attempt, spec, fault)
   if spec.breaker then
-    local neutral = fault and (attempt.outage or (errors.is(fault.value) and fault.value.permanent))
-    intake.gate:feed(delivery, not fault and "s" or neutral and "n" or "f")
+    local neutral = failure
+      and (failure.kind == "free" and not failure.wait or errors.is(fault.value) and fault.value.permanent)
+    consumer.gate:feed(delivery, not fault and "s" or neutral and "n" or "f")
   end
   delivery.staged = not failure and attempt.staged or nil
   return failure
+end
+
+---Gives up the handlers that still run, free of charge.
+---@param consumer moonpost.Consumer
+function attempts.abort(consumer)
+  consumer.aborted = true
+  for _, delivery in ipairs(consumer.claims:leased()) do
+    if delivery.attempt and not delivery.attempt.ended then
+      guard.stop(delivery.attempt, errors.new("interrupted", "the worker is stopping"))
+    end
+  end
 end
 
 return attempts

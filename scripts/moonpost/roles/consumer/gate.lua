@@ -1,4 +1,5 @@
--- A consumer's rate limit and circuit breaker, which all workers share through Redis.
+-- A consumer's rate limit and circuit breaker, which all workers share through Redis. Deliveries wait in the intake's
+-- line for as long as either holds them back.
 
 local Batch = require "moonpost.async.batch"
 local Condition = require "moonpost.async.condition"
@@ -6,25 +7,24 @@ local task = require "moonpost.async.task"
 
 ---@class moonpost.Gate
 ---@field waiting? "rate"|"breaker"
----@field package intake moonpost.Intake
+---@field package consumer moonpost.Consumer
 ---@field package outcomes moonpost.Batch
 ---@field package asking? boolean
 ---@field package changed moonpost.Condition
 local Gate = {}
 Gate.__index = Gate
 
----@param intake moonpost.Intake
+---@param consumer moonpost.Consumer
 ---@return moonpost.Gate
-function Gate.new(intake)
-  local self = setmetatable({ intake = intake, changed = Condition.new() }, Gate)
-  self.outcomes = Batch.new(intake.worker.loop, function(entries)
-    local letters, spec = {}, intake.spec
+function Gate.new(consumer)
+  local self = setmetatable({ consumer = consumer, changed = Condition.new() }, Gate)
+  self.outcomes = Batch.new(consumer.needs.loop, function(entries)
+    local letters, spec = {}, consumer.spec
     for index, entry in ipairs(entries) do
       letters[index] = entry.letter
     end
-    local open = spec.breaker and intake.worker.control:feed_breaker(spec.name, spec.breaker, table.concat(letters))
-    if open then
-      self:hold(open)
+    if spec.breaker and consumer.needs.control:feed_breaker(spec.name, spec.breaker, table.concat(letters)) then
+      self:show "breaker"
     elseif self.waiting == "breaker" then
       self:show(nil)
       self.changed:notify()
@@ -39,38 +39,33 @@ end
 ---@package
 ---@param waiting? "rate"|"breaker"
 function Gate:show(waiting)
-  local before, intake = self.waiting, self.intake
+  local before, needs = self.waiting, self.consumer.needs
   self.waiting = waiting
   if (before == "breaker") ~= (waiting == "breaker") then
     local message = waiting == "breaker" and "the breaker is open, so messages wait" or "the breaker is closed again"
-    intake.worker.log:write(waiting == "breaker" and "warn" or "info", message, { consumer = intake.spec.name })
-    intake.worker.presence:refresh()
-  end
-end
-
----While the breaker is open, messages go back to the broker, whose patience with unacked ones is limited.
----@package
----@param seconds number
-function Gate:hold(seconds)
-  self:show "breaker"
-  if seconds > 1 then
-    self.intake:suspend(seconds)
+    needs.log:write(waiting == "breaker" and "warn" or "info", message, { consumer = self.consumer.spec.name })
+    needs.announce()
   end
 end
 
 ---@package
-function Gate:ask()
-  local intake = self.intake
-  while intake:startable() > 0 and (intake.spec.rate or intake.spec.breaker) do
-    local granted, reason, wait = intake.worker.control:admit(intake.spec, intake:startable())
+function Gate:let_through()
+  local consumer = self.consumer
+  while consumer:admissible() > 0 and (consumer.spec.rate or consumer.spec.breaker) do
+    local granted, reason, wait = consumer.needs.control:admit(consumer.spec, consumer:admissible())
     if granted > 0 then
       self:show(reason == "probe" and "breaker" or nil)
-      intake:start(granted, reason == "probe")
-    elseif reason == "breaker" then
-      self:hold(wait)
-      self.changed:wait(wait)
+      local deliveries = consumer.intake:take(math.min(granted, consumer:admissible()))
+      if reason == "probe" then
+        local probe = deliveries[1] or {}
+        probe.probe = true
+        if not deliveries[1] then
+          self:withdraw(probe)
+        end
+      end
+      consumer:claim(deliveries)
     else
-      self:show "rate"
+      self:show(reason == "breaker" and "breaker" or "rate")
       self.changed:wait(wait)
     end
   end
@@ -78,20 +73,20 @@ function Gate:ask()
   if self.waiting == "rate" then
     self:show(nil)
   end
-  intake:pump()
+  consumer:admit()
 end
 
----Starts the intake's messages as fast as the limits allow.
-function Gate:open()
-  if not self.asking then
+---Has the line admitted as fast as the limits allow. Does not wait.
+function Gate:ask()
+  if not self.asking and self.consumer:admissible() > 0 then
     self.asking = true
-    self.intake.worker.loop:spawn(self.ask, self)
+    self.consumer.needs.loop:spawn(self.let_through, self)
   end
 end
 
 ---After a reload, which may have changed or removed the limits.
 function Gate:review()
-  if not self.intake.spec.breaker then
+  if not self.consumer.spec.breaker then
     self:show(nil)
   end
   self.changed:notify()
@@ -104,6 +99,15 @@ function Gate:feed(delivery, letter)
   local entry = { letter = delivery.probe and letter:upper() or letter }
   delivery.probe = nil
   self.outcomes:call(entry)
+end
+
+---Lets another message be the breaker's probe, if this one was and has not run. Does not wait.
+---@param delivery { probe: boolean? }
+function Gate:withdraw(delivery)
+  if delivery.probe then
+    delivery.probe = nil
+    self.outcomes:add { letter = "N" }
+  end
 end
 
 return Gate

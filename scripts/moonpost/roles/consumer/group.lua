@@ -1,108 +1,121 @@
--- All the consumers of a process: follows the app through reloads and pauses, and lets a suspect message run alone.
+-- All the consumers of a process: follows the app through reloads and pauses.
 
-local Condition = require "moonpost.async.condition"
-local Intake = require "moonpost.roles.consumer.intake"
-local Tally = require "moonpost.roles.consumer.tally"
+local Consumer = require "moonpost.roles.consumer"
+local Turns = require "moonpost.roles.consumer.turns"
+local attempts = require "moonpost.roles.consumer.attempts"
+local task = require "moonpost.async.task"
 local text = require "moonpost.text"
 
+local LEAVING_SECONDS = 0.05
+
+---@class moonpost.ConsumerNeeds
+---@field loop moonpost.Loop
+---@field log moonpost.Log
+---@field events moonpost.Events
+---@field origin moonpost.Origin
+---@field shares moonpost.Shares
+---@field ledger moonpost.Ledger
+---@field claim_batches moonpost.ClaimBatches
+---@field control moonpost.Control
+---@field failures moonpost.Failures
+---@field outbox moonpost.Outbox
+---@field publisher moonpost.Publisher
+---@field subscribe moonpost.Subscribe
+---@field wait_queue_for moonpost.WaitQueueFor
+---@field hand_on fun(envelopes: moonpost.Envelope[]) The producer's, as are the next two.
+---@field park fun(envelope: moonpost.Envelope)
+---@field report fun(notice: moonpost.Notice)
+---@field is_paused fun(consumer: string): boolean
+---@field announce fun() Has the worker's report sent soon.
+
+---@class moonpost.ConsumerReport
+---@field running integer
+---@field held? integer Deliveries in hand, running or not. A worker of 0.1.0 does not say.
+---@field waiting? "paused"|"breaker"|"rate"
+
 ---@class moonpost.Consumers: moonpost.Part
----@field intakes table<string, moonpost.Intake>
----@field tallies table<string, moonpost.Tally>
----@field running integer Deliveries between their claim and the end of their lease, in all consumers.
----@field solos integer Suspects that run or wait to.
----@field package worker moonpost.Worker
----@field package leaving moonpost.Intake[] Those that a reload has removed, until their last message is settled.
----@field package turns moonpost.Condition
+---@field package needs moonpost.ConsumerNeeds
+---@field package by_name table<string, moonpost.Consumer>
+---@field package leaving moonpost.Consumer[] Those that are stopped, until their last message is settled.
+---@field package turns moonpost.Turns
 local Consumers = {}
 Consumers.__index = Consumers
 
----@param worker moonpost.Worker
+---@param needs moonpost.ConsumerNeeds
 ---@return moonpost.Consumers
-function Consumers.start(worker)
-  return setmetatable(
-    { worker = worker, intakes = {}, tallies = {}, leaving = {}, running = 0, solos = 0, turns = Condition.new() },
-    Consumers
-  )
-end
-
----@param name string
----@return moonpost.Tally
-function Consumers:tally(name)
-  self.tallies[name] = self.tallies[name] or Tally.new()
-  return self.tallies[name]
-end
-
----A suspect waits until nothing else runs, and everything else waits for it. If it then kills the worker, no other
----message's lease lapses with its own.
----@param delivery moonpost.Delivery
-function Consumers:await_turn(delivery)
-  if delivery.alone then
-    self.solos = self.solos + 1
-  end
-  while (delivery.alone and self.running or self.solos) > 0 do
-    self.turns:wait()
-  end
-end
-
----@param delivery moonpost.Delivery
-function Consumers:leave(delivery)
-  self.running = self.running - 1
-  if self.solos > 0 and self.running == 0 then
-    self.solos = self.solos - (delivery.alone and 1 or 0)
-    self.turns:notify_all()
-  end
+function Consumers.start(needs)
+  local self = setmetatable({ needs = needs, by_name = {}, leaving = {} }, Consumers)
+  self.turns = Turns.new(needs.loop, function()
+    for _, consumer in ipairs(self:all()) do
+      consumer:admit()
+    end
+  end)
+  return self
 end
 
 ---@package
----@return moonpost.Intake[]
+---@return moonpost.Consumer[]
 function Consumers:all()
-  local all, leaving = {}, {}
-  for _, intake in ipairs(self.leaving) do
-    leaving[#leaving + 1] = intake.active > 0 and intake or nil
+  local all = {}
+  for index, name in ipairs(text.keys(self.by_name)) do
+    all[index] = self.by_name[name]
   end
-  self.leaving = leaving
-  for index, name in ipairs(text.keys(self.intakes)) do
-    all[index] = self.intakes[name]
-  end
-  return table.move(leaving, 1, #leaving, #all + 1, all)
+  return table.move(self.leaving, 1, #self.leaving, #all + 1, all)
+end
+
+---@package
+---@param name string
+function Consumers:remove(name)
+  local consumer = self.by_name[name]
+  self.by_name[name], self.leaving[#self.leaving + 1] = nil, consumer
+  consumer.intake:stop()
+  self.needs.loop:spawn(function()
+    while not consumer.intake:idle() do
+      task.wait({}, LEAVING_SECONDS, true)
+    end
+    consumer.intake.subscription:close()
+    for index, other in ipairs(self.leaving) do
+      if other == consumer then
+        table.remove(self.leaving, index)
+      end
+    end
+  end)
 end
 
 ---@param app moonpost.AppSpec
-function Consumers:apply(app)
-  local presence = self.worker.presence
-  for _, intake in ipairs(self:all()) do
-    local name = intake.spec.name
+---@param generation moonpost.Generation
+function Consumers:apply(app, generation)
+  for _, name in ipairs(text.keys(self.by_name)) do
     local spec = app.consumers[name]
-    if self.intakes[name] == intake and not (spec and spec.queue == intake.spec.queue) then
-      intake:stop()
-      self.intakes[name], self.leaving[#self.leaving + 1] = nil, intake
+    if not (spec and spec.queue == self.by_name[name].spec.queue) then
+      self:remove(name)
     end
   end
   for _, name in ipairs(text.keys(app.consumers)) do
-    if self.intakes[name] then
-      self.intakes[name]:apply(app.consumers[name])
+    local spec = app.consumers[name]
+    if self.by_name[name] then
+      self.by_name[name]:apply(generation, spec)
     else
-      -- Until Redis has said what is paused, every consumer is.
-      self.intakes[name] =
-        Intake.new(self, self.worker, app.consumers[name], presence.paused[name] or not presence.heard)
+      self.by_name[name] = Consumer.new(self.needs, self.turns, generation, spec, self.needs.is_paused(name))
     end
   end
 end
 
----@param paused table<string, true>
-function Consumers:pause(paused)
-  for _, intake in ipairs(self:all()) do
-    if intake:pause(paused[intake.spec.name] == true) then
-      self.worker.presence:refresh()
+---Follows what operators have paused.
+function Consumers:review_pauses()
+  for _, consumer in ipairs(self:all()) do
+    if consumer.intake:pause(self.needs.is_paused(consumer.spec.name)) then
+      self.needs.announce()
     end
   end
 end
 
----@return table<string, { running: integer, waiting: string? }>
+---@return table<string, moonpost.ConsumerReport>
 function Consumers:report()
   local report = {}
-  for name, intake in pairs(self.intakes) do
-    report[name] = { running = intake.running, waiting = self.worker.presence.heard and intake:waiting() or nil }
+  for name, consumer in pairs(self.by_name) do
+    local waiting = consumer.intake.paused and "paused" or consumer.gate.waiting
+    report[name] = { running = consumer.running, held = consumer.intake.held, waiting = waiting }
   end
   return report
 end
@@ -110,8 +123,8 @@ end
 ---@return boolean
 ---@return moonpost.Error?
 function Consumers:ready()
-  for _, intake in ipairs(self:all()) do
-    local ready, obstacle = intake:ready()
+  for _, consumer in ipairs(self:all()) do
+    local ready, obstacle = consumer.intake.subscription:ready()
     if not ready then
       return false, obstacle
     end
@@ -120,15 +133,15 @@ function Consumers:ready()
 end
 
 function Consumers:stop()
-  for _, intake in ipairs(self:all()) do
-    intake:stop()
+  for _, consumer in ipairs(self:all()) do
+    consumer.intake:stop()
   end
 end
 
 ---@return boolean
 function Consumers:idle()
-  for _, intake in ipairs(self:all()) do
-    if intake.active > 0 then
+  for _, consumer in ipairs(self:all()) do
+    if not consumer.intake:idle() then
       return false
     end
   end
@@ -136,8 +149,8 @@ function Consumers:idle()
 end
 
 function Consumers:abort()
-  for _, intake in ipairs(self:all()) do
-    intake:abort()
+  for _, consumer in ipairs(self:all()) do
+    attempts.abort(consumer)
   end
 end
 

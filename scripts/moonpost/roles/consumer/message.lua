@@ -1,5 +1,6 @@
 -- The `msg` that a handler gets.
 
+local Headers = require "moonpost.message.headers"
 local commands = require "moonpost.clients.redis.commands"
 local content = require "moonpost.message.body"
 local duration = require "moonpost.duration"
@@ -9,7 +10,6 @@ local guard = require "moonpost.app.guard"
 local native = require "moonpost.native"
 local outgoing = require "moonpost.message.outgoing"
 local steps = require "moonpost.roles.consumer.steps"
-local wire = require "moonpost.message.wire"
 
 -- These bound the work of the commit's script.
 local MAX_STAGED, MAX_WORDS, MAX_STAGED_BYTES = 1000, 4000, 64 * 1024 * 1024
@@ -75,7 +75,7 @@ end
 ---@param ... string|number The command and its arguments. Keys are literal.
 function Message:write(...)
   local attempt, words, bytes = attempt_of(self, "write"), commands.words(...), 0
-  if attempt.worker.ledger.redis.nodes.cluster then
+  if attempt.consumer.needs.ledger.redis.nodes.cluster then
     errors.raise(
       "invalid",
       "msg:write cannot commit with the done mark on Redis Cluster: use moonpost.redis.call in a step"
@@ -96,13 +96,13 @@ end
 ---@return string id
 function Message:send(route, data, options)
   local attempt = attempt_of(self, "send")
-  local worker = attempt.worker
-  local envelope = outgoing.envelope(worker, attempt.generation.app, route, data, options, attempt.traceparent)
+  local needs = attempt.consumer.needs
+  local envelope = outgoing.envelope(needs.origin, attempt.generation.app, route, data, options, attempt.traceparent)
   if options and options.wait then
     errors.raise("invalid", "msg:send cannot wait, since nothing is sent before the commit")
   end
-  envelope.partition = worker.ledger:partition(attempt.delivery.digest)
-  worker.producer.outbox:address(envelope, envelope.due ~= nil)
+  envelope.partition = needs.ledger:partition(attempt.delivery.digest)
+  needs.outbox:address(envelope)
   table.insert(stage(attempt, "send", #envelope.body + #envelope.properties).sends, envelope)
   return envelope.id
 end
@@ -130,7 +130,7 @@ end
 ---@generic T
 ---@param name string
 ---@param fn fun(idempotency_key: string): T, any
----@param options? { once?: boolean } With `once`, an unknown outcome stops the message instead of repeating the step.
+---@param options? { once?: boolean|"strict" } With `once`, an unknown outcome stops the message instead of repeating the step. "strict" takes any HTTP 5xx for one.
 ---@return T result As it comes back from JSON.
 function Message:step(name, fn, options)
   return steps.run(attempt_of(self, "step"), name, fn, options, stop)
@@ -144,7 +144,7 @@ function LAZY.properties(_, attempt)
   -- Each attempt gets a table of its own, since a handler may change it.
   local decoded = delivery.decoded or native.amqp.decode_properties(delivery.properties, false, 255)
   delivery.decoded = nil
-  return wire.visible(decoded)
+  return Headers.visible(decoded)
 end
 
 ---@param self any

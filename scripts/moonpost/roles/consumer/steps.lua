@@ -12,7 +12,16 @@ local text = require "moonpost.text"
 
 local json = native.json
 local MAX_STEPS, MAX_RESULT = 100, 64 * 1024
-local check_name, check_options = schema.text(1, 100), schema.record { once = { schema.of_type "boolean" } }
+local check_name = schema.text(1, 100)
+local check_options = schema.record {
+  once = {
+    function(value, path)
+      local known = type(value) == "boolean" or value == "strict"
+      return known and value
+        or not known and schema.refuse(path, 'must be true, false or "strict", not %s', text.quote(value))
+    end,
+  },
+}
 
 ---@class moonpost.Steps
 ---@field used table<string, true>
@@ -24,6 +33,19 @@ local check_name, check_options = schema.text(1, 100), schema.record { once = { 
 local steps = {}
 
 ---@param attempt moonpost.Attempt
+---@param action "pin"|"start"|"clear"|"finish"
+---@param name string
+---@param result? string
+---@return any reply
+local function write(attempt, action, name, result)
+  local consumer, delivery = attempt.consumer, attempt.delivery
+  if action == "pin" then
+    return delivery.pin or consumer.handoff:pin(delivery, consumer.spec.lease)
+  end
+  return consumer.claims:step(delivery, action, name, result)
+end
+
+---@param attempt moonpost.Attempt
 ---@return moonpost.Steps
 local function steps_of(attempt)
   attempt.steps = attempt.steps
@@ -31,9 +53,9 @@ local function steps_of(attempt)
       used = {},
       count = 0,
       open = {},
-      records = Batch.new(attempt.worker.loop, function(entries)
+      records = Batch.new(attempt.consumer.needs.loop, function(entries)
         for _, entry in ipairs(entries) do
-          task.wake(entry, entry[1] and attempt.intake.claims:step(attempt.delivery, table.unpack(entry)))
+          task.wake(entry, entry[1] and write(attempt, table.unpack(entry)))
         end
       end),
     }
@@ -41,12 +63,12 @@ local function steps_of(attempt)
 end
 
 ---@param attempt moonpost.Attempt
----@param action "start"|"clear"|"finish"
+---@param action "pin"|"start"|"clear"|"finish"
 ---@param name string
 ---@param result? string
 ---@return any reply
 local function record(attempt, action, name, result)
-  local _ <close> = outage.watch(attempt, attempt.worker.ledger.redis.link)
+  local _ <close> = outage.watch(attempt, attempt.consumer.needs.ledger.redis.link)
   return (steps_of(attempt).records:call { action, name, result })
 end
 
@@ -63,7 +85,7 @@ end
 ---@param name string
 ---@return string key Shaped like a UUID, which some services insist on.
 local function idempotency_key(attempt, name)
-  local parts = string.pack("s1s1", attempt.worker.app.name, attempt.intake.spec.name)
+  local parts = string.pack("s1s1", attempt.generation.app.name, attempt.delivery.consumer)
     .. attempt.delivery.digest
     .. name
   local digits = native.hex(native.digest(parts) .. native.digest(parts .. "+"))
@@ -74,11 +96,6 @@ end
 ---@param name string
 ---@param stop fun(attempt: moonpost.Attempt, reason: moonpost.Error)
 local function start_once(attempt, name, stop)
-  local delivery = attempt.delivery
-  if delivery.anonymous and not delivery.name then
-    -- After a crash it would come back as a stranger, and the step would run again.
-    stop(attempt, errors.new("anonymous", "the message is given an id before its once step"))
-  end
   steps_of(attempt).open[name] = "starting"
   if record(attempt, "start", name) ~= 1 then
     stop(attempt, errors.new("interrupted", "its lease has passed to another worker"))
@@ -95,6 +112,7 @@ end
 function steps.run(attempt, name, fn, options, stop)
   task.waitable()
   local scope, state = guard.scope(), steps_of(attempt)
+  local delivery, events = attempt.delivery, attempt.consumer.needs.events
   check_name(name, "msg:step: the name")
   schema.callable(fn, "msg:step: the second argument")
   local once = check_options(options or {}, "msg:step: options").once
@@ -107,28 +125,27 @@ function steps.run(attempt, name, fn, options, stop)
   local earlier = attempt.history and attempt.history.steps[name]
   if earlier then
     return result_of(earlier)
+  elseif delivery.anonymous and not delivery.name and not record(attempt, "pin", name) then
+    -- Without a lasting id it would come back from a crash as a stranger, and the step would run again.
+    stop(attempt, errors.new("interrupted", "the broker has taken it back"))
   elseif once then
     start_once(attempt, name, stop)
   end
 
   local outer_key, key = scope.step_key, idempotency_key(attempt, name)
-  scope.step_key, scope.uncertain = key, nil
-  attempt.intake:trace("step", attempt.delivery, name)
-  attempt.intake:tell("step", attempt.delivery, name)
+  scope.step_key, scope.uncertain, scope.server_error = key, nil, nil
+  events:emit("step", delivery, name)
   local ok, result, err = xpcall(fn, faults.keep, key)
-  attempt.intake:tell("step_ended", attempt.delivery, name)
+  events:emit("step_ended", delivery, name)
   scope.step_key = outer_key
   local encoded, reason = "null", nil ---@type string?, string?
   if not ok or result == false or (result == nil and err ~= nil) then
+    ---@type any
     local value = not ok and result or err == nil and ("step %s returned false"):format(text.quote(name)) or err
-    if
-      once
-      and (
-        scope.uncertain or (
-          errors.is(value) and value --[[@as moonpost.Error]].uncertain
-        )
-      )
-    then
+    local unknown = scope.uncertain
+      or (errors.is(value) and value.uncertain)
+      or (once == "strict" and scope.server_error)
+    if once and unknown then
       stop(attempt, errors.new("uncertain", faults.describe(value)))
     elseif once then
       state.open[name] = "starting"
@@ -142,7 +159,7 @@ function steps.run(attempt, name, fn, options, stop)
   -- The step has happened, so it is recorded even if its result cannot be.
   state.open[name] = nil
   local stored = record(attempt, "finish", name, reason and "null" or encoded)
-  attempt.intake:tell("step_recorded", attempt.delivery, name)
+  events:emit("step_recorded", delivery, name)
   if reason then
     local message = "the result of step %s cannot be kept as JSON: %s"
     stop(attempt, errors.new("invalid", message:format(text.quote(name), reason), { permanent = true }))

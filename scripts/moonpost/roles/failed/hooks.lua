@@ -68,12 +68,12 @@ function Hooks.start(worker)
   self.poller = Poller.start(worker.loop, function()
     return self:look()
   end)
+  worker.events:subscribe("hooks", {
+    hook_owed = function()
+      self.poller:expect(0)
+    end,
+  })
   return self
-end
-
----Says that a hook may have become due.
-function Hooks:expect()
-  self.poller:expect(0)
 end
 
 function Hooks:stop()

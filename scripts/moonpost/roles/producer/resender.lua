@@ -1,11 +1,11 @@
 -- The producer's part in a check: sends a message again under its id, and decides the last check.
 
+local Check = require "moonpost.message.check"
 local Failures = require "moonpost.ledger.failures"
 local OwnQueue = require "moonpost.worker.own_queue"
-local checks = require "moonpost.roles.producer.checks"
 local faults = require "moonpost.app.faults"
+local identity = require "moonpost.message.identity"
 local outgoing = require "moonpost.message.outgoing"
-local wire = require "moonpost.message.wire"
 
 local HOOK_SECONDS = 30
 
@@ -17,12 +17,11 @@ Resender.__index = Resender
 
 ---Asks the route's `resend` hook for the message.
 ---@package
----@param check moonpost.CheckNote
----@param properties string
+---@param check moonpost.Check
 ---@return moonpost.Envelope? message
 ---@return string? reason
 ---@return boolean? rolled_back
-function Resender:ask(check, properties)
+function Resender:ask(check)
   local worker = self.worker
   local generation, route = worker.generation, worker.app.routes[check.route]
   if not (route and route.resend) then
@@ -36,7 +35,7 @@ function Resender:ask(check, properties)
     return nil, "the `resend` hook returned " .. (data and "ROLLED_BACK" or "nil"), data ~= nil
   end
   local built, message = pcall(function()
-    return outgoing.again(worker, route, check.id, properties, outgoing.body(worker.app, data))
+    return outgoing.again(worker, worker.app, route, check.id, check.properties, outgoing.body(worker.app, data))
   end)
   return built and message or nil, not built and "the `resend` hook's result: " .. tostring(message) or nil
 end
@@ -45,24 +44,13 @@ end
 ---@param parcel string
 ---@return string? defect
 function Resender:take(parcel)
-  local check, properties, body = checks.read(parcel)
-  if not (check and body) then
-    return properties
+  local check, defect = Check.read(parcel)
+  if not check then
+    return defect
   end
-  local worker, extras = self.worker, check.extras
-  local plan, fields = assert(extras.check), { id = check.id, route = check.route }
-  local fresh, reason, rolled_back = self:ask(check, properties)
-  ---@type moonpost.Envelope
-  local message = fresh
-    or {
-      route = check.route,
-      id = check.id,
-      exchange = check.exchange,
-      routing_key = check.routing_key,
-      properties = properties,
-      body = body,
-    }
-  local whole = fresh ~= nil or not extras.hollow
+  local worker, plan = self.worker, check.check
+  local fresh, reason, rolled_back = self:ask(check)
+  local message, whole = fresh or check, fresh ~= nil or not check.hollow
 
   if check.number < #plan.after then
     -- Whatever goes wrong here, the next check is already confirmed.
@@ -70,21 +58,17 @@ function Resender:take(parcel)
     if whole then
       sent, err = worker.publisher:send(message)
     end
-    worker.producer:trace(message, sent and "resent" or "not resent", err and tostring(err))
-    worker.log:write(
-      rolled_back and not whole and "debug" or sent and "info" or "warn",
-      sent and "resent" or "not resent: " .. tostring(err),
-      fields
-    )
+    local why = not sent and { reason = tostring(err), expected = rolled_back and not whole } or nil
+    worker.events:emit(sent and "resent" or "not_resent", check, why)
   elseif rolled_back and not whole then
-    worker.log:info("dropped, since its transaction was rolled back", fields)
-    if extras.round then
-      worker.failures:resolve(Failures.ref("@check", wire.identity(check.route, check.id)))
+    worker.log:info("dropped, since its transaction was rolled back", { id = check.id, route = check.route })
+    if check.round then
+      worker.failures:resolve(Failures.ref("@check", identity.of(check.route, check.id)))
     end
   else
     local why = ("no receipt from all of %s after %d checks"):format(table.concat(plan.expect, ", "), #plan.after)
-    message.extras = { check = plan, round = extras.round, hollow = not whole or nil }
-    worker.producer:report(worker.producer:notice(message, "check", whole and why or why .. ", and " .. reason))
+    message.check, message.round, message.hollow, message.failure = plan, check.round, not whole or nil, nil
+    worker.producer:fail(message, "check", whole and why or why .. ", and " .. reason)
   end
 end
 

@@ -1,19 +1,18 @@
--- Publishes a batch of claimed rows, and writes back what became of each.
+-- A batch of claimed rows: hands them to the producer as messages, hears what became of each, and writes that back.
 --
--- A confirm gives status 1. A nack or a return counts an attempt, and an outage counts none. Status 2 follows the
--- failed queue's confirm: when the route's retries are used up, and at once for a row that makes no message.
+-- A confirm gives status 1. Status 2 follows the report of a failure: when the route's retries are used up, and at once
+-- for a row that makes no message.
 
 local Condition = require "moonpost.async.condition"
+local Headers = require "moonpost.message.headers"
 local Store = require "moonpost.roles.scanner.tables.store"
-local duration = require "moonpost.duration"
 local errors = require "moonpost.errors"
 local json = require("moonpost.native").json
 local outgoing = require "moonpost.message.outgoing"
 local text = require "moonpost.text"
-local wire = require "moonpost.message.wire"
 
 local JSON = { content_type = "application/json" }
-local NOTICE_RETRY_SECONDS, MAX_REASON = 10, 2000
+local MAX_REASON = 2000
 
 ---@class moonpost.RowOutcome
 ---@field change "sent"|"postpone"|"retry"|"failed"
@@ -29,7 +28,13 @@ local NOTICE_RETRY_SECONDS, MAX_REASON = 10, 2000
 ---@type moonpost.RowOutcome, moonpost.RowOutcome
 local SENT, AWAY = { change = "sent" }, { change = "postpone" }
 
-local batch = {}
+---@class moonpost.RowBatch: moonpost.Home
+---@field package rows table<moonpost.Envelope, moonpost.TableRow> Those whose outcome is open.
+---@field package groups moonpost.RowGroup[]
+---@field package by_key table<string, moonpost.RowGroup>
+---@field package settled moonpost.Condition
+local RowBatch = {}
+RowBatch.__index = RowBatch
 
 ---@param row moonpost.TableRow
 ---@return moonpost.Properties?
@@ -58,115 +63,129 @@ local function headers_of(app, written)
   return headers
 end
 
----@param worker moonpost.Worker
+---@param origin moonpost.Origin
+---@param app moonpost.AppSpec
 ---@param row moonpost.TableRow
 ---@return moonpost.Envelope
-local function envelope_of(worker, row)
-  local app = worker.app
+local function envelope_of(origin, app, row)
   if not row.body then
     local message =
       "the body has more than %d bytes (limits.body), so only the row holds it: mend that, and set status 0"
     errors.raise("limit", message, app.limits.body)
   end
   local options = { id = row.id, headers = headers_of(app, row.headers), properties = properties_of(row) }
-  return outgoing.envelope(worker, app, row.route, row.body, options)
+  local envelope = outgoing.envelope(origin, app, row.route, row.body, options)
+  envelope.attempts = math.max(0, math.min(row.attempts, #app.routes[row.route].retry))
+  return envelope
 end
 
 ---As much of a faulty row as a replay could send. Without its body it gets no route, and so cannot be replayed.
----@param worker moonpost.Worker
+---@param app moonpost.AppSpec
 ---@param name string
 ---@param row moonpost.TableRow
 ---@return moonpost.Envelope
-local function remains_of(worker, name, row)
-  local id = pcall(outgoing.id, worker.app, row.id) and row.id or ("%s:%d"):format(name, row.seq)
+local function remains_of(app, name, row)
+  local id = pcall(outgoing.id, app, row.id) and row.id or ("%s:%d"):format(name, row.seq)
   local content_type = (properties_of(row) or {}).content_type or "text/plain"
-  local readable, headers = pcall(headers_of, worker.app, row.headers)
+  local readable, headers = pcall(headers_of, app, row.headers)
   local route = row.body and row.route ~= "" and text.clip(row.route, 200) or nil
   return {
     id = id,
     route = route,
     exchange = "",
     routing_key = route or "",
-    properties = readable and wire.properties(id, content_type, headers) or assert(wire.properties(id, content_type)),
+    properties = readable and Headers.encode(id, content_type, headers) or assert(Headers.encode(id, content_type)),
     body = row.body or "",
+    attempts = row.attempts,
   }
 end
 
----@param worker moonpost.Worker
----@param name string
----@param row moonpost.TableRow
----@param deadline number
----@return moonpost.RowOutcome
-local function publish(worker, name, row, deadline)
-  local producer, attempts = worker.producer, row.attempts
-  ---@type boolean, any
-  local made, envelope = pcall(envelope_of, worker, row)
-  local reason
-  if made then
-    local waits = worker.app.routes[row.route].retry
-    local _, err = producer:transmit(envelope, deadline)
-    if not err then
-      producer.counts.confirmed = producer.counts.confirmed + 1
-      producer:trace(envelope, "confirmed")
-      return SENT
-    elseif err.code ~= "refused" then
-      return AWAY
-    end
-    producer.counts.refused = producer.counts.refused + 1
-    attempts, reason = math.max(0, math.min(attempts, #waits)) + 1, text.clip(err.message, MAX_REASON)
-    if waits[attempts] then
-      worker.log:warn(
-        reason,
-        { id = row.id, table = name, attempt = attempts, retry_in = duration.format(waits[attempts]) }
-      )
-      return { change = "retry", seconds = waits[attempts], attempts = attempts, reason = reason }
-    end
-  else
-    reason, envelope = text.line(text.clip(tostring(envelope), MAX_REASON)), remains_of(worker, name, row)
+---@package
+---@param envelope moonpost.Envelope
+---@param outcome moonpost.RowOutcome
+function RowBatch:note(envelope, outcome)
+  local row = self.rows[envelope]
+  if not row then
+    return -- The batch has stopped waiting for it.
   end
-  envelope.attempts = attempts
-  local notice = producer:notice(envelope, "publish", ("row %d of %s: %s"):format(row.seq, name, reason))
-  local _, err = worker.publisher:send(notice, deadline)
-  if err and err.code ~= "refused" then
-    return AWAY
+  local key = ("%s %s %s %s"):format(outcome.change, outcome.attempts, outcome.seconds, outcome.reason)
+  if not self.by_key[key] then
+    self.by_key[key] = { outcome = outcome }
+    table.insert(self.groups, self.by_key[key])
   end
-  return { change = err and "retry" or "failed", seconds = NOTICE_RETRY_SECONDS, attempts = attempts, reason = reason }
+  table.insert(self.by_key[key], row)
+  self.rows[envelope] = nil
+  self.settled:notify()
 end
 
----@param worker moonpost.Worker
+---A claimed row is ours already.
+function RowBatch.take() end
+
+---@param envelopes moonpost.Envelope[]
+function RowBatch:forget(envelopes)
+  for _, envelope in ipairs(envelopes) do
+    self:note(envelope, SENT)
+  end
+end
+
+---@param envelope moonpost.Envelope
+function RowBatch:leave(envelope)
+  self:note(envelope, AWAY)
+end
+
+---@param envelope moonpost.Envelope
+---@param reason string
+function RowBatch:postpone(envelope, reason)
+  reason = text.clip(reason, MAX_REASON)
+  self:note(envelope, { change = "retry", seconds = envelope.delay, attempts = envelope.attempts, reason = reason })
+end
+
+---@param envelope moonpost.Envelope
+---@param reason string
+function RowBatch:drop(envelope, reason)
+  self:note(envelope, { change = "failed", attempts = envelope.attempts, reason = text.clip(reason, MAX_REASON) })
+end
+
+---@param needs moonpost.TableNeeds
+---@param app moonpost.AppSpec
 ---@param name string The table's.
 ---@param rows moonpost.TableRow[]
 ---@param seconds number How long to wait for the broker.
----@return moonpost.RowGroup[]
-function batch.publish(worker, name, rows, seconds)
-  local deadline, done, left = worker.loop.now() + seconds, Condition.new(), #rows
-  local groups, by_key = {}, {}
-  local function run(row)
-    local outcome = publish(worker, name, row, deadline)
-    local key = outcome.reason
-        and table.concat({ outcome.change, outcome.attempts, outcome.seconds, outcome.reason }, " ")
-      or outcome.change
-    if not by_key[key] then
-      by_key[key] = { outcome = outcome }
-      groups[#groups + 1] = by_key[key]
-    end
-    table.insert(by_key[key], row)
-    left = left - 1
-    if left == 0 then
-      done:notify()
+---@return moonpost.RowBatch
+function RowBatch.publish(needs, app, name, rows, seconds)
+  local self = setmetatable({ rows = {}, groups = {}, by_key = {}, settled = Condition.new() }, RowBatch)
+  local all, sound = {}, {}
+  for index, row in ipairs(rows) do
+    ---@type boolean, any
+    local made, result = pcall(envelope_of, needs.origin, app, row)
+    local envelope = made and result or remains_of(app, name, row)
+    all[index], self.rows[envelope], envelope.source = envelope, row, ("row %d of %s"):format(row.seq, name)
+    if made then
+      sound[#sound + 1] = envelope
+    else
+      needs.loop:spawn(function()
+        local reason = text.line(text.clip(tostring(result), MAX_REASON))
+        needs.fail(envelope, "publish", reason)
+        self:drop(envelope, reason)
+      end)
     end
   end
-  for _, row in ipairs(rows) do
-    worker.loop:spawn(run, row)
+  if needs.publisher:await_room() then
+    needs.publish(sound, self)
+    self.settled:await(function()
+      return not next(self.rows)
+    end, seconds)
   end
-  done:wait()
-  return groups
+  for _, envelope in ipairs(all) do
+    self:leave(envelope)
+  end
+  return self
 end
 
----Raises if the database fails, and leaves in `groups` what is still to be written.
+---Raises if the database fails, and keeps what is still to be written.
 ---@param store moonpost.TableStore
----@param groups moonpost.RowGroup[]
-function batch.record(store, groups)
+function RowBatch:record(store)
+  local groups = self.groups
   while groups[1] do
     local group = groups[1]
     local outcome = group.outcome
@@ -183,4 +202,4 @@ function batch.record(store, groups)
   end
 end
 
-return batch
+return RowBatch

@@ -2,8 +2,8 @@
 
 local Condition = require "moonpost.async.condition"
 local Link = require "moonpost.clients.link"
+local RowBatch = require "moonpost.roles.scanner.tables.batch"
 local Store = require "moonpost.roles.scanner.tables.store"
-local batch = require "moonpost.roles.scanner.tables.batch"
 local client = require "moonpost.clients.sql"
 local errors = require "moonpost.errors"
 
@@ -20,7 +20,8 @@ local NO_SUCH_TABLE = { ["42P01"] = true, ["42S02"] = true }
 ---@field refusal? moonpost.Error Trouble that waiting will not mend.
 ---@field stopped? boolean
 ---@field ended? boolean Its batches are settled and its connections closed.
----@field private worker moonpost.Worker
+---@field app moonpost.AppSpec
+---@field private needs moonpost.TableNeeds
 ---@field private store? moonpost.TableStore
 ---@field private listener? moonpost.SqlConnection
 ---@field private found? boolean The table has answered once.
@@ -31,14 +32,15 @@ local NO_SUCH_TABLE = { ["42P01"] = true, ["42S02"] = true }
 local Feed = {}
 Feed.__index = Feed
 
----@param worker moonpost.Worker
+---@param needs moonpost.TableNeeds
+---@param app moonpost.AppSpec
 ---@param spec moonpost.TableSpec
 ---@return moonpost.TableFeed
-function Feed.start(worker, spec)
-  local self = setmetatable({ worker = worker, spec = spec, batches = 0, news = false }, Feed)
-  self.link = Link.new(worker.loop, worker.log, "table " .. spec.table)
+function Feed.start(needs, app, spec)
+  local self = setmetatable({ needs = needs, app = app, spec = spec, batches = 0, news = false }, Feed)
+  self.link = Link.new(needs.loop, needs.log, "table " .. spec.table)
   self.changed, self.pause = Condition.new(), Condition.new()
-  worker.loop:spawn(self.scan, self)
+  needs.loop:spawn(self.scan, self)
   return self
 end
 
@@ -118,7 +120,7 @@ function Feed:prune(store)
     local ok, result = pcall(store.prune, store, self.spec.keep)
     if not ok and result.code == "refused" and not self.refusal and result.message ~= complaint then
       complaint = result.message
-      self.worker.log:warn("sent rows cannot be pruned: " .. complaint, { table = self.spec.table })
+      self.needs.log:warn("sent rows cannot be pruned: " .. complaint, { table = self.spec.table })
     end
     if not (ok and result or self.stopped) then
       self.pause:wait(math.min(PRUNE_SECONDS, self.spec.keep), true)
@@ -130,10 +132,10 @@ end
 ---@private
 ---@param rows moonpost.TableRow[]
 function Feed:publish(rows)
-  local now, failures = self.worker.loop.now, 0
+  local now, failures = self.needs.loop.now, 0
   local lapse = now() + CLAIM_SECONDS
-  local groups = batch.publish(self.worker, self.spec.table, rows, PUBLISH_SECONDS)
-  while not self:try(batch.record, self.store, groups) and now() < lapse and not self.stopped do
+  local batch = RowBatch.publish(self.needs, self.app, self.spec.table, rows, PUBLISH_SECONDS)
+  while not self:try(batch.record, batch, self.store) and now() < lapse and not self.stopped do
     failures = failures + 1
     self.link:back_off(failures, lapse)
   end
@@ -145,27 +147,27 @@ end
 ---@private
 ---@return number? seconds Until there is more to do, if that is known.
 function Feed:look()
-  local worker, name = self.worker, self.spec.table
-  local store = self.store or Store.new(worker.loop, client.target(worker.host, worker:setting "SQL_URL"), name)
+  local needs, name = self.needs, self.spec.table
+  local store = self.store or Store.new(needs.loop, client.target(needs.loop.host, needs.sql_url()), name)
   self.store = store
   local due = store:next_due()
   if not self.found then
     self.found = true
-    worker.loop:spawn(self.prune, self, store)
+    needs.loop:spawn(self.prune, self, store)
     if store.dialect == "postgres" then
-      worker.loop:spawn(self.listen, self, store)
+      needs.loop:spawn(self.listen, self, store)
     end
   end
   if not due or due > 0 then
     return due
-  elseif self.stopped or not worker.publisher:usable() then
+  elseif self.stopped or not needs.publisher:usable() then
     self.news = true
     return nil
   end
-  local rows = store:claim(CLAIM_SECONDS, worker.app.limits.body)
+  local rows = store:claim(CLAIM_SECONDS, self.app.limits.body)
   if rows[1] then
     self.batches, self.news = self.batches + 1, true
-    worker.loop:spawn(self.publish, self, rows)
+    needs.loop:spawn(self.publish, self, rows)
   end
   return nil
 end
@@ -173,11 +175,11 @@ end
 ---@private
 ---@param due? number
 function Feed:rest(due)
-  local timer = due and self.worker.loop:after(math.max(due, 0.001), self.wake, self)
+  local timer = due and self.needs.loop:after(math.max(due, 0.001), self.wake, self)
   if not self.news then
     self.changed:wait(self.spec.poll, true)
   end
-  while not self.stopped and (self.batches == MAX_BATCHES or not self.worker.publisher:usable()) do
+  while not self.stopped and (self.batches == MAX_BATCHES or not self.needs.publisher:usable()) do
     self.changed:wait(BROKER_LOOK_SECONDS, true)
   end
   if timer then

@@ -3,16 +3,25 @@
 local Feed = require "moonpost.roles.scanner.tables.feed"
 local text = require "moonpost.text"
 
+---@class moonpost.TableNeeds
+---@field loop moonpost.Loop
+---@field log moonpost.Log
+---@field origin moonpost.Origin
+---@field publisher moonpost.Publisher
+---@field sql_url fun(): string?
+---@field publish fun(envelopes: moonpost.Envelope[], home: moonpost.Home) The producer's.
+---@field fail fun(envelope: moonpost.Envelope, stage: string, reason: string) The producer's.
+
 ---@class moonpost.TableScanner: moonpost.Part
----@field private worker moonpost.Worker
+---@field private needs moonpost.TableNeeds
 ---@field private feeds moonpost.TableFeed[] With those that were stopped and still settle their last batches.
 local TableScanner = {}
 TableScanner.__index = TableScanner
 
----@param worker moonpost.Worker
+---@param needs moonpost.TableNeeds
 ---@return moonpost.TableScanner
-function TableScanner.start(worker)
-  return setmetatable({ worker = worker, feeds = {} }, TableScanner)
+function TableScanner.start(needs)
+  return setmetatable({ needs = needs, feeds = {} }, TableScanner)
 end
 
 ---@param app moonpost.AppSpec
@@ -24,7 +33,7 @@ function TableScanner:apply(app)
   for _, feed in ipairs(self.feeds) do
     local spec = not feed.stopped and wanted[feed.spec.table]
     if spec then
-      feed.spec, wanted[spec.table] = spec, nil
+      feed.app, feed.spec, wanted[spec.table] = app, spec, nil
       feed:wake()
     else
       feed:stop()
@@ -32,7 +41,7 @@ function TableScanner:apply(app)
     kept[#kept + 1] = not feed.ended and feed or nil
   end
   for _, name in ipairs(text.keys(wanted)) do
-    kept[#kept + 1] = Feed.start(self.worker, wanted[name])
+    kept[#kept + 1] = Feed.start(self.needs, app, wanted[name])
   end
   self.feeds = kept
 end

@@ -1,12 +1,11 @@
--- What Moonpost puts into messages and stored records: its headers, outbox records, and parcels.
+-- The properties of messages, and the headers that Moonpost adds to them: on a new send, and on a copy of a delivery.
 
-local native = require "moonpost.native"
+local Parcel = require "moonpost.message.parcel"
+local amqp = require("moonpost.native").amqp
 local text = require "moonpost.text"
 
-local amqp, digest, char, pack = native.amqp, native.digest, string.char, string.pack
+local char = string.char
 
-local FORMAT = 1
-local RECORD, PARCEL = ">BBI6s1s1s1s4s4", ">Bs4s4"
 local PERSISTENT = 2
 -- A copy's properties must leave room in a frame for what the broker adds on the way through a wait queue.
 local MAX_PROPERTIES = 120000
@@ -16,32 +15,9 @@ local ROUTING_KEY, ROUND, REPLAY_OF = OURS .. "routing-key", OURS .. "round", OU
 local WRAPPED, RECEIPT_TO, ROUTE = OURS .. "wrapped", OURS .. "receipt-to", OURS .. "route"
 local SPRING_ID = "spring_returned_message_correlation"
 
----A message on its way out, and what an outbox record holds.
----@class moonpost.Envelope: moonpost.Publish
----@field route? string Absent on our own hops, which are tried until they succeed.
----@field id? string
----@field attempts? integer Publishes that the broker refused.
----@field at? number When it was accepted, in Unix seconds.
----@field extras? moonpost.Extras
----@field token? string
----@field bundle? moonpost.Bundle The record that it shares with others.
----@field partition? integer
----@field due? integer Milliseconds from now, or Unix milliseconds from 1e12 up. Absent: publish at once.
----@field deadline? number
----@field confirming? moonpost.Waiter
+local Headers = {}
 
----@class moonpost.Extras
----@field check? { after: number[], expect: string[] } Check delivery, as the route stood at the send.
----@field hollow? boolean There is no copy of the data; the route's `resend` hook has it.
----@field round? integer How often this send has been replayed.
----@field failure? string The record that a confirm turns to `success`.
----@field table? string The message table that it came from.
-
-local wire = {}
-
-wire.MAX_PROPERTIES = MAX_PROPERTIES
-wire.OWN_PROPERTIES =
-  assert(amqp.encode_properties { delivery_mode = PERSISTENT, content_type = "application/x-moonpost" })
+Headers.MAX_PROPERTIES = MAX_PROPERTIES
 
 ---Headers that the broker would act on, or that describe one hop and not the message.
 ---@param name string
@@ -72,7 +48,7 @@ end
 ---@param depth? integer
 ---@return string? encoded
 ---@return string? reason
-function wire.properties(id, content_type, headers, extra, depth)
+function Headers.encode(id, content_type, headers, extra, depth)
   if not (headers or extra) and PLAIN[content_type] and #id <= 255 then
     return PLAIN[content_type] .. char(#id) .. id
   end
@@ -95,7 +71,7 @@ end
 ---@param route string
 ---@param receipt_to? string
 ---@return table?
-function wire.headers(given, traceparent, route, receipt_to)
+function Headers.of_send(given, traceparent, route, receipt_to)
   if not (given or traceparent or receipt_to) then
     return nil
   end
@@ -108,112 +84,6 @@ function wire.headers(given, traceparent, route, receipt_to)
   return headers
 end
 
----Fields, and a message's exact properties and body, as one string.
----@param fields table
----@param properties? string
----@param body? string
----@return string
-function wire.parcel(fields, properties, body)
-  return pack(PARCEL, FORMAT, assert(amqp.encode_table(fields)), properties or "") .. (body or "")
-end
-
----@param bytes string
----@return table? fields
----@return string properties Or the reason.
----@return string? body
-function wire.open_parcel(bytes)
-  local ok, format, encoded, properties, rest = pcall(string.unpack, PARCEL, bytes)
-  local fields = ok and format == FORMAT and amqp.decode_table(encoded)
-  if not fields then
-    return nil, "it is not in Moonpost's format " .. FORMAT
-  end
-  return fields, properties, bytes:sub(rest)
-end
-
----Whether extras that came from outside this process hold a whole check.
----@param extras any
----@return boolean
-function wire.has_check(extras)
-  local check = type(extras) == "table" and math.type(extras.round or 0) == "integer" and extras.check
-  for key, kind in pairs { after = "number", expect = "string" } do
-    local list = type(check) == "table" and check[key]
-    if type(list) ~= "table" or not list[1] then
-      return false
-    end
-    for _, value in ipairs(list) do
-      if type(value) ~= kind or (kind == "number" and not (value > 0 and value < 1e9)) then
-        return false
-      end
-    end
-  end
-  return true
-end
-
----@param envelope moonpost.Envelope
----@return string head Its record, up to the body.
-local function record_head(envelope)
-  return pack(
-    RECORD,
-    FORMAT,
-    envelope.attempts or 0,
-    ((envelope.at or 0) * 1000 + 0.5) // 1,
-    envelope.route or "",
-    envelope.exchange,
-    envelope.routing_key,
-    envelope.extras and assert(amqp.encode_table(envelope.extras)) or "",
-    envelope.properties
-  )
-end
-
----@param envelope moonpost.Envelope
----@return string
-function wire.record(envelope)
-  return record_head(envelope) .. envelope.body
-end
-
----@param envelopes moonpost.Envelope[]
----@return string bundle Their records, and then the size of each.
-function wire.bundle(envelopes)
-  local count, parts, sizes = #envelopes, {}, {}
-  for index = 1, count do
-    local head, body = record_head(envelopes[index]), envelopes[index].body
-    parts[2 * index - 1] = head
-    parts[2 * index], sizes[index] = body, #head + #body
-  end
-  parts[2 * count + 1] = pack(">" .. ("I4"):rep(count), table.unpack(sizes))
-  return table.concat(parts)
-end
-
----@param bytes string
----@return moonpost.Envelope?
----@return string? reason
-function wire.open_record(bytes)
-  local ok, format, attempts, at, route, exchange, routing_key, encoded, properties, rest =
-    pcall(string.unpack, RECORD, bytes)
-  local extras = ok and encoded ~= "" and amqp.decode_table(encoded) or nil
-  local sound = extras
-    and type(extras.failure or "") == "string"
-    and math.type(extras.round or 0) == "integer"
-    and (not extras.check or wire.has_check(extras))
-    and amqp.encode_table(extras)
-  if not ok or format ~= FORMAT or (encoded ~= "" and not sound) then
-    return nil, "the outbox record is corrupt"
-  elseif not amqp.decode_properties(properties, true, 255) then
-    return nil, "the outbox record's properties are corrupt"
-  end
-  return {
-    attempts = attempts,
-    at = at / 1000,
-    route = route ~= "" and route or nil,
-    exchange = exchange,
-    routing_key = routing_key,
-    extras = extras,
-    id = amqp.peek(properties),
-    properties = properties,
-    body = bytes:sub(rest),
-  }
-end
-
 ---@param value any
 ---@return string?
 local function short(value)
@@ -223,7 +93,7 @@ end
 ---Fills in what a delivery's properties say. A delivery whose properties won't decode gets a `defect`.
 ---@param delivery moonpost.Delivery
 ---@param depth integer
-function wire.read(delivery, depth)
+function Headers.read(delivery, depth)
   local id, more = amqp.peek(delivery.properties)
   delivery.id = id ~= "" and id or nil --[[@as any]]
   if not more then
@@ -233,10 +103,10 @@ function wire.read(delivery, depth)
   local headers = properties and properties.headers or {}
   -- Our copies come through the default exchange. On any other way these headers were meant for another queue.
   if delivery.exchange == "" and type(headers[ROUTING_KEY]) == "string" and #headers[ROUTING_KEY] <= 255 then
-    delivery.routing_key, delivery.replay_of = headers[ROUTING_KEY], short(headers[REPLAY_OF])
+    delivery.copied, delivery.routing_key, delivery.replay_of = true, headers[ROUTING_KEY], short(headers[REPLAY_OF])
     local round = headers[ROUND]
     delivery.round = math.type(round) == "integer" and round > 0 and round < 1 << 31 and round or nil
-    local fields, inner, body = wire.open_parcel(headers[WRAPPED] and delivery.body or "")
+    local fields, inner, body = Parcel.read(headers[WRAPPED] and delivery.body or "")
     if fields and body then
       delivery.properties, delivery.body = inner, body
       properties, reason = amqp.decode_properties(inner, false, depth)
@@ -258,7 +128,7 @@ end
 ---Properties as users see them: always with `headers`, and without those that our own hops have added.
 ---@param properties moonpost.Properties?
 ---@return moonpost.Properties
-function wire.visible(properties)
+function Headers.visible(properties)
   properties = properties or {}
   local headers = properties.headers or {}
   local copied = headers[ROUTING_KEY] ~= nil
@@ -275,7 +145,7 @@ end
 ---@param message { id: string?, routing_key: string, properties: string, body: string, round: integer?, replay_of: string? }
 ---@param queue string
 ---@return moonpost.Envelope
-function wire.copy(message, queue)
+function Headers.copy(message, queue)
   ---@type table<string, any>
   local ours = { [ROUTING_KEY] = message.routing_key, [ROUND] = message.round, [REPLAY_OF] = message.replay_of }
   local id = short(message.id)
@@ -299,43 +169,22 @@ function wire.copy(message, queue)
   if not encoded or #encoded > MAX_PROPERTIES then
     ours[WRAPPED] = true
     encoded = amqp.encode_properties { message_id = id, delivery_mode = PERSISTENT, headers = ours }
-    body = wire.parcel({}, message.properties, body)
+    body = Parcel.write({}, message.properties, body)
   end
   return { exchange = "", routing_key = queue, properties = encoded, body = body }
 end
 
 ---@param properties moonpost.Properties
----@return boolean copied Whether `wire.copy` made the message.
-function wire.is_copy(properties)
+---@return boolean copied Whether `Headers.copy` made the message.
+function Headers.is_copy(properties)
   return (properties.headers or {})[ROUTING_KEY] ~= nil
 end
 
----One of our own messages, for one of our own queues.
----@param queue string
----@param fields table
----@param properties? string
----@param body? string
----@return moonpost.Envelope
-function wire.note(queue, fields, properties, body)
-  return {
-    exchange = "",
-    routing_key = queue,
-    properties = wire.OWN_PROPERTIES,
-    body = wire.parcel(fields, properties, body),
-  }
+---@param delivery moonpost.Delivery
+---@return boolean whole Whether a copy would show a handler all that this delivery does.
+function Headers.copies_whole(delivery)
+  local properties = amqp.decode_properties(delivery.properties, false, 255) or {}
+  return delivery.copied or not (properties.user_id or properties.expiration or (properties.headers or {})["x-death"])
 end
 
----@param routing_key string
----@param id string
----@return string digest A message's identity within one consumer.
-function wire.identity(routing_key, id)
-  return digest(char(#routing_key), routing_key, id)
-end
-
----@param identity string What a consumer's `id` function returned.
----@return string digest
-function wire.custom_identity(identity)
-  return wire.identity("\0", identity)
-end
-
-return wire
+return Headers

@@ -1,5 +1,8 @@
+local Check = require "moonpost.message.check"
+local Envelope = require "moonpost.message.envelope"
+local Headers = require "moonpost.message.headers"
+local Parcel = require "moonpost.message.parcel"
 local amqp = require("moonpost.native").amqp
-local wire = require "moonpost.message.wire"
 
 local PROPERTIES = amqp.encode_properties { message_id = "42" }
 
@@ -8,22 +11,22 @@ describe("an outbox record", function()
 
   it("keeps format 1 byte for byte, and its time to the millisecond", function()
     local stored = "\1\0\0\0\0\0\3\xE9\1r\2ex\1k\0\0\0\0\0\0\0\5\0\x80\00242{}"
-    assert.equal(stored, wire.record(envelope))
-    local opened = wire.open_record(stored)
+    assert.equal(stored, Envelope.write(envelope))
+    local opened = Envelope.read(stored)
     assert.same({ "42", "r", "{}", 1.001, 0 }, { opened.id, opened.route, opened.body, opened.at, opened.attempts })
   end)
 
   it("keeps its bytes in a bundle, which ends with the sizes", function()
-    local stored = wire.record(envelope)
-    assert.equal(stored .. stored .. "\0\0\0\30\0\0\0\30", wire.bundle { envelope, envelope })
+    local stored = Envelope.write(envelope)
+    assert.equal(stored .. stored .. "\0\0\0\30\0\0\0\30", Envelope.write_bundle { envelope, envelope })
   end)
 
   it("is refused when it is cut off before its body, or of another format", function()
-    local stored = wire.record(envelope)
+    local stored = Envelope.write(envelope)
     for length = 0, #stored - 3 do
-      assert.same({ nil, "the outbox record is corrupt" }, { wire.open_record(stored:sub(1, length)) })
+      assert.same({ nil, "the outbox record is corrupt" }, { Envelope.read(stored:sub(1, length)) })
     end
-    assert.is_nil(wire.open_record("\2" .. stored:sub(2)))
+    assert.is_nil(Envelope.read("\2" .. stored:sub(2)))
   end)
 end)
 
@@ -31,18 +34,18 @@ it("gives a plain message the properties that the codec would", function()
   for _, content_type in ipairs { "application/json", "text/plain", "application/octet-stream", "image/png" } do
     for _, id in ipairs { "1", ("é"):rep(127) .. "x" } do
       local expected = amqp.encode_properties { message_id = id, content_type = content_type, delivery_mode = 2 }
-      assert.equal(expected, wire.properties(id, content_type))
+      assert.equal(expected, Headers.encode(id, content_type))
     end
   end
-  assert.is_nil((wire.properties(("x"):rep(256), "text/plain")))
+  assert.is_nil((Headers.encode(("x"):rep(256), "text/plain")))
 end)
 
 describe("the copy of a delivery", function()
   local function round_trip(properties)
     local copy =
-      wire.copy({ id = "42", routing_key = "order", round = 3, properties = properties, body = "body" }, "queue")
-    assert.is_true(#copy.properties <= wire.MAX_PROPERTIES)
-    wire.read(copy, 64)
+      Headers.copy({ id = "42", routing_key = "order", round = 3, properties = properties, body = "body" }, "queue")
+    assert.is_true(#copy.properties <= Headers.MAX_PROPERTIES)
+    Headers.read(copy, 64)
     assert.same({ "42", "order", 3, "body" }, { copy.id, copy.routing_key, copy.round, copy.body })
     return copy
   end
@@ -53,7 +56,7 @@ describe("the copy of a delivery", function()
     local copy = round_trip(amqp.encode_properties { headers = headers, user_id = "ann", expiration = "1", type = "t" })
     assert.same(
       { headers = kept, message_id = "42", delivery_mode = 2, type = "t" },
-      wire.visible(amqp.decode_properties(copy.properties, true))
+      Headers.visible(amqp.decode_properties(copy.properties, true))
     )
   end)
 
@@ -68,13 +71,12 @@ describe("the copy of a delivery", function()
       local from, to = bytes:find(string.pack(">d", 1.5), 1, true)
       return bytes:sub(1, from - 1) .. string.pack(">d", math.huge) .. bytes:sub(to + 1)
     end
-    local extras = { check = { after = { 60 }, expect = { "crm.all" } }, other = 1.5 }
-    local fields = { route = "r", id = "i", exchange = "", routing_key = "k", number = 1, extras = extras }
-    local parcel, read = wire.parcel(fields), require("moonpost.roles.producer.checks").read
-    fields.properties, fields.body = wire.OWN_PROPERTIES, ""
-    assert.truthy(wire.open_record(wire.record(fields)))
-    assert.is_nil((wire.open_record(damaged(wire.record(fields)))))
-    assert.truthy(read(parcel))
-    assert.is_nil((read(damaged(parcel))))
+    local plan = { after = { 60 }, expect = { "crm.all" }, other = 1.5 }
+    local envelope = { route = "r", id = "i", exchange = "", routing_key = "k", check = plan }
+    envelope.properties, envelope.body = Parcel.PROPERTIES, ""
+    assert.truthy(Envelope.read(Envelope.write(envelope)))
+    assert.is_nil((Envelope.read(damaged(Envelope.write(envelope)))))
+    assert.truthy(Check.read(Check.write(envelope, 1)))
+    assert.is_nil((Check.read(damaged(Check.write(envelope, 1)))))
   end)
 end)

@@ -1,0 +1,244 @@
+-- Gathers the claims and the commits of all of a process's consumers, so that one script call serves them all.
+--
+-- A call holds groups. A group is the deliveries of one consumer in one partition, which take the same arguments.
+
+local Outbox = require "moonpost.ledger.outbox"
+local duration = require "moonpost.duration"
+
+local milliseconds = duration.milliseconds
+
+-- Redis's Lua can spread about 8,000 values into one call, and a script must stay short.
+local GROUP_SIZE, CALL_SIZE = 500, 1000
+-- How many staged bytes count as much as one delivery.
+local STAGED_BYTES = 4096
+-- A lease with this mark was taken ahead of a free slot, so its lapse is no sign that the message kills workers.
+local AHEAD = "next"
+
+---@alias moonpost.Verdict "run"|"done"|"stale"|"busy"|"spent"|"crashed"|"early"|"suspect"
+
+---What a claim found, unless it simply took a first lease. See redis/claim.lua for the number.
+---@alias moonpost.Finding { verdict: moonpost.Verdict, number: integer }
+
+---"ahead" of a free slot, or "alone" in its worker.
+---@alias moonpost.ClaimManner "ahead"|"alone"
+
+---How a commit ended, unless it simply succeeded.
+---@class moonpost.CommitOutcome
+---@field duplicate? boolean Another run had committed.
+---@field refusal? string It has committed, but Redis refused a staged write.
+---@field too_large? string It has not committed, and never can.
+
+---@class moonpost.ClaimGroup
+---@field claims moonpost.Claims
+---@field deliveries moonpost.Delivery[]
+---@field manner? moonpost.ClaimManner
+---@field sent? boolean It takes no more deliveries.
+---@field room integer
+---@field token string
+---@field results table<integer, any>
+
+---@class moonpost.ClaimBatches
+---@field private ledger moonpost.Ledger
+---@field private claims table<integer, moonpost.Batch>
+---@field private commits table<integer, moonpost.Batch>
+---@field private claiming table<moonpost.Claims, table<integer, moonpost.ClaimGroup>> The newest groups, by partition.
+---@field private committing table<moonpost.Claims, table<integer, moonpost.ClaimGroup>>
+local ClaimBatches = {}
+ClaimBatches.__index = ClaimBatches
+
+local Newest = {
+  __mode = "k",
+  __index = function(newest, claims)
+    newest[claims] = {}
+    return newest[claims]
+  end,
+}
+
+---Closes a group, and appends its digests to a command, after their count.
+---@param command table
+---@param group moonpost.ClaimGroup
+local function append_digests(command, group)
+  local deliveries, last = group.deliveries, #command + 1
+  group.sent, group.results, command[last] = true, {}, #deliveries
+  for index = 1, #deliveries do
+    command[last + index] = deliveries[index].digest
+  end
+end
+
+---@param command table
+---@param ... string|number
+local function append(command, ...)
+  table.move({ ... }, 1, select("#", ...), #command + 1, command)
+end
+
+---@private
+---@param groups moonpost.ClaimGroup[]
+---@param partition integer
+function ClaimBatches:send_claims(groups, partition)
+  local ledger = self.ledger
+  local command = ledger:command("claim", partition)
+  for _, group in ipairs(groups) do
+    local spec, token = group.claims.spec, ledger.ids:token()
+    group.token = group.manner == "ahead" and AHEAD .. token:sub(#AHEAD + 1) or token
+    local alone = group.manner == "alone" and 1 or 0
+    append(command, spec.name, group.token, milliseconds(spec.lease), #spec.retry + 1, spec.crashes, alone)
+    append_digests(command, group)
+    local deliveries, count_at = group.deliveries, #command + 1
+    command[count_at] = 0
+    for index = 1, #deliveries do
+      if deliveries[index].round then
+        append(command, index, deliveries[index].round)
+        command[count_at] = command[count_at] + 1
+      end
+    end
+  end
+  local reply = ledger:send(command)
+  for at = 1, #reply, 4 do
+    groups[reply[at]].results[reply[at + 1]] = { verdict = reply[at + 2], number = reply[at + 3] }
+  end
+  for _, group in ipairs(groups) do
+    local deliveries = group.deliveries
+    group.deliveries = nil
+    group.claims:claimed(deliveries, group.results, group.token)
+  end
+end
+
+---@param command table
+---@param index integer
+---@param delivery moonpost.Delivery
+local function append_staged(command, index, delivery)
+  local staged = delivery.staged --[[@as moonpost.Staged]]
+  append(command, index, delivery.name or delivery.id, delivery.routing_key, #staged.sends)
+  for _, envelope in ipairs(staged.sends) do
+    Outbox.append(command, envelope)
+  end
+  command[#command + 1] = #staged.writes
+  for _, write in ipairs(staged.writes) do
+    command[#command + 1] = #write
+    table.move(write, 1, #write, #command + 1, command)
+  end
+end
+
+---@private
+---@param groups moonpost.ClaimGroup[]
+---@param partition integer
+function ClaimBatches:send_commits(groups, partition)
+  local command = self.ledger:command("commit", partition)
+  for _, group in ipairs(groups) do
+    local spec, deliveries = group.claims.spec, group.deliveries
+    append(command, spec.name, milliseconds(spec.dedupe))
+    append_digests(command, group)
+    local count_at = #command + 1
+    command[count_at] = 0
+    for index = 1, #deliveries do
+      if deliveries[index].staged then
+        append_staged(command, index, deliveries[index])
+        command[count_at] = command[count_at] + 1
+      end
+    end
+  end
+  local reply, err = self.ledger:offer(command)
+  if err and (groups[2] or groups[1].deliveries[2]) then
+    return self:commit_singly(groups, partition)
+  end
+  groups[1].results[1] = err and { too_large = err.message }
+  for at = 1, err and 0 or #reply, 3 do
+    local outcome = reply[at + 2]
+    groups[reply[at]].results[reply[at + 1]] = outcome == "duplicate" and { duplicate = true } or { refusal = outcome }
+  end
+  for _, group in ipairs(groups) do
+    local deliveries = group.deliveries
+    group.deliveries = nil
+    group.claims:committed(deliveries, group.results)
+  end
+end
+
+---Finds out which commit of a call was too large for Redis.
+---@private
+---@param groups moonpost.ClaimGroup[]
+---@param partition integer
+function ClaimBatches:commit_singly(groups, partition)
+  for _, group in ipairs(groups) do
+    for _, delivery in ipairs(group.deliveries) do
+      local single = { claims = group.claims, deliveries = { delivery } }
+      self:send_commits({ single }, partition)
+    end
+    group.deliveries = nil
+  end
+end
+
+---Groups grow while they wait, so a batch is cut into calls only when its turn has come.
+---@private
+---@param send fun(self: moonpost.ClaimBatches, groups: moonpost.ClaimGroup[], partition: integer)
+---@return table<integer, moonpost.Batch>
+function ClaimBatches:batches(send)
+  return self.ledger:batches(function(groups, partition)
+    local first, size = 1, 0
+    for index, group in ipairs(groups) do
+      size = size + GROUP_SIZE - group.room
+      if size >= CALL_SIZE or index == #groups then
+        send(self, table.move(groups, first, index, 1, {}), partition)
+        first, size = index + 1, 0
+      end
+    end
+  end)
+end
+
+---@param ledger moonpost.Ledger
+---@return moonpost.ClaimBatches
+function ClaimBatches.new(ledger)
+  local self = setmetatable({ ledger = ledger }, ClaimBatches)
+  self.claiming, self.committing = setmetatable({}, Newest), setmetatable({}, Newest)
+  self.claims, self.commits = self:batches(self.send_claims), self:batches(self.send_commits)
+  return self
+end
+
+---Puts a delivery into its consumer's newest group, or into a new one.
+---@param batches table<integer, moonpost.Batch>
+---@param newest table<integer, moonpost.ClaimGroup>
+---@param partition integer
+---@param claims moonpost.Claims
+---@param delivery moonpost.Delivery
+---@param weight integer
+---@return moonpost.ClaimGroup
+local function join(batches, newest, partition, claims, delivery, weight)
+  local group = newest[partition]
+  if not group or group.sent or group.room < weight then
+    group = { claims = claims, deliveries = {}, room = GROUP_SIZE }
+    newest[partition] = group
+    batches[partition]:add(group)
+  end
+  local members = group.deliveries
+  members[#members + 1], group.room = delivery, group.room - weight
+  return group
+end
+
+---Does not wait.
+---@param claims moonpost.Claims
+---@param deliveries moonpost.Delivery[]
+---@param manner? moonpost.ClaimManner
+function ClaimBatches:claim(claims, deliveries, manner)
+  local ledger, batches, newest = self.ledger, self.claims, self.claiming[claims]
+  for index = 1, #deliveries do
+    local delivery = deliveries[index]
+    local group = join(batches, newest, ledger:partition(delivery.digest), claims, delivery, 1)
+    group.manner = manner or group.manner
+  end
+end
+
+---Does not wait.
+---@param claims moonpost.Claims
+---@param delivery moonpost.Delivery
+function ClaimBatches:commit(claims, delivery)
+  local staged, partition = delivery.staged, self.ledger:partition(delivery.digest)
+  join(
+    self.commits,
+    self.committing[claims],
+    partition,
+    claims,
+    delivery,
+    staged and 1 + staged.bytes // STAGED_BYTES or 1
+  )
+end
+
+return ClaimBatches

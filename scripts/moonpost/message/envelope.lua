@@ -1,0 +1,140 @@
+-- An envelope is a message on its way out. This file writes and reads its stored form, the outbox record.
+
+local amqp = require("moonpost.native").amqp
+
+local pack = string.pack
+
+local FORMAT, RECORD = 1, ">BBI6s1s1s1s4s4"
+
+---@class moonpost.CheckPlan
+---@field after number[] The seconds before each check.
+---@field expect string[] The consumers whose receipts are expected.
+
+---What a send carries beyond its message. Records, checks and notices store it under the name `extras`.
+---@class moonpost.Extras
+---@field check? moonpost.CheckPlan Check delivery, as the route stood at the send.
+---@field hollow? boolean There is no copy of the data; the route's `resend` hook has it.
+---@field round? integer How often this send has been replayed.
+---@field failure? string The failure record that a confirm turns to `success`.
+
+---@class moonpost.Envelope: moonpost.Publish, moonpost.Extras
+---@field route? string Absent on our own hops, which are tried until they succeed.
+---@field id? string
+---@field attempts? integer Publishes that the broker refused.
+---@field source? string The row of a message table that it came from, for the report of its failure.
+---@field at? number When it was accepted, in Unix seconds.
+---@field delay? number Seconds until a scanner publishes it. Without this and `due_at`, its sender does at once.
+---@field due_at? number When a scanner publishes it, in Unix seconds.
+---@field token? string Names its outbox record, unless it is in a bundle.
+---@field bundle? moonpost.Bundle The record that it shares with others.
+---@field partition? integer
+---@field deadline? number Until when its sender waits.
+---@field confirming? moonpost.Waiter Its sender also waits for the broker.
+
+local Envelope = {}
+
+---@param list any
+---@param sound fun(value: any): boolean
+---@return boolean
+local function is_list_of(list, sound)
+  if type(list) ~= "table" or not list[1] then
+    return false
+  end
+  for _, value in ipairs(list) do
+    if not sound(value) then
+      return false
+    end
+  end
+  return true
+end
+
+---@param plan any
+---@return boolean
+local function is_plan(plan)
+  return type(plan) == "table"
+    and is_list_of(plan.after, function(seconds)
+      return type(seconds) == "number" and seconds > 0 and seconds < 1e9
+    end)
+    and is_list_of(plan.expect, function(name)
+      return type(name) == "string"
+    end)
+end
+
+---@param from moonpost.Extras
+---@return moonpost.Extras? stored Nil if there is nothing to store.
+function Envelope.write_extras(from)
+  if from.check or from.hollow or from.round or from.failure then
+    return { check = from.check, hollow = from.hollow, round = from.round, failure = from.failure }
+  end
+end
+
+---@param stored any It comes from outside this process.
+---@param into moonpost.Extras
+---@return boolean sound If not, nothing is filled in.
+function Envelope.read_extras(stored, into)
+  local sound = type(stored) == "table"
+    and type(stored.failure or "") == "string"
+    and math.type(stored.round or 0) == "integer"
+    and (not stored.check or is_plan(stored.check))
+    and amqp.encode_table(stored) ~= nil
+  if sound then
+    into.check, into.hollow, into.round, into.failure = stored.check, stored.hollow, stored.round, stored.failure
+  end
+  return sound
+end
+
+---@param envelope moonpost.Envelope
+---@return string head Its record, up to the body.
+local function head_of(envelope)
+  local extras = Envelope.write_extras(envelope)
+  return pack(
+    RECORD,
+    FORMAT,
+    envelope.attempts or 0,
+    ((envelope.at or 0) * 1000 + 0.5) // 1,
+    envelope.route or "",
+    envelope.exchange,
+    envelope.routing_key,
+    extras and assert(amqp.encode_table(extras)) or "",
+    envelope.properties
+  )
+end
+
+---@param envelope moonpost.Envelope
+---@return string record
+function Envelope.write(envelope)
+  return head_of(envelope) .. envelope.body
+end
+
+---@param envelopes moonpost.Envelope[]
+---@return string bundle Their records, and then the size of each.
+function Envelope.write_bundle(envelopes)
+  local count, parts, sizes = #envelopes, {}, {}
+  for index = 1, count do
+    local envelope = envelopes[index]
+    local head, body = head_of(envelope), envelope.body
+    parts[2 * index - 1] = head
+    parts[2 * index], sizes[index] = body, #head + #body
+  end
+  parts[2 * count + 1] = pack(">" .. ("I4"):rep(count), table.unpack(sizes))
+  return table.concat(parts)
+end
+
+---@param record string
+---@return moonpost.Envelope?
+---@return string? reason
+function Envelope.read(record)
+  local ok, format, attempts, at, route, exchange, routing_key, extras, properties, rest =
+    pcall(string.unpack, RECORD, record)
+  local envelope = { attempts = attempts, exchange = exchange, routing_key = routing_key, properties = properties }
+  if not ok or format ~= FORMAT or (extras ~= "" and not Envelope.read_extras(amqp.decode_table(extras), envelope)) then
+    return nil, "the outbox record is corrupt"
+  elseif not amqp.decode_properties(properties, true, 255) then
+    return nil, "the outbox record's properties are corrupt"
+  end
+  envelope.at, envelope.route = at / 1000, route ~= "" and route or nil
+  envelope.id, envelope.body = amqp.peek(properties), record:sub(rest)
+  return envelope
+end
+
+return Envelope

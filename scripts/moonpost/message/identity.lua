@@ -1,0 +1,22 @@
+-- A message's identity within one consumer: 14 bytes by which the ledger knows it. It is stored, so it never changes.
+
+local digest = require("moonpost.native").digest
+
+local char = string.char
+
+local identity = {}
+
+---@param routing_key string
+---@param id string
+---@return string digest
+function identity.of(routing_key, id)
+  return digest(char(#routing_key), routing_key, id)
+end
+
+---@param name string What a consumer's `id` function returned.
+---@return string digest
+function identity.named(name)
+  return identity.of("\0", name)
+end
+
+return identity

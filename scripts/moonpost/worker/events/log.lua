@@ -1,0 +1,94 @@
+-- Writes events to the log.
+
+local duration = require "moonpost.duration"
+
+---@param log moonpost.Log
+---@return moonpost.Listeners
+return function(log)
+  ---@param level "debug"|"info"|"warn"|"error"
+  ---@param message string
+  ---@param delivery moonpost.Delivery
+  ---@param fields? table
+  local function write(level, message, delivery, fields)
+    fields = fields or {}
+    fields.id, fields.consumer = delivery.name or delivery.id, delivery.consumer
+    log:write(level, message, fields)
+  end
+
+  ---@param level "warn"|"error"
+  ---@param words string
+  ---@return fun(delivery: moonpost.Delivery, failure: moonpost.AttemptFailure)
+  local function on_failure(level, words)
+    return function(delivery, failure)
+      write(level, words .. failure.text, delivery, {
+        attempt = (delivery.spent or 0) + 1,
+        retry_in = failure.kind == "retry" and duration.format(failure.wait) or nil,
+        stack = failure.trace[2] and table.concat(failure.trace, " < "),
+      })
+    end
+  end
+
+  ---@type moonpost.Listeners, table<string, true>
+  local on, warned =
+    {
+      retried = on_failure("warn", "attempt failed: "),
+      failed = on_failure("error", "failed for good: "),
+      excused = on_failure("warn", "attempt not counted: "),
+    }, {}
+
+  function on.refused(envelope, refusal)
+    if refusal.wait then
+      local fields = { id = envelope.id, route = envelope.route, attempt = envelope.attempts }
+      fields.retry_in = duration.format(refusal.wait)
+      log:warn("the publish was refused: " .. refusal.reason, fields)
+    end
+  end
+
+  function on.send_failed(notice)
+    log:error(
+      "the send failed for good: " .. notice.error,
+      { id = notice.id, route = notice.route, stage = notice.stage }
+    )
+  end
+
+  function on.resent(check)
+    log:info("resent", { id = check.id, route = check.route })
+  end
+
+  function on.not_resent(check, why)
+    log:write(why.expected and "debug" or "warn", "not resent: " .. why.reason, { id = check.id, route = check.route })
+  end
+
+  function on.anonymous(delivery)
+    if not warned[delivery.consumer] then
+      warned[delivery.consumer] = true
+      local message = "a message came without an id, so a duplicate of it would be handled again (have its sender set "
+        .. "`message_id`, or give the consumer `id` or `require_id`); further ones are not logged"
+      write("warn", message, delivery, { routing_key = delivery.routing_key })
+    end
+  end
+
+  function on.crashed(delivery, reason)
+    write("error", "failed for good: " .. reason, delivery)
+  end
+
+  function on.write_refused(delivery, reason)
+    write("error", reason, delivery)
+  end
+
+  function on.diverted(delivery, reason)
+    write("warn", "the retry waits in the outbox, since " .. reason, delivery)
+  end
+
+  if log.verbose then
+    function on.done(deliveries)
+      for _, delivery in ipairs(deliveries) do
+        write("debug", "done", delivery, { attempt = (delivery.spent or 0) + 1 })
+      end
+    end
+    function on.duplicate(delivery)
+      write("debug", "dropped as a duplicate", delivery, { attempt = delivery.token and (delivery.spent or 0) + 1 })
+    end
+  end
+  return on
+end

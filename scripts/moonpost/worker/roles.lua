@@ -1,0 +1,112 @@
+-- What each role is made of, and what each of its parts is given. A part reaches another only through the ledger, the
+-- broker, the event sink, or a function that it gets here.
+
+local ClaimBatches = require "moonpost.ledger.claim_batches"
+
+---A running part of a role.
+---@class moonpost.Part
+---@field apply? fun(self: any, app: moonpost.AppSpec, generation: moonpost.Generation) At the start, and after each reload.
+---@field ready? fun(self: any): boolean, moonpost.Error? Whether it works; or why the broker will not let it.
+---@field stop fun(self: any) Takes no more work. Does not wait.
+---@field idle? fun(self: any): boolean Whether the work that it had is finished.
+---@field abort? fun(self: any) Gives up what is still running.
+
+local roles = {}
+
+---@type table<string, string[]>
+roles.PARTS = {
+  producer = { "resender" },
+  consumer = { "consumers", "schedules" },
+  checker = { "checker" },
+  scanner = { "scanner", "tables" },
+  failed = { "failed", "hooks" },
+}
+
+---@param object table
+---@param name string
+---@return function method That is called without the object.
+function roles.bound(object, name)
+  return function(...)
+    return object[name](object, ...)
+  end
+end
+local bound = roles.bound
+
+---@type table<string, fun(worker: moonpost.Worker): moonpost.Part>
+local start = {}
+roles.start = start
+
+function start.consumers(worker)
+  local producer, presence = worker.producer, worker.presence
+  return require("moonpost.roles.consumer.group").start {
+    loop = worker.loop,
+    log = worker.log,
+    events = worker.events,
+    origin = { ids = worker.ids, host = worker.host },
+    shares = worker.shares,
+    ledger = worker.ledger,
+    claim_batches = ClaimBatches.new(worker.ledger),
+    control = worker.control,
+    failures = worker.failures,
+    outbox = producer.outbox,
+    publisher = worker.publisher,
+    subscribe = bound(worker, "subscribe"),
+    wait_queue_for = bound(worker.topology, "wait_queue_for"),
+    hand_on = bound(producer, "hand_on"),
+    park = bound(producer, "park"),
+    report = bound(producer, "report"),
+    announce = bound(presence, "refresh"),
+    is_paused = function(consumer)
+      -- Until Redis has said what is paused, every consumer is.
+      return presence.paused[consumer] or not presence.heard
+    end,
+  }
+end
+
+function start.scanner(worker)
+  return require("moonpost.roles.scanner").start {
+    loop = worker.loop,
+    events = worker.events,
+    partitions = worker.ledger.partitions,
+    outbox = worker.producer.outbox,
+    publisher = worker.publisher,
+    publish = bound(worker.producer, "publish"),
+    fail = bound(worker.producer, "fail"),
+  }
+end
+
+function start.tables(worker)
+  return require("moonpost.roles.scanner.tables").start {
+    loop = worker.loop,
+    log = worker.log,
+    origin = { ids = worker.ids, host = worker.host },
+    publisher = worker.publisher,
+    publish = bound(worker.producer, "publish"),
+    fail = bound(worker.producer, "fail"),
+    sql_url = function()
+      return worker:setting "SQL_URL"
+    end,
+  }
+end
+
+function start.schedules(worker)
+  return require("moonpost.timers.schedules").start(worker)
+end
+
+function start.resender(worker)
+  return require("moonpost.roles.producer.resender").start(worker)
+end
+
+function start.checker(worker)
+  return require("moonpost.roles.checker").start(worker)
+end
+
+function start.failed(worker)
+  return require("moonpost.roles.failed").start(worker)
+end
+
+function start.hooks(worker)
+  return require("moonpost.roles.failed.hooks").start(worker)
+end
+
+return roles

@@ -9,9 +9,12 @@
 #include <stdio.h>
 #include <stdlib.h>
 #include <string.h>
+#include <sys/resource.h>
 #include <unistd.h>
 
 #define DESCRIPTORS 8192
+// Child processes inherit the limit, and some size their tables by it.
+#define MOST_DESCRIPTORS 65536
 
 static int add_traceback(lua_State *L) {
   luaL_traceback(L, L, luaL_tolstring(L, 1, NULL), 1);
@@ -41,6 +44,15 @@ static int run(lua_State *L) {
   return 1;
 }
 
+// The usual soft limit of 1,024 is for programs that call select(), which we do not.
+static void allow_descriptors(void) {
+  struct rlimit limit;
+  if (getrlimit(RLIMIT_NOFILE, &limit) == 0 && limit.rlim_cur < MOST_DESCRIPTORS) {
+    limit.rlim_cur = limit.rlim_max < MOST_DESCRIPTORS ? limit.rlim_max : MOST_DESCRIPTORS;
+    setrlimit(RLIMIT_NOFILE, &limit);
+  }
+}
+
 // Once a process has threads, Linux stalls it for tens of milliseconds each time that its table of descriptors grows.
 static void reserve_descriptors(void) {
   long allowed = sysconf(_SC_OPEN_MAX);
@@ -51,6 +63,7 @@ static void reserve_descriptors(void) {
 }
 
 int main(int argc, char **argv) {
+  allow_descriptors();
   reserve_descriptors();
   mp_use_slabs();
   lua_State *L = mp_state_new();

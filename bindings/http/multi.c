@@ -8,6 +8,7 @@
 
 #include <math.h>
 #include <stdlib.h>
+#include <unistd.h>
 
 #define IDLE_CONNECTIONS 512L
 #define SLICE_SECONDS 0.001
@@ -153,7 +154,8 @@ void mp_transfer_start(struct mp_transfer *transfer) {
     multi = curl_multi_init();
     curl_multi_setopt(multi, CURLMOPT_SOCKETFUNCTION, watch_socket);
     curl_multi_setopt(multi, CURLMOPT_TIMERFUNCTION, set_timer);
-    curl_multi_setopt(multi, CURLMOPT_MAXCONNECTS, IDLE_CONNECTIONS);
+    long share = sysconf(_SC_OPEN_MAX) / 8;
+    curl_multi_setopt(multi, CURLMOPT_MAXCONNECTS, share < IDLE_CONNECTIONS ? share : IDLE_CONNECTIONS);
   }
   enqueue(&transfer->chore, begin);
 }

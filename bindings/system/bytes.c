@@ -63,6 +63,28 @@ static int native_hex(lua_State *L) {
   return push_hex(L, bytes, size);
 }
 
+// Spells each 16 random bytes as a UUID of version 4.
+static int native_uuids(lua_State *L) {
+  static const char digits[] = "0123456789abcdef";
+  size_t size;
+  const unsigned char *bytes = check_bytes(L, &size);
+  size_t count = size / 16;
+  luaL_Buffer buffer;
+  char *text = luaL_buffinitsize(L, &buffer, 36 * count);
+  for (size_t i = 0; i < 16 * count; i++) {
+    size_t place = i % 16;
+    int byte = place == 6 ? (bytes[i] & 0x0F) | 0x40 : bytes[i];
+    byte = place == 8 ? (byte & 0x3F) | 0x80 : byte;
+    if (place == 4 || place == 6 || place == 8 || place == 10) {
+      *text++ = '-';
+    }
+    *text++ = digits[byte >> 4];
+    *text++ = digits[byte & 15];
+  }
+  luaL_pushresultsize(&buffer, 36 * count);
+  return 1;
+}
+
 static int native_base64(lua_State *L) {
   size_t size;
   const unsigned char *bytes = check_bytes(L, &size);
@@ -120,7 +142,7 @@ static int native_gunzip(lua_State *L) {
 
 void mp_add_bytes(lua_State *L) {
   static const luaL_Reg functions[] = {
-      {"digest", native_digest}, {"sha1", native_sha1},     {"hex", native_hex},
+      {"digest", native_digest}, {"sha1", native_sha1},     {"hex", native_hex}, {"uuids", native_uuids},
       {"base64", native_base64}, {"gunzip", native_gunzip}, {NULL, NULL},
   };
   luaL_setfuncs(L, functions, 0);

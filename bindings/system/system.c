@@ -6,6 +6,7 @@
 #include "runtime/paths.h"
 
 #include <errno.h>
+#include <fcntl.h>
 #include <netinet/in.h>
 #include <poll.h>
 #include <signal.h>
@@ -133,6 +134,19 @@ static int reader_close(lua_State *L) {
   return 0;
 }
 
+// How many descriptors the process may have, and whether it can open two more, as a look-up of a name does.
+static int system_descriptors(lua_State *L) {
+  int ends[2];
+  bool opened = pipe2(ends, O_CLOEXEC) == 0;
+  if (opened) {
+    close(ends[0]);
+    close(ends[1]);
+  }
+  lua_pushinteger(L, sysconf(_SC_OPEN_MAX));
+  lua_pushboolean(L, opened);
+  return 2;
+}
+
 static int system_isatty(lua_State *L) {
   lua_pushboolean(L, isatty((int)luaL_checkinteger(L, 1)));
   return 1;
@@ -228,10 +242,15 @@ int mp_open_system(lua_State *L) {
   static const luaL_Reg signal_methods[] = {{"close", signal_close}, {NULL, NULL}};
   static const luaL_Reg reader_methods[] = {{"read", reader_read}, {"close", reader_close}, {NULL, NULL}};
   static const luaL_Reg functions[] = {
-      {"signal", system_signal},       {"stdin", system_stdin},
-      {"isatty", system_isatty},       {"usage", system_usage},
-      {"free_port", system_free_port}, {"limit_memory", system_limit_memory},
-      {"notify", system_notify},       {NULL, NULL},
+      {"signal", system_signal},
+      {"stdin", system_stdin},
+      {"descriptors", system_descriptors},
+      {"isatty", system_isatty},
+      {"usage", system_usage},
+      {"free_port", system_free_port},
+      {"limit_memory", system_limit_memory},
+      {"notify", system_notify},
+      {NULL, NULL},
   };
   mp_class(L, SIGNAL, signal_methods);
   mp_class(L, READER, reader_methods);

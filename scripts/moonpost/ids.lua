@@ -1,18 +1,14 @@
--- Message ids and tokens. Each is a random start of this process's own plus a count, so neither host names nor
--- clocks can make two collide.
+-- Message ids and tokens. Neither host names nor clocks go into them, so those cannot make two collide.
 
-local hex = require("moonpost.native").hex
+local uuids = require("moonpost.native").uuids
 
-local DIGITS = {}
-for byte = 0, 255 do
-  DIGITS[byte] = hex(string.char(byte))
-end
+local UUID_LENGTH, STOCK = 36, 32
 
 ---@class moonpost.Ids
+---@field private random fun(count: integer): string
+---@field private stock string UUIDs, end to end. Making many at once keeps a send cheap.
+---@field private used integer
 ---@field private count integer
----@field private uuid_format string
----@field private stem? string The UUIDs of one stretch of 256 counts, but for their last two digits.
----@field private stretch? integer
 ---@field private token_start string
 local Ids = {}
 Ids.__index = Ids
@@ -20,20 +16,18 @@ Ids.__index = Ids
 ---@param host moonpost.Host
 ---@return moonpost.Ids
 function Ids.new(host)
-  local digits = hex(host.random(9))
-  local uuid_format = ("%s-%s-4%s-8%s-%%010x"):format(digits:match "^(........)(....)(...)(...)")
   local count = string.unpack(">I5", host.random(5))
-  return setmetatable({ count = count, uuid_format = uuid_format, token_start = host.random(10) }, Ids)
+  return setmetatable({ random = host.random, stock = "", used = 0, count = count, token_start = host.random(10) }, Ids)
 end
 
----@return string uuid
+---@return string uuid Of version 4: 122 random bits.
 function Ids:uuid()
-  local count = self.count + 1
-  self.count = count
-  if self.stretch ~= count >> 8 then
-    self.stretch, self.stem = count >> 8, self.uuid_format:format(count >> 8)
+  local used = self.used
+  if used == #self.stock then
+    self.stock, used = uuids(self.random(16 * STOCK)), 0
   end
-  return self.stem .. DIGITS[count & 255]
+  self.used = used + UUID_LENGTH
+  return self.stock:sub(used + 1, used + UUID_LENGTH)
 end
 
 ---@return string token 16 bytes. Those of one process sort by age.

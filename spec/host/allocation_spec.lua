@@ -43,4 +43,13 @@ describe("when each allocation fails in turn", function()
       assert.is_true(tonumber(result.stdout:match "^(%d+) failures") > 0)
     end)
   end
+
+  for case in ("spawn wake wait notify timers defer batch pool"):gmatch "%a+" do
+    it(("the scheduler's %s fails only the caller"):format(case), function()
+      local result = support.run { host.system.executable .. "-starved", "spec/host/starved_scheduler.lua", case }
+      assert.equal("", result.stderr)
+      assert.equal(0, result.status)
+      assert.is_true(tonumber(result.stdout:match "^(%d+) failures") > 0)
+    end)
+  end
 end)

@@ -82,3 +82,43 @@ describe("a Redis in protected mode", function()
     assert.matches("DENIED Redis is running in protected mode.*give it a password", err.message)
   end)
 end)
+
+describe("a once step whose request gets", function()
+  for _, case in ipairs { { "POST", 502, 1 }, { "POST", 504, 1 }, { "POST", 500, 3 }, { "GET", 502, 3 } } do
+    local method, status, requests = table.unpack(case)
+    it(("status %d for a %s makes it %d times"):format(status, method, requests), function()
+      local made = 0
+      local t = shop.start(function(msg)
+        msg:step("charge", function()
+          made = made + 1
+          moonpost.http.request { method = method, url = "https://pay.test/" }
+        end, { once = true })
+      end)
+      t.http:stub(method, "https://pay.test/", { status = status })
+      t:send("order", {})
+      t:advance "1h"
+      assert.same({ requests, requests == 1 and "charge" or nil }, { made, t:failed()[1].uncertain })
+    end)
+  end
+end)
+
+describe("a handler's publish", function()
+  it("waits out an outage of the broker, and raises for a missing exchange", function()
+    local t = shop.start(function() end)
+    t:down "rabbitmq"
+    local published
+    t:run(function()
+      moonpost.spawn(function()
+        published = pcall(moonpost.amqp.publish, { exchange = "orders", routing_key = "order" })
+      end)
+    end)
+    t:advance "1s"
+    t:up "rabbitmq"
+    t:advance "10s"
+    assert.is_true(published)
+    local _, err = pcall(t.run, t, function()
+      moonpost.amqp.publish { exchange = "missing" }
+    end)
+    assert.matches("RabbitMQ refused the message: NOT_FOUND", tostring(err))
+  end)
+end)

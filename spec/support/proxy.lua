@@ -31,6 +31,11 @@ function Proxy:silence(direction, after)
   self.order("silence", direction or "both", after or 0)
 end
 
+-- Slows each link down to this many bytes a second.
+function Proxy:throttle(rate)
+  self.order("throttle", "both", rate)
+end
+
 -- Takes new links again, and passes on what was held back, unless a cut has dropped it.
 function Proxy:restore()
   self.order "restore"

@@ -14,6 +14,7 @@ class Direction:
 
     def __init__(self):
         self.allowance = None  # How many more may pass; None is no limit.
+        self.rate = None  # Bytes a second, for each link.
         self.held = 0
         self.changed = asyncio.Event()
 
@@ -39,6 +40,8 @@ class Direction:
                         self.allowance -= len(part)
                     writer.write(part)
                     await writer.drain()
+                    if self.rate:
+                        await asyncio.sleep(len(part) / self.rate)
         except OSError:
             pass
         await self.wait()  # A silent link does not pass on its end either.
@@ -84,6 +87,9 @@ class Proxy:
             self.refusing = False
             for each in directions:
                 each.allow(None)
+        elif order == "throttle":
+            for each in directions:
+                each.rate = int(allowance)
         elif order == "held":
             return sum(each.held for each in directions)
         elif order == "accepted":

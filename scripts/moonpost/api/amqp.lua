@@ -45,9 +45,9 @@ amqp.typed = native.amqp.typed
 ---@return T
 local function on_channel(fn)
   local scope, worker = running "moonpost.amqp"
-  local _ <close> = outage.watch(scope, worker.amqp.link)
-  local channel <close> = errors.check(worker.amqp:channel(worker:deadline() - worker.loop.now()))
-  return errors.check(fn(channel))
+  local broker = worker:service "broker" --[[@as moonpost.Broker]]
+  local _ <close> = outage.watch(scope, broker:link_for())
+  return errors.check(broker:on_channel(worker:deadline(), fn))
 end
 
 ---@param method string
@@ -124,8 +124,9 @@ function amqp.publish(message)
   outgoing.body(worker.app, given.body)
   local encoded, reason = native.amqp.encode_properties(properties, worker.app.limits.nesting)
   given.properties = encoded or errors.raise("invalid", "amqp.publish: %s", reason)
-  local _ <close> = outage.watch(scope, worker.publisher.link)
-  local _, err = worker.publisher:send(given, worker:deadline())
+  local broker = worker:service "broker" --[[@as moonpost.Broker]]
+  local _ <close> = outage.watch(scope, broker:link_for(true))
+  local _, err = broker:publish(given, worker:deadline())
   if err then
     scope.uncertain = scope.uncertain or err.uncertain
     error(err, 0)
@@ -180,7 +181,7 @@ function amqp.consume(queue, fn, options)
         delivery.channel:ack(delivery.tag)
       end
     end
-    local subscription = worker:subscribe {
+    local subscription = worker:subscribe({
       queue = queue,
       prefetch = prefetch,
       fixed = true,
@@ -189,7 +190,7 @@ function amqp.consume(queue, fn, options)
           worker.loop:spawn(take, delivery)
         end
       end,
-    }
+    }, worker:service("broker").consuming)
     local _ <close> = setmetatable({}, {
       __close = function()
         subscription:close()

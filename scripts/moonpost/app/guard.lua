@@ -29,6 +29,7 @@ watchdog.spare(faults.OUR_SOURCES)
 ---@field traceparent? string
 ---@field step_key? string The idempotency key of the step that is running.
 ---@field uncertain? boolean A call failed in a way that leaves its effect unknown.
+---@field server_error? boolean An HTTP request that is not safe to repeat got a 5xx other than a gateway's.
 ---@field stopped? moonpost.Error
 ---@field task? moonpost.Task
 ---@field outer? moonpost.Scope That of the guarded call around this one.
@@ -139,11 +140,11 @@ function guard.call(scope, fn, argument)
     if overdue then
       scope.stopped = scope.stopped or errors.new("cpu", ("used the CPU for %gs without a wait"):format(cpu))
       if owner.waiter then
-        owner.waiter.task, owner.waiter = false, nil
+        owner.waiter.task, owner.waiter = false, false
       end
       if owner.timer then
         owner.timer:cancel()
-        owner.timer = nil
+        owner.timer = false
       end
     elseif mark == WAIT then
       -- The timer is set only now, so code that never waits pays for none.

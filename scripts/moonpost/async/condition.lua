@@ -1,17 +1,16 @@
 -- A place where tasks wait, first come first served, until something changes.
 
+local Queue = require "moonpost.async.queue"
 local task = require "moonpost.async.task"
 
 ---@class moonpost.Condition
----@field private head integer
----@field private tail integer
----@field private waiters table<integer, moonpost.Waiter>
+---@field private waiters moonpost.Queue
 local Condition = {}
 Condition.__index = Condition
 
 ---@return moonpost.Condition
 function Condition.new()
-  return setmetatable({ head = 1, tail = 0, waiters = {} }, Condition)
+  return setmetatable({ waiters = Queue.new() }, Condition)
 end
 
 ---@param seconds? number
@@ -19,12 +18,11 @@ end
 ---@return any value What `notify` was given, true by default; nil when the time ran out.
 function Condition:wait(seconds, polling)
   local waiters = self.waiters
-  while self.head <= self.tail and not waiters[self.head].task do
-    waiters[self.head], self.head = nil, self.head + 1
+  while waiters.size > 0 and not waiters:peek().task do
+    waiters:pop()
   end
   local waiter = { task = false }
-  self.tail = self.tail + 1
-  waiters[self.tail] = waiter
+  waiters:push(waiter)
   return (task.wait(waiter, seconds, polling))
 end
 
@@ -48,14 +46,13 @@ end
 ---@return boolean woken
 function Condition:notify(value)
   local waiters = self.waiters
-  while self.head <= self.tail do
-    local waiter = waiters[self.head]
-    waiters[self.head], self.head = nil, self.head + 1
-    if task.wake(waiter, value == nil or value) then
+  while waiters.size > 0 do
+    local woken = task.wake(waiters:peek(), value == nil or value)
+    waiters:pop()
+    if woken then
       return true
     end
   end
-  self.head, self.tail = 1, 0
   return false
 end
 

@@ -37,12 +37,12 @@ function Pool:add(job)
   if self.err then
     self:finish()
   end
-  self.busy = self.busy + 1
   self.loop:spawn(function()
     local ok, err = pcall(job)
     self.busy, self.err = self.busy - 1, self.err or (not ok and err or nil)
     self.freed:notify()
   end)
+  self.busy = self.busy + 1
 end
 
 return Pool

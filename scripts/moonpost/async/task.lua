@@ -2,12 +2,17 @@
 --
 -- A turn fires due timers, pulls news from the host, runs the tasks that can go on, and then runs the deferred
 -- callbacks, which send what those tasks asked for as one batch. Callbacks never wait; only tasks do.
+--
+-- A handler that calls in here may run out of memory at any call or new table entry. So each function, in this folder's
+-- other files too, takes the steps that can fail first, and only then changes what other tasks rely on.
 
+local Queue = require "moonpost.async.queue"
 local TimerHeap = require "moonpost.async.timer_heap"
 local errors = require "moonpost.errors"
 
 local resume, yield, running_thread, isyieldable =
   coroutine.resume, coroutine.yield, coroutine.running, coroutine.isyieldable
+local push, pop = Queue.push, Queue.pop
 
 -- A turn hands back to the host after this long, so that busy tasks cannot starve heartbeats and timers.
 local TURN_SECONDS = 0.004
@@ -23,8 +28,8 @@ local SPARE_TASKS = 2048
 ---@field fn? function
 ---@field first any
 ---@field second any
----@field waiter? moonpost.Waiter
----@field timer? moonpost.Timer
+---@field waiter moonpost.Waiter|false Never nil, nor is `timer`, so that setting them needs no memory.
+---@field timer moonpost.Timer|false
 ---@field scope? moonpost.Scope
 
 ---@class moonpost.Loop
@@ -34,13 +39,11 @@ local SPARE_TASKS = 2048
 ---@field polls moonpost.TimerHeap Timers that only look for changes; a virtual clock may skip them in a quiet world.
 ---@field tasks integer How many are alive.
 ---@field turn_ends number When this turn should hand back to the host.
----@field package queue moonpost.Task[]
----@field private head integer
----@field package tail integer
+---@field package queue moonpost.Queue The tasks that can go on.
 ---@field private behind? boolean The last turn ran out of time.
----@field private overtaken? integer The place of the first task that others were last put in front of.
+---@field private overtakers integer How many more must run before the backlog that was last overtaken has moved.
 ---@field package spare moonpost.Task[]
----@field private deferred any[]
+---@field private deferred [function, any][]
 ---@field private watchers table<integer, fun()>
 ---@field private last_id integer
 local Loop = {}
@@ -77,21 +80,13 @@ function task.loop(host)
     polls = TimerHeap.new(),
     tasks = 0,
     turn_ends = 0,
-    queue = {},
-    head = 1,
-    tail = 0,
+    queue = Queue.new(),
+    overtakers = 0,
     spare = {},
     deferred = {},
     watchers = {},
     last_id = 0,
   }, Loop)
-end
-
----@package
----@param ready moonpost.Task
-function Loop:enqueue(ready)
-  local tail = self.tail + 1
-  self.queue[tail], self.tail = ready, tail
 end
 
 ---@param self moonpost.Loop
@@ -102,10 +97,18 @@ end
 local function hire(self, fn, first, second)
   local spare = self.spare
   local new = spare[#spare]
-  self.tasks = self.tasks + 1
   if not new then
     local root = coroutine.create(work)
-    return { loop = self, root = root, thread = root, fn = fn, first = first, second = second }
+    return {
+      loop = self,
+      root = root,
+      thread = root,
+      waiter = false,
+      timer = false,
+      fn = fn,
+      first = first,
+      second = second,
+    }
   end
   spare[#spare], new.fn, new.first, new.second = nil, fn, first, second
   return new
@@ -135,13 +138,15 @@ end
 ---@param first? any
 ---@param second? any
 function Loop:spawn(fn, first, second)
-  self:enqueue(hire(self, fn, first, second))
+  push(self.queue, hire(self, fn, first, second))
+  self.tasks = self.tasks + 1
 end
 
 ---Like `spawn`, but the task runs at once, up to its first wait. Not for code that runs under `guard`.
 ---@param fn fun(first: any)
 ---@param first? any
 function Loop:start(fn, first)
+  self.tasks = self.tasks + 1
   step(self, hire(self, fn, first))
 end
 
@@ -167,8 +172,7 @@ end
 ---@param argument table
 function Loop:defer(callback, argument)
   local deferred = self.deferred
-  local count = #deferred
-  deferred[count + 1], deferred[count + 2] = callback, argument
+  deferred[#deferred + 1] = { callback, argument }
 end
 
 ---@param callback fun() Called each time the host reports the id.
@@ -189,34 +193,30 @@ function Loop:run_tasks()
   local queue, now = self.queue, self.now
   local ends = now() + TURN_SECONDS
   self.turn_ends = ends
-  while self.head <= self.tail do
-    local head = self.head
-    local running = queue[head]
-    queue[head], self.head = nil, head + 1
-    step(self, running)
+  local ran = 0
+  while queue.size > 0 do
+    step(self, pop(queue))
+    ran = ran + 1
     if now() > ends then
       break
     end
   end
-  self.behind = self.head <= self.tail
-  if not self.behind then
-    self.head, self.tail, self.overtaken = 1, 0, nil
-  end
+  self.behind = queue.size > 0
+  self.overtakers = self.behind and self.overtakers - ran or 0
 end
 
 ---Fires timers. The tasks that they wake go ahead of a backlog, unless that has not moved since it was last overtaken.
 ---@private
 ---@param now number
 function Loop:fire_timers(now)
-  local queue, head, last = self.queue, self.head, self.tail
+  local queue = self.queue
+  local backlog = queue.size
   self.timers:fire(now)
-  if self.behind and self.tail > last and head > (self.overtaken or math.mininteger) then
-    self.overtaken = head
-    for index = self.tail, last + 1, -1 do
-      head = head - 1
-      queue[head], queue[index] = queue[index], nil
+  if self.behind and queue.size > backlog and self.overtakers <= 0 then
+    self.overtakers = queue.size - backlog + 1
+    for _ = backlog + 1, queue.size do
+      queue:push_front(queue:pop_back())
     end
-    self.head, self.tail = head, last
   end
 end
 
@@ -235,11 +235,12 @@ function Loop:turn()
   local deferred = self.deferred
   if deferred[1] then
     self.deferred = {}
-    for index = 1, #deferred, 2 do
-      deferred[index](deferred[index + 1])
+    for index = 1, #deferred do
+      local call = deferred[index]
+      call[1](call[2])
     end
   end
-  return self.head <= self.tail or self.deferred[1] ~= nil
+  return self.queue.size > 0 or self.deferred[1] ~= nil
 end
 
 ---Runs the loop until `fn`, as a task, has returned.
@@ -293,14 +294,14 @@ function task.wake(waiter, first, second)
   if not waiting then
     return false
   end
-  waiter.task, waiting.waiter, waiting.first, waiting.second = false, nil, first, second
-  if waiting.timer then
-    waiting.timer:cancel()
-    waiting.timer = nil
+  waiting.first, waiting.second = first, second
+  push(waiting.loop.queue, waiting)
+  waiter.task, waiting.waiter = false, false
+  local timer = waiting.timer
+  if timer then
+    timer:cancel()
+    waiting.timer = false
   end
-  local loop = waiting.loop
-  loop.tail = loop.tail + 1
-  loop.queue[loop.tail] = waiting
   return true
 end
 
@@ -316,12 +317,18 @@ end
 ---@return any first What `wake` was given, or `nil, "timeout"`.
 ---@return any second
 function task.wait(waiter, seconds, polling)
-  local self = task.waitable()
+  local self = task.waitable() -- Its calls also make the room on the stack that `yield` needs.
   if seconds then
+    waiter.task = false
     self.timer = (polling and Loop.poll or Loop.after)(self.loop, seconds, expire, waiter)
   end
-  waiter.task, self.waiter = self, waiter
+  waiter.task = self
+  self.waiter = waiter
   yield(WAIT)
+  if self.timer then -- Whoever woke it ran out of memory before this.
+    self.timer:cancel()
+    self.timer = false
+  end
   local first, second = self.first, self.second
   self.first, self.second = nil, nil
   return first, second
@@ -330,7 +337,7 @@ end
 ---Lets the other tasks that can go on do so first.
 function task.pass()
   local self = task.waitable()
-  self.loop:enqueue(self)
+  push(self.loop.queue, self)
   yield(WAIT)
 end
 

@@ -16,30 +16,30 @@ Timer.__index = Timer
 local TimerHeap = {}
 TimerHeap.__index = TimerHeap
 
----@param a moonpost.Timer
----@param b moonpost.Timer
----@return boolean
-local function before(a, b)
-  return a.at < b.at or (a.at == b.at and a.serial < b.serial)
-end
-
----Puts a timer into the hole at `index`, moving the hole up or down as the order demands.
+---Puts a timer into the hole at `index`, moving the hole up or down as the order demands. Only its first line can run
+---out of memory, since it calls no function.
 ---@param heap moonpost.TimerHeap
 ---@param timer moonpost.Timer
 ---@param index integer
-local function place(heap, timer, index)
-  while index > 1 and before(timer, heap[index // 2]) do
+---@param size integer How many timers the heap is to have.
+local function place(heap, timer, index, size)
+  heap[index], heap[size + 1] = timer, nil
+  local at, serial = timer.at, timer.serial
+  while index > 1 do
     local parent = heap[index // 2]
+    if parent.at < at or (parent.at == at and parent.serial < serial) then
+      break
+    end
     heap[index], parent.index = parent, index
     index = index // 2
   end
-  while true do
+  while index * 2 <= size do
     local next_index = index * 2
-    local child, sibling = heap[next_index], heap[next_index + 1]
-    if sibling and before(sibling, child) then
-      child, next_index = sibling, next_index + 1
+    local child, other = heap[next_index], heap[next_index + 1]
+    if other and (other.at < child.at or (other.at == child.at and other.serial < child.serial)) then
+      child, next_index = other, next_index + 1
     end
-    if not (child and before(child, timer)) then
+    if at < child.at or (at == child.at and serial < child.serial) then
       break
     end
     heap[index], child.index = child, index
@@ -54,11 +54,13 @@ function Timer:cancel()
   if not index then
     return
   end
-  self.index = nil
-  local last = table.remove(heap)
-  if last ~= self then
-    place(heap, last, index)
+  local size = #heap
+  if index < size then
+    place(heap, heap[size], index, size - 1)
+  else
+    heap[size] = nil
   end
+  self.index = nil
 end
 
 ---@return moonpost.TimerHeap
@@ -76,7 +78,8 @@ function TimerHeap:add(at, callback, argument)
     { at = at, serial = self.serial, callback = callback, argument = argument, heap = self, index = 0 },
     Timer
   )
-  place(self, timer, #self + 1)
+  local size = #self + 1
+  place(self, timer, size, size)
   return timer
 end
 

@@ -6,8 +6,28 @@ local Worker = require "moonpost.worker"
 local common = require "moonpost.cli.common"
 local redis_checks = require "moonpost.operations.doctor.redis"
 local reload = require "moonpost.worker.reload"
+local scripts = require "moonpost.ledger.scripts"
+local task = require "moonpost.async.task"
+
+-- What other commands load on first use.
+local LAZY_MODULES = "app.specs clients.broker clients.descriptors clients.keyspace clients.mail clients.sql "
+  .. "message.table_schema timers.cron"
 
 local run = {}
+
+---Reads all of our own files now: later there may be no descriptor free, or an upgrade may have replaced them.
+---@param host moonpost.Host
+local function load_everything(host)
+  for name in LAZY_MODULES:gmatch "%S+" do
+    require("moonpost." .. name)
+  end
+  for _, file in ipairs(assert(host.files.list(host.system.scripts .. "/moonpost/ledger/redis"))) do
+    local name = file:match "^(.*)%.lua$"
+    if name and not name:find "^prelude" then
+      assert(scripts[name])
+    end
+  end
+end
 
 ---@param parser any
 function run.define(parser)
@@ -16,9 +36,10 @@ end
 
 ---Starts a connected worker, and returns when it is to stop.
 ---@param worker moonpost.Worker
----@param options { test?: boolean, stopped?: boolean, stop?: moonpost.Condition, admin?: string }
+---@param options { test?: boolean, stopped?: boolean, stop?: moonpost.Condition, admin?: string, stale?: boolean }
 function run.serve(worker, options)
   local loop, failure = worker.loop, nil
+  load_everything(loop.host)
   local stop = options.stop or Condition.new()
   if not options.stop then
     common.on_stop(worker, function()
@@ -40,6 +61,9 @@ function run.serve(worker, options)
   loop:spawn(function()
     local ok, ready = pcall(function()
       worker:start()
+      if options.stale then
+        loop:spawn(reload.run, worker, options.test)
+      end
       return worker:await_ready()
     end)
     if not ok then
@@ -67,8 +91,15 @@ end
 ---@param loop moonpost.Loop
 ---@param args table
 function run.run(loop, args)
+  -- A SIGHUP during the first load must not end the process, and may mean that what was read is already out of date.
+  local options, loading = {}, true
+  common.on_signal(loop, { "HUP" }, function()
+    options.stale = options.stale or loading
+  end)
   local worker <close> = common.open(loop, args)
-  run.serve(worker, {})
+  task.sleep(0.001) -- The loop reports such a signal on its next turn.
+  loading = false
+  run.serve(worker, options)
 end
 
 return run

@@ -9,6 +9,7 @@ local errors = require "moonpost.errors"
 ---@field link moonpost.Link
 ---@field connection? moonpost.AmqpConnection While one is open.
 ---@field closed? boolean
+---@field for_users? boolean It carries users' own calls, so a connection that is closed over one of them is no outage.
 ---@field on_weight? fun(bytes: integer): boolean For each of its connections.
 ---@field private loop moonpost.Loop
 ---@field private endpoints moonpost.Endpoint[]
@@ -36,7 +37,7 @@ function Amqp:hold(connection)
   connection.on_weight = self.on_weight
   function connection.on_change()
     self.connection = not connection.closed and connection or nil
-    if self.closed then
+    if self.closed or (self.for_users and connection.mistake) then
       link.changed:notify_all()
     elseif connection.closed then
       link:fail(connection.closed)
@@ -48,6 +49,7 @@ function Amqp:hold(connection)
     end
   end
   connection.on_change()
+  link.changed:notify_all() -- After a user's mistake the link has not failed, so it has no recovery to announce.
   while not connection.closed do
     link.changed:wait()
   end
@@ -72,7 +74,7 @@ function Amqp:maintain()
     elseif connection then
       local opened_at = self.loop.now()
       self:hold(connection)
-      failures = self.loop.now() - opened_at > 5 and 0 or failures
+      failures = (self.loop.now() - opened_at > 5 or (self.for_users and connection.mistake)) and 0 or failures
     elseif not self.closed then
       self.link:fail(err --[[@as moonpost.Error]])
     end
@@ -88,11 +90,11 @@ function Amqp:start()
   end
 end
 
----Waits for a connection, and opens a channel on it.
+---Waits for a connection.
 ---@param seconds number With 0, it waits for the very first try only.
----@return moonpost.Channel?
+---@return moonpost.AmqpConnection?
 ---@return moonpost.Error?
-function Amqp:channel(seconds)
+function Amqp:await(seconds)
   self:start()
   local link = self.link
   while not (link.tried or self.closed) do
@@ -106,7 +108,19 @@ function Amqp:channel(seconds)
   if not self.connection then
     return nil, link.trouble or errors.new("unavailable", "the connection to RabbitMQ was closed")
   end
-  return self.connection:channel()
+  return self.connection
+end
+
+---Waits for a connection, and opens a channel on it.
+---@param seconds number As for `await`.
+---@return moonpost.Channel?
+---@return moonpost.Error?
+function Amqp:channel(seconds)
+  local connection, err = self:await(seconds)
+  if not connection then
+    return nil, err
+  end
+  return connection:channel()
 end
 
 ---Waits until there is a connection, for tasks that last as long as this client.

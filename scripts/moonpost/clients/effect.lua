@@ -47,6 +47,21 @@ function effect.happened(scope)
   scope.uncertain = true
 end
 
+---For a call that could not even connect: if the process is out of descriptors, that is not the attempt's fault.
+---@param scope moonpost.Scope
+---@return string? cause
+function effect.excuse_shortage(scope)
+  local system = scope.worker.host.system
+  if not system then
+    return nil
+  end
+  local limit, free = system.descriptors()
+  if not free and scope.attempt then
+    scope.attempt.outage = true
+  end
+  return not free and ("all %d file descriptors are in use (raise `ulimit -n`)"):format(limit) or nil
+end
+
 ---One operation of a binding. Hold it in a to-be-closed variable, so that it is cancelled when its caller is stopped.
 ---@class moonpost.Effect
 ---@field id integer For the binding.

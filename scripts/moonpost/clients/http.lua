@@ -5,10 +5,13 @@ local effect = require "moonpost.clients.effect"
 local errors = require "moonpost.errors"
 local native = require "moonpost.native"
 local request = require "moonpost.clients.http_request"
+local task = require "moonpost.async.task"
 local text = require "moonpost.text"
 
 local SHORTEST_RETRY_AFTER, LONGEST_RETRY_AFTER = 1, 3600
 local REDIRECTS = { [301] = true, [302] = true, [303] = true, [307] = true, [308] = true }
+-- A gateway says with these that it has no answer from the server behind it, which may have acted all the same.
+local GATEWAY_ERRORS = { [502] = true, [504] = true }
 local SAFE = { GET = true, HEAD = true, OPTIONS = true }
 
 local Response = { __name = "moonpost.HttpResponse" }
@@ -107,6 +110,9 @@ local function exchange(scope, call, deadline, redirected)
   end
   local uncertain = redirected or operation:sent() or nil
   scope.uncertain = scope.uncertain or uncertain
+  if code == "unavailable" and not uncertain then
+    words = effect.excuse_shortage(scope) or words
+  end
   return nil, failure(call, code, words, { uncertain = uncertain })
 end
 
@@ -134,11 +140,20 @@ local client = {}
 ---@return moonpost.HttpResponse?
 ---@return moonpost.Error?
 function client.call(scope, call)
+  task.waitable()
+  local _ <close> = scope.worker:service("descriptors"):take(scope)
   local deadline, hops = scope.worker.loop.now() + call.timeout, 0
   while true do
     local response, err = exchange(scope, call, deadline, hops > 0)
     if response and not SAFE[call.method] and (response.status // 100 == 2 or response.status == 303) then
       effect.happened(scope)
+    end
+    local unsafe_error = response and not SAFE[call.method] and response.status >= 500
+    local uncertain = unsafe_error and response and GATEWAY_ERRORS[response.status] or nil
+    if uncertain then
+      scope.uncertain = true
+    elseif unsafe_error then
+      scope.server_error = true
     end
     if not response or response.status // 100 == 2 or call.accept[response.status] then
       return response, err
@@ -154,6 +169,7 @@ function client.call(scope, call)
         failure(call, "http_status", refusal and words .. ", a redirect that is not followed: " .. refusal or words, {
           status = status,
           response = response,
+          uncertain = uncertain,
           retry_after = retry_after(response, scope.worker.host.time()),
         })
     end

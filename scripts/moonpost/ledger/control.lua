@@ -28,14 +28,14 @@ function Control.new(ledger)
   return setmetatable({ ledger = ledger }, Control)
 end
 
+---Works in a full Redis too.
 ---@private
----@param deadline number?
----@param verb string
+---@param deadline number
+---@param verb "SET"|"SADD"|"SREM"
 ---@param key string
----@param ... string
----@return any reply
-function Control:plain(deadline, verb, key, ...)
-  return errors.check(self.ledger:send({ verb, self.ledger:prefix(0) .. key, ... }, deadline))
+---@param value string
+function Control:write(deadline, verb, key, value)
+  errors.check(self.ledger:send(self.ledger:command("control", 0, verb, key, value), deadline))
 end
 
 ---@param id string
@@ -73,21 +73,21 @@ end
 ---@param request { token: string, test: boolean? }
 ---@param deadline number
 function Control:request_reload(request, deadline)
-  self:plain(deadline, "SET", "reload", (assert(json.encode(request))))
+  self:write(deadline, "SET", "reload", (assert(json.encode(request))))
 end
 
 ---@param consumer string
 ---@param paused boolean
 ---@param deadline number
 function Control:pause(consumer, paused, deadline)
-  self:plain(deadline, paused and "SADD" or "SREM", "paused", consumer)
+  self:write(deadline, paused and "SADD" or "SREM", "paused", consumer)
 end
 
 ---@param deadline number
 ---@return table<string, true>
 function Control:paused(deadline)
   local paused = {}
-  for _, name in ipairs(self:plain(deadline, "SMEMBERS", "paused")) do
+  for _, name in ipairs(errors.check(self.ledger:send({ "SMEMBERS", self.ledger:prefix(0) .. "paused" }, deadline))) do
     paused[name] = true
   end
   return paused

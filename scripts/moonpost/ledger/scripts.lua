@@ -1,4 +1,4 @@
--- Loads the Redis-side scripts in `redis/`, each on first use.
+-- Loads the Redis-side scripts in `redis/`, each on first use. `moonpost run` asks for all at its start.
 
 local sha1 = require("moonpost.native").sha1
 

@@ -1,5 +1,6 @@
 -- One connection between a machine and a server. It keeps the order in each direction, however it is delayed.
 
+local Queue = require "moonpost.async.queue"
 local list = require "moonpost.testing.list"
 
 local OPEN, CLOSE = { "open" }, { "close" }
@@ -29,9 +30,7 @@ local HEARTBEAT_BYTES = 8
 ---@field private up moonpost.testing.Stage
 ---@field private down moonpost.testing.Stage
 ---@field private buffer table[] Requests that the machine has not flushed.
----@field private events table[]
----@field private head integer
----@field private tail integer
+---@field private events moonpost.Queue
 ---@field private received integer
 ---@field private beat_at number
 ---@field private ended boolean The machine gets no further event.
@@ -98,8 +97,8 @@ end
 function Link:reach_machine(event)
   if not self.ended then
     self.ended = event[1] == "closed"
-    self.tail, self.received = self.tail + 1, self.received + 1
-    self.events[self.tail] = event
+    self.received = self.received + 1
+    self.events:push(event)
     self.machine:signal(self.id)
   end
 end
@@ -118,9 +117,7 @@ function Link.open(machine, id, address, protocol)
     world = machine.world,
     id = id,
     buffer = {},
-    events = {},
-    head = 1,
-    tail = 0,
+    events = Queue.new(),
     received = 0,
     beat_at = machine.world.now,
     ended = not machine.alive,
@@ -159,10 +156,8 @@ end
 
 ---@return any ... The next event, or nothing.
 function Link:read()
-  local head = self.head
-  local event = self.events[head]
+  local event = self.events:pop()
   if event then
-    self.events[head], self.head = nil, head + 1
     return table.unpack(event)
   end
 end
@@ -182,7 +177,7 @@ end
 function Link:abandon()
   if list.find(self.machine.links, self) then
     list.remove(self.machine.links, self)
-    self.ended, self.buffer, self.events = true, {}, {}
+    self.ended, self.buffer, self.events = true, {}, Queue.new()
     -- Queued, since the caller may be a hook in the middle of the server's work.
     self.up[#self.up + 1] = { at = self.world.now, item = CLOSE }
     self.world.crossings:add(self.world.now, pump, self.up)

@@ -92,6 +92,7 @@
 ---@field uid integer
 ---@field signal fun(id: integer, name: "TERM"|"INT"|"HUP", urgent?: boolean): moonpost.Closable The id is ready on each arrival. An urgent one ends the process if the loop does not turn within 2 s.
 ---@field stdin fun(id: integer): moonpost.Reader Works on a file, a pipe or a terminal.
+---@field descriptors fun(): integer, boolean How many the process may have, and whether some are free.
 ---@field isatty fun(descriptor: integer): boolean
 ---@field usage fun(): moonpost.Usage
 ---@field free_port fun(): integer A loopback TCP port that nothing listens on now.

@@ -70,6 +70,7 @@
 ---@field watchdog moonpost.Watchdog
 ---@field digest fun(...: string): string The first 14 bytes of the SHA-256 of the strings, end to end.
 ---@field sha1 fun(bytes: string): string In hex.
+---@field uuids fun(bytes: string): string A UUID of version 4 for each 16 random bytes, end to end.
 ---@field hex fun(bytes: string): string
 ---@field base64 fun(bytes: string): string
 ---@field gunzip fun(bytes: string, limit: integer): string?, string?

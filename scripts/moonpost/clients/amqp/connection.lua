@@ -6,7 +6,7 @@ local errors = require "moonpost.errors"
 local task = require "moonpost.async.task"
 
 local HANDSHAKE_SECONDS, CLOSE_SECONDS, HEARTBEAT_SECONDS, FRAME_MAX, CHANNEL_MAX = 5, 2, 10, 131072, 2047
-local ACCESS_REFUSED, NOT_ALLOWED = 403, 530
+local CONNECTION_FORCED, ACCESS_REFUSED, NOT_ALLOWED = 320, 403, 530
 
 -- The broker sends these notices only to a client that asks for them.
 local CAPABILITIES = {
@@ -21,6 +21,8 @@ local CAPABILITIES = {
 ---@field loop moonpost.Loop
 ---@field socket moonpost.AmqpSocket
 ---@field label string
+---@field endpoint moonpost.Endpoint
+---@field mistake? { reply_code: integer, reply_text: string } The broker closed it over something that was sent on it.
 ---@field server table What the broker says of itself, such as `version`.
 ---@field closed? moonpost.Error
 ---@field blocked? string Why the broker has stopped reading what we publish.
@@ -73,9 +75,13 @@ end
 function Connection:on_control(name, fields)
   if name == "connection.close" then
     self.socket:send(0, "connection.close-ok")
-    if not self.opened and (fields.reply_code == ACCESS_REFUSED or fields.reply_code == NOT_ALLOWED) then
+    local code = fields.reply_code
+    -- A limit on connections has the same code as a vhost that is not ours, so only the broker's text tells them apart.
+    local limited = code == NOT_ALLOWED and fields.reply_text:find "connection limit %(%d+%) is reached"
+    if not (self.opened or limited) and (code == ACCESS_REFUSED or code == NOT_ALLOWED) then
       self:drop(fields.reply_text .. " (check the user, password and vhost in MOONPOST_AMQP_URL)", "refused")
     else
+      self.mistake = self.opened and code ~= CONNECTION_FORCED and fields or nil
       self:drop(fields.reply_text)
     end
   elseif name == "connection.blocked" or name == "connection.unblocked" then
@@ -216,6 +222,7 @@ function Connection.open(loop, endpoint, name)
   local self = setmetatable({
     loop = loop,
     label = endpoints.label(endpoint),
+    endpoint = endpoint,
     channels = {},
     channel_max = 0,
     control = {},

@@ -1,4 +1,5 @@
 local Load = require "spec.faults.load"
+local Shop = require "spec.e2e.shop"
 local new_probe = require "spec.faults.probe"
 local support = require "spec.support"
 
@@ -54,6 +55,34 @@ describe("a broker", function()
     probe:await_commits(table.unpack(ids))
     probe:finish(worker)
     assert.equal(1, probe:runs "held")
+  end)
+
+  it("with a memory alarm charges no handler for the large rejected bodies that wait to be passed on", function()
+    local shop = Shop.new {
+      env = { MOONPOST_AMQP_URL = rabbitmq.url },
+      amqp_url = rabbitmq.url,
+      consumer = "retry = {}",
+      handler = 'assert(#("x"):rep(100000) > 0)',
+      consumers = 'big = { exchange = "$APP", bind = "big", handler = function(msg) msg:reject() end },',
+      app = 'limits = { memory = "16MiB", body = "1MiB", held = "16MiB" }, shutdown = "0s"',
+    }
+    shop:ok "declare"
+    local ids = Shop.numbered(64)
+    for _, id in ipairs(ids) do
+      shop.broker:publish(shop.name, "big", ("x"):rep(1000000), { message_id = id })
+      shop:publish("{}", { message_id = id })
+    end
+    assert(rabbitmq:ctl("set_vm_memory_high_watermark", "0.0001"))
+    support.cleanup(function()
+      assert(rabbitmq:ctl("set_vm_memory_high_watermark", "0.4"))
+    end)
+    shop:ok("pause", "work")
+    local worker = shop:start()
+    worker:await "has blocked publishers"
+    shop:ok("resume", "work")
+    shop:expect("done", ids)
+    assert.is_true(shop.broker:depth(shop.name .. ".big") > 50)
+    worker:kill()
   end)
 
   it("that cancels the consumer, since its queue is deleted, is consumed from again", function()

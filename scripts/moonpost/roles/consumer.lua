@@ -365,6 +365,7 @@ function Consumer:hand_back(delivery, leased)
   end
   self.intake.subscription:await_cancel()
   self.handoff:give_back(delivery, self.spec.in_order)
+  self.intake.subscription:discount()
   self:ack(delivery)
 end
 

@@ -70,6 +70,7 @@ local LOOK_SECONDS, FIRST_TRY_SECONDS, FLUSH_SECONDS = 0.01, 2, 5
 ---@field started? boolean
 ---@field stopping? boolean
 ---@field private held_bytes? integer
+---@field private dropped_bytes? integer Those of deliveries that were settled since the last collection of ours.
 ---@field private part_list moonpost.Part[]
 ---@field private publishing moonpost.Amqp
 ---@field private services table<string, any>
@@ -214,7 +215,12 @@ end
 ---@return boolean full
 function Worker:hold(bytes)
   local limits = self.app.limits
-  self.held_bytes = (self.held_bytes or 0) + bytes
+  self.held_bytes, self.dropped_bytes = (self.held_bytes or 0) + bytes, (self.dropped_bytes or 0) - math.min(bytes, 0)
+  if self.dropped_bytes > limits.memory // 4 then
+    -- Lua's string functions ask for memory without collecting first, so this garbage could fail a handler.
+    self.dropped_bytes = 0
+    collectgarbage()
+  end
   if self.host.system then
     self.host.system.limit_memory(limits.memory + 2 * self.held_bytes)
   end

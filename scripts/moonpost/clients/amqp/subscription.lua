@@ -4,7 +4,7 @@ local Condition = require "moonpost.async.condition"
 local Window = require "moonpost.clients.amqp.window"
 
 local ACCESS_REFUSED = 403
-local QUIET_SECONDS, LONGEST_LULL_WAIT = 0.05, 0.5
+local QUIET_SECONDS, LONGEST_QUIET_WAIT, CANCEL_SECONDS = 0.05, 0.5, 3
 
 ---What a subscription needs of its process.
 ---@class moonpost.SubscriptionNeeds
@@ -41,6 +41,7 @@ local QUIET_SECONDS, LONGEST_LULL_WAIT = 0.05, 0.5
 ---@field package reviewer? moonpost.Timer
 ---@field package resizing? boolean
 ---@field package wanted boolean
+---@field package wanted_until number
 ---@field package closed? boolean
 local Subscription = {}
 Subscription.__index = Subscription
@@ -81,7 +82,7 @@ end
 ---@package
 function Subscription:review()
   local window, settled = self.window, self.channel.settled
-  window:end_period(settled - self.settled)
+  window:end_period(math.max(0, settled - self.settled))
   self.reviewer, self.settled = nil, settled
   if self.consuming and window:outgrows(self.prefetch) then
     self:resize()
@@ -94,6 +95,11 @@ end
 ---@package
 function Subscription:review_soon()
   self.reviewer = self.reviewer or self.needs.loop:poll(Window.PERIOD_SECONDS, self.review, self)
+end
+
+---Keeps a delivery that is settled without any work from counting towards the pace.
+function Subscription:discount()
+  self.settled = self.settled + 1
 end
 
 ---@param change integer More or fewer deliveries wait for something else than their turn.
@@ -167,7 +173,7 @@ end
 ---@package
 function Subscription:cancel()
   local channel, now = assert(self.channel), self.needs.loop.now
-  local deadline = now() + LONGEST_LULL_WAIT
+  local deadline = now() + LONGEST_QUIET_WAIT
   channel:hold_acks(true)
   while not (channel.closed or self:full()) and now() < math.min(deadline, self.arrived_at + QUIET_SECONDS) do
     self.changed:wait(QUIET_SECONDS)
@@ -223,6 +229,7 @@ function Subscription.new(needs, options)
     first = 1,
     settled = 0,
     arrived_at = -math.huge,
+    wanted_until = -math.huge,
     changed = Condition.new(),
   }, Subscription)
   self:set_prefetch(options.prefetch, options.fixed)
@@ -244,19 +251,19 @@ end
 ---Starts or stops taking deliveries. Those in hand can still be acked.
 ---@param wanted boolean
 function Subscription:want(wanted)
-  self.wanted = wanted
+  self.wanted, self.wanted_until = wanted, self.wanted and self.needs.loop.now() or self.wanted_until
   self.changed:notify_all()
 end
 
----@return boolean cancelling We want nothing more, but deliveries may still come.
+---@return boolean cancelling We want nothing more, but deliveries may still come. A silent broker is not waited for.
 function Subscription:cancelling()
-  return self.consuming and not self.wanted
+  return self.consuming and not self.wanted and self.needs.loop.now() < self.wanted_until + CANCEL_SECONDS
 end
 
 ---Waits until the broker has heard that we want nothing more, or we want deliveries again.
 function Subscription:await_cancel()
   while self:cancelling() do
-    self.changed:wait()
+    self.changed:wait(CANCEL_SECONDS)
   end
 end
 

@@ -13,6 +13,7 @@ local DECAY = 0.8
 ---@field bytes integer What the deliveries in hand should stay within.
 ---@field waiting integer Deliveries in hand that wait for something else than their turn, and so make no work.
 ---@field pace number Deliveries that are settled in a period.
+---@field private falling? boolean The pace is only what is left of an earlier one.
 ---@field private largest integer Of the recent bodies.
 ---@field private seen? integer The largest body of this period.
 ---@field private guessed boolean No body has been seen yet.
@@ -36,8 +37,15 @@ end
 
 ---@param settled integer Deliveries, in the period that has ended.
 function Window:end_period(settled)
-  self.pace = math.max(settled, self.pace >= 1 and self.pace * DECAY or 0)
+  local rest = self.pace >= 1 and self.pace * DECAY or 0
+  self.pace, self.falling = math.max(settled, rest), settled < rest
   self.largest, self.seen = self.seen and math.max(self.seen, self.largest // 2) or self.largest, nil
+end
+
+---@private
+---@return integer count How many of the recent bodies fit.
+function Window:room()
+  return math.max(1, self.bytes // math.max(self.largest, 1))
 end
 
 ---@return integer prefetch
@@ -46,17 +54,21 @@ function Window:size()
     return self.least
   end
   local by_work = math.max(self.least, math.min(2 * math.max(self.waiting, math.floor(self.pace)), MOST))
-  return math.max(1, math.min(by_work, self.bytes // math.max(self.largest, 1)))
+  return math.min(by_work, self:room())
 end
 
----A change takes a new subscription, so a small one is made only to come back to rest.
+---A change takes a new subscription, which fetches a whole prefetch anew. So it is made only by a large step or to an
+---end of the range, and not on the way down.
 ---@param prefetch integer The one in force.
 ---@return boolean
 function Window:outgrows(prefetch)
   local size = self:size()
-  local resting = size == self.least and self.pace == 0
-  return size ~= prefetch and (self.fixed or resting or size >= 2 * prefetch or 3 * size <= prefetch)
-    or (size > prefetch and (size == MOST or size == self.least))
+  if size == prefetch or self.fixed or size == self.least then
+    return size ~= prefetch and (size > prefetch or self.fixed or 4 * self.pace <= size)
+  elseif size > prefetch then
+    return size >= 2 * prefetch or size == MOST
+  end
+  return 3 * size <= prefetch and (not self.falling or size == self:room())
 end
 
 return Window

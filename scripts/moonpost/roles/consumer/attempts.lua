@@ -145,6 +145,10 @@ function attempts.run(consumer, delivery)
     return { kind = kind, text = reason or "", trace = {} }
   end
 
+  if delivery.alone and delivery.attempt then
+    -- It has run out of memory here, and Lua's string functions ask for more without collecting first.
+    collectgarbage()
+  end
   local attempt, spec, events = begin(consumer, delivery, (spent or 0) + 1), consumer.spec, needs.events
   attempt.history, delivery.attempt = history, attempt
   events:emit("started", delivery, attempt.number)

@@ -124,12 +124,13 @@ function Intake:set_aside(delivery, seconds)
   end)
 end
 
----Whether a delivery that has waited before has a copy aside that can stand for it. On one channel the broker would
----take both back together.
+---Whether waiting deliveries crowd the prefetch, and a copy among them can stand for this one. On one channel the
+---broker would take both back together.
 ---@param delivery moonpost.Delivery
 ---@return boolean
 function Intake:has_twin(delivery)
-  local twin = delivery.waits and self.twins[delivery.digest]
+  local crowded = self.subscription.window.waiting >= math.max(2, self.spec.prefetch // 4)
+  local twin = crowded and delivery.waits and self.twins[delivery.digest] or nil
   return twin ~= nil and twin.channel == delivery.channel and twin.round == delivery.round and not twin.pin
 end
 
@@ -145,7 +146,7 @@ end
 ---Hands back what may not stay, and what quick handlers had fetched before they became slow.
 function Intake:tidy()
   local line, ready = self.line, self.ready
-  local most = 2 * self.subscription.window:size()
+  local most = 2 * self.subscription.prefetch
   for _, queue in ipairs { ready, line } do
     while queue.size > 0 and (line.size + ready.size > most or not self:may_keep(queue:peek())) do
       self.hooks.hand_back(queue:pop(), queue == ready)

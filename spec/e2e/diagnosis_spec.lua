@@ -128,7 +128,10 @@ describe("moonpost doctor", function()
       assert.matches("no worker runs the", found["warn roles"])
     end
     app:start()
-    assert.same({}, (examine(app)))
+    local found = examine(app)
+    assert.matches("^could not look at the broker's policies", found["note policies"])
+    found["note policies"] = nil
+    assert.same({}, found)
   end)
 
   it("names a queue's differing argument, and a route that nothing is bound to", function()

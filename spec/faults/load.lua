@@ -10,12 +10,18 @@ local SETTLE_SECONDS, LIST_SECONDS = 120, 5
 local Load = {}
 Load.__index = Load
 
--- Options: `env`, the servers' URLs; `lease`; `partitions`; and `redis()`, which gives the URL at which the commits can
+-- Options: `env`, the servers' URLs; `lease`; `partitions`; `retry_in`; and `redis()`, which gives the URL at which the commits can
 -- be read now. Without `redis` the app stages no writes, as on Redis Cluster, and its staged sends are the commits.
 function Load.new(options)
-  local settings = "return { cluster = %s, partitions = %d, lease = %q }"
-  local files =
-    { ["settings.lua"] = settings:format(not options.redis, options.partitions or 1, options.lease or "2s") }
+  local settings = "return { cluster = %s, partitions = %d, lease = %q, retry_in = %q }"
+  local files = {
+    ["settings.lua"] = settings:format(
+      not options.redis,
+      options.partitions or 1,
+      options.lease or "2s",
+      options.retry_in or "queue"
+    ),
+  }
   for _, name in ipairs { "app.lua", "sender.lua", "journal.lua", "mix.lua" } do
     files[name] = support.read("spec/faults/workload/" .. name)
   end

@@ -100,6 +100,14 @@ local function app(family, seen)
   if not (outbox and failed) then
     return
   end
+  add = family("former_queue_depth", "gauge", "Messages in a queue that the app no longer has, or in its wait queues.")
+  for _, former in ipairs(seen.former_queues) do
+    add(former.messages, "queue", former.queue)
+  end
+  add = family("consumer_starved", "gauge", "Whether a worker gets nothing from a consumer's queue that is not empty.")
+  for _, consumer in ipairs(seen.consumers) do
+    add(consumer.starved == true, "consumer", consumer.name)
+  end
   family("outbox_records", "gauge", "Accepted messages that the broker has not confirmed, less delayed sends.")(
     outbox.records
   )

@@ -1,6 +1,7 @@
 -- `moonpost status`.
 
 local common = require "moonpost.cli.common"
+local leftovers = require "moonpost.worker.topology.leftovers"
 local output = require "moonpost.cli.output"
 local overview = require "moonpost.operations.status"
 local task = require "moonpost.async.task"
@@ -44,15 +45,33 @@ local function show(seen, now)
   local rows = { { "CONSUMER", "READY", "RUNNING", "RETRYING", "DONE", "DUPLICATES", "FAILED", "WORKERS", "STATE" } }
   for _, c in ipairs(seen.consumers) do
     local state = WAITING[c.waiting]
+      or (c.starved and "gets nothing, although its queue is not empty")
       or (not seen.outbox and "unknown" or c.workers == 0 and "no worker runs it" or "working")
-    rows[#rows + 1] =
-      { c.name, c.ready or "-", c.running, c.retrying or "-", c.done, c.duplicate, c.failed, c.workers, state }
+    rows[#rows + 1] = {
+      c.name,
+      c.ready or (c.doubtful and "?" or "-"),
+      c.running,
+      c.retrying or "-",
+      c.done,
+      c.duplicate,
+      c.failed,
+      c.workers,
+      state,
+    }
   end
   io.stdout:write "\n"
   output.table(rows[2] and rows or { { "The app has no consumers." } })
+  rows = { { "OLD QUEUE", "MESSAGES", "STATE" } }
+  for index, former in ipairs(seen.former_queues) do
+    rows[index + 1] = { former.queue, former.messages, leftovers.state(former) }
+  end
+  if rows[2] then
+    io.stdout:write "\n"
+    output.table(rows)
+  end
   rows = { { "WORKER", "GENERATION", "UP", "ROLES", "STATE" } }
   for _, report in ipairs(seen.workers) do
-    local trouble = report.links.consume.error or report.links.publish.error
+    local trouble = report.links.consume.error or report.links.publish.error or report.refusal
     local roles = table.concat(report.roles, ",")
     rows[#rows + 1] =
       { report.id, report.generation, output.span(now - report.started_at), roles, trouble or "working" }

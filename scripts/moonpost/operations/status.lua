@@ -2,6 +2,7 @@
 
 local errors = require "moonpost.errors"
 local json = require("moonpost.native").json
+local leftovers = require "moonpost.worker.topology.leftovers"
 local queues = require "moonpost.message.queues"
 local text = require "moonpost.text"
 
@@ -9,6 +10,8 @@ local text = require "moonpost.text"
 ---@field name string
 ---@field queue string
 ---@field ready? integer Messages in its queue. Absent if the queue does not exist, or RabbitMQ is away.
+---@field doubtful? boolean `ready` is absent because the queue's leader may not have answered.
+---@field starved? boolean A worker gets nothing from its queue, although that is not empty.
 ---@field retrying? integer Messages in its wait queues.
 ---@field workers integer
 ---@field running integer
@@ -25,6 +28,7 @@ local text = require "moonpost.text"
 ---@field outbox? { records: integer, delayed: integer, age: number? }
 ---@field failed? { failed: integer, replaying: integer, success: integer, queued: integer? }
 ---@field consumers moonpost.ConsumerStatus[]
+---@field former_queues moonpost.FormerQueue[]
 ---@field workers moonpost.WorkerReport[]
 
 local overview = {}
@@ -32,16 +36,18 @@ local overview = {}
 ---@param worker moonpost.Worker
 ---@param status moonpost.Overview
 ---@param queue string
+---@param consumed? boolean A worker says that it consumes the queue.
 ---@return integer? messages
-local function depth(worker, status, queue)
+---@return boolean? doubtful
+local function depth(worker, status, queue, consumed)
   if not status.servers.rabbitmq.up then
     return nil
   end
-  local found, err = worker.topology:depth(queue)
+  local found, err = worker.topology:depth(queue, consumed)
   if err and not err.reply_code then
     status.servers.rabbitmq = { up = false, error = text.utf8(err.message) }
   end
-  return found and found.messages
+  return found and not found.doubtful and found.messages or nil, found and found.doubtful
 end
 
 ---@param worker moonpost.Worker
@@ -50,8 +56,15 @@ end
 ---@param totals table
 ---@return moonpost.ConsumerStatus
 local function consumer_status(worker, status, spec, totals)
-  local entry =
-    { name = spec.name, queue = spec.queue, ready = depth(worker, status, spec.queue), workers = 0, running = 0 }
+  local entry, consumed = { name = spec.name, queue = spec.queue, workers = 0, running = 0 }, false
+  for _, report in ipairs(status.workers) do
+    local own = report.consumers[spec.name]
+    consumed = consumed or (own ~= nil and not own.waiting and report.links.consume.up)
+    for _, queue in ipairs(report.starved or {}) do
+      entry.starved = entry.starved or queue == spec.queue or nil
+    end
+  end
+  entry.ready, entry.doubtful = depth(worker, status, spec.queue, consumed)
   local seen = {}
   for _, seconds in ipairs(entry.ready and spec.retry or {}) do
     local waiting = seconds > 0 and not seen[seconds] and depth(worker, status, queues.wait(spec.queue, seconds))
@@ -101,6 +114,8 @@ function overview.read(worker, seconds, broker_error)
     local entry = consumer_status(worker, status, app.consumers[name], totals[name] or {})
     entry.waiting, status.consumers[index] = paused[name] and "paused" or entry.waiting, entry
   end
+  local items = servers.rabbitmq.up and servers.redis.up and worker.inventory:read(worker.loop.now() + seconds)
+  status.former_queues = json.array(leftovers.former_queues(worker.topology, items or {}, status.workers))
   return status
 end
 

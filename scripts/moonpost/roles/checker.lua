@@ -42,7 +42,8 @@ end
 function Checker:drain_receipts()
   local own_queue, target = assert(self.receipts), nil
   while not self.worker.stopping do
-    local depth = self.worker.topology:depth(own_queue.queue)
+    local depth = self.worker.topology:depth(own_queue.queue, true)
+    depth = depth and not depth.doubtful and depth or nil
     local backlog = depth and depth.messages + own_queue.active
     target = target or (backlog and own_queue.handled + backlog)
     task.wait({}, SETTLE_SECONDS, not depth)

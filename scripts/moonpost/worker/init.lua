@@ -7,6 +7,7 @@ local Events = require "moonpost.worker.events"
 local Failures = require "moonpost.ledger.failures"
 local Generation = require "moonpost.app.generation"
 local Ids = require "moonpost.ids"
+local Inventory = require "moonpost.ledger.inventory"
 local Ledger = require "moonpost.ledger"
 local Log = require "moonpost.log"
 local Presence = require "moonpost.worker.presence"
@@ -52,6 +53,8 @@ local LOOK_SECONDS, FIRST_TRY_SECONDS, FLUSH_SECONDS = 0.01, 2, 5
 ---@field amqp moonpost.Amqp For consuming and declaring.
 ---@field publisher moonpost.Publisher
 ---@field topology moonpost.Topology
+---@field inventory moonpost.Inventory
+---@field upkeep? moonpost.Upkeep Once it has started, if it has a role.
 ---@field redis_endpoints moonpost.Endpoint[]
 ---@field ledger moonpost.Ledger
 ---@field failures moonpost.Failures
@@ -146,12 +149,13 @@ function Worker:connect()
   function self.amqp.on_weight(bytes)
     return self:hold(bytes)
   end
-  self.topology = Topology.new(self)
+  self.ledger = Ledger.new(self, Redis.new(loop, log, self.redis_endpoints, "ledger"))
+  self.inventory = Inventory.new(self.ledger)
+  self.topology = Topology.new { loop = loop, log = log, amqp = self.amqp, inventory = self.inventory, app = self.app }
   self.publisher = Publisher.new(loop, self.publishing, {
     prepare = roles.bound(self.topology, "declare"),
     on_refused = roles.bound(self.topology, "repair"),
   }, self.app.limits.unconfirmed)
-  self.ledger = Ledger.new(self, Redis.new(loop, log, self.redis_endpoints, "ledger"))
   self.failures, self.control, self.timeline =
     Failures.new(self.ledger), Control.new(self.ledger), Timeline.new(self.ledger)
   self.events:subscribe("timeline", timeline_events(self.timeline, self.app, self.id))
@@ -286,6 +290,8 @@ function Worker:start()
   if self.stopping or not self.roles[1] then
     return
   end
+  self.upkeep = roles.start.upkeep(self) --[[@as moonpost.Upkeep]]
+  self.part_list[#self.part_list + 1] = self.upkeep
   for _, role in ipairs(self.roles) do
     for _, name in ipairs(roles.PARTS[role]) do
       if not self.parts[name] then
@@ -295,7 +301,6 @@ function Worker:start()
     end
   end
   self:adopt(self.generation)
-  self.loop:spawn(self.topology.maintain, self.topology)
   self.presence:start(opened)
 end
 

@@ -18,6 +18,9 @@ local BEAT_SECONDS, LASTS_SECONDS = 1, 6
 ---@field links table<string, { up: boolean, blocked: boolean?, error: string? }>
 ---@field consumers table<string, moonpost.ConsumerReport>
 ---@field settled { done: integer, retried: integer, failed: integer } By all its consumers, since it started.
+---@field declares? string The inventory's ids of its app's queues and bindings. Moonpost 0.1 does not say.
+---@field starved? string[] The queues from which it gets nothing although they are not empty.
+---@field refusal? string Why the broker does not take its app's topology.
 ---@field reload? { token: string, done: boolean, error: string? } The newest request that it has seen.
 
 ---@class moonpost.Presence
@@ -60,7 +63,7 @@ function Presence:report()
   for _, consumer in pairs(self.heard and {} or consumers) do
     consumer.waiting = nil -- It only waits to hear what is paused.
   end
-  return {
+  local report = {
     id = worker.id,
     host = text.utf8(worker.host.hostname),
     pid = worker.host.pid,
@@ -74,6 +77,8 @@ function Presence:report()
     settled = settled,
     reload = self.reload,
   }
+  worker.upkeep:add_to(report)
+  return report
 end
 
 ---Makes the next beat come at once.
@@ -94,7 +99,7 @@ function Presence:take_reload(request)
   end)
 end
 
----@package
+---Tells the other workers now.
 ---@param deadline? number
 function Presence:beat(deadline)
   local worker = self.worker

@@ -23,15 +23,38 @@ local reload = {}
 ---@param old moonpost.AppSpec
 ---@param new moonpost.AppSpec
 ---@return moonpost.Declaration[] plan What the new app declares, and the old one did not.
+---@return moonpost.Declaration? changed One that both apps declare, in different ways.
 local function additions(old, new)
-  local known, plan = {}, {}
+  local known, plan, changed = {}, {}, nil
   for _, declaration in ipairs(Topology.plan(old)) do
-    known[declaration.title] = native.amqp.encode_table(declaration.fields)
+    known[declaration.title] = declaration.fields
   end
   for _, declaration in ipairs(Topology.plan(new)) do
-    plan[#plan + 1] = known[declaration.title] ~= native.amqp.encode_table(declaration.fields) and declaration or nil
+    local before, fields = known[declaration.title], declaration.fields
+    if not before or native.amqp.encode_table(before) ~= native.amqp.encode_table(fields) then
+      plan[#plan + 1] = declaration
+      changed = changed or (before and not (before.passive or fields.passive) and declaration)
+    end
   end
-  return plan
+  return plan, changed or nil
+end
+
+---Declares what is new. While the broker is away, that is left until it is back.
+---@param topology moonpost.Topology
+---@param old moonpost.AppSpec
+---@param new moonpost.AppSpec
+---@return moonpost.Error? refusal
+local function prepare_broker(topology, old, new)
+  local plan, changed = additions(old, new)
+  local err = topology:refuse_streams(new) or select(2, topology:apply(plan, true))
+  if not err or err.code ~= "unavailable" then
+    return err
+  elseif changed then
+    local advice = changed.method == "queue.declare" and "give the consumer another `queue`" or "use another name"
+    local message = "%s is declared in another way than before, which RabbitMQ will refuse when it is back (%s)"
+    return errors.new("refused", message:format(changed.title, advice))
+  end
+  return nil
 end
 
 ---@param worker moonpost.Worker
@@ -55,15 +78,18 @@ local function attempt(worker, test)
       return nil, err
     end
   end
-  -- While the broker is away there is nobody to ask; the topology is declared when it is back.
-  local _, refusal = worker.topology:apply(additions(old, new), true)
-  if refusal and refusal.code ~= "unavailable" then
+  local refusal = prepare_broker(worker.topology, old, new)
+  if refusal then
     return nil, refusal
   elseif worker.stopping then
     return nil, errors.new("cancelled", "the worker is stopping")
   end
   worker:adopt(generation)
-  worker.topology:drop(Topology.leftovers(old, new))
+  if worker.upkeep then
+    worker.upkeep:reloaded(old)
+  else
+    worker.topology.app = new
+  end
   return true
 end
 

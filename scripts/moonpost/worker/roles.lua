@@ -36,6 +36,26 @@ local bound = roles.bound
 local start = {}
 roles.start = start
 
+---Whatever its roles, a worker looks after the broker.
+function start.upkeep(worker)
+  local consumes = false
+  for _, role in ipairs(worker.roles) do
+    consumes = consumes or role == "consumer"
+  end
+  return require("moonpost.worker.topology.upkeep").start {
+    loop = worker.loop,
+    log = worker.log,
+    amqp = worker.amqp,
+    publisher = worker.publisher,
+    topology = worker.topology,
+    inventory = worker.inventory,
+    control = worker.control,
+    announce = bound(worker.presence, "beat"),
+    consumes = consumes,
+    interval = worker:setting "REVIEW_INTERVAL",
+  }
+end
+
 function start.consumers(worker)
   local producer, presence = worker.producer, worker.presence
   return require("moonpost.roles.consumer.group").start {

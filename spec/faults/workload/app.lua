@@ -34,6 +34,7 @@ end
 return {
   name = "$APP",
   partitions = settings.partitions,
+  retry_in = settings.retry_in,
   routes = {
     job = { exchange = "$APP" },
     ["job.checked"] = { exchange = "$APP", delivery = "check", check_after = { "20s", "1m", "5m" } },

@@ -5,8 +5,15 @@ local support = require "spec.support"
 describe("a RabbitMQ cluster of three", function()
   it("loses nothing when the queue's leader is killed, and then the next one", function()
     local nodes, redis = clusters.rabbitmq(3), support.servers.redis()
+    local env = { MOONPOST_AMQP_URL = clusters.urls(nodes), MOONPOST_REDIS_URL = redis.url }
+    -- On 3.10, retries stall in their wait queue when a leader is lost.
+    local is_old = nodes[1]:log():find "RabbitMQ 3%.10%." ~= nil
+    local retrying =
+      support.app('return { name = "$APP", consumers = { work = { queue = "$APP", handler = print } } }', env)
+    assert.equal(is_old, retrying:run("doctor").stdout:find 'set `retry_in = "ledger"`' ~= nil)
     local running = flow {
-      env = { MOONPOST_AMQP_URL = clusters.urls(nodes), MOONPOST_REDIS_URL = redis.url },
+      env = env,
+      retry_in = is_old and "ledger" or "queue",
       redis = function()
         return redis.url
       end,

@@ -124,6 +124,7 @@ function consumersCard({ consumers, servers }) {
   const state = (one) => {
     if (!known) return ["", "Unknown"];
     if (WAITING[one.waiting]) return WAITING[one.waiting];
+    if (one.starved) return ["bad", "Gets nothing"];
     return one.workers === 0 ? ["bad", "No worker"] : servers.rabbitmq.up ? ["good", "Working"] : ["warn", "Waiting"];
   };
   const pause = (one) => {

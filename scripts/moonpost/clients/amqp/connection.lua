@@ -41,6 +41,11 @@ local CAPABILITIES = {
 local Connection = {}
 Connection.__index = Connection
 
+---@return integer major 0 if the broker does not say.
+function Connection:major_version()
+  return math.tointeger(tonumber(tostring(self.server.version):match "^%d+" or "")) or 0
+end
+
 ---@param reason string
 ---@param code? string
 function Connection:drop(reason, code)

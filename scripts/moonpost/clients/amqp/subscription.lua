@@ -27,6 +27,8 @@ local QUIET_SECONDS, LONGEST_QUIET_WAIT, CANCEL_SECONDS = 0.05, 0.5, 3
 ---@class moonpost.Subscription
 ---@field queue string
 ---@field consuming boolean
+---@field wanted boolean
+---@field received integer Deliveries so far, on any channel.
 ---@field prefetch integer The one in force.
 ---@field window moonpost.Window
 ---@field changed moonpost.Condition
@@ -40,8 +42,8 @@ local QUIET_SECONDS, LONGEST_QUIET_WAIT, CANCEL_SECONDS = 0.05, 0.5, 3
 ---@field package settled integer The channel's count at the last review.
 ---@field package reviewer? moonpost.Timer
 ---@field package resizing? boolean
----@field package wanted boolean
 ---@field package wanted_until number
+---@field package renewing? integer How many it had received when `renew` was called.
 ---@field package closed? boolean
 local Subscription = {}
 Subscription.__index = Subscription
@@ -78,6 +80,12 @@ function Subscription:resize()
   self.changed:notify_all()
 end
 
+---Subscribes again on a new channel, which makes the broker take back what it only believes to have delivered.
+function Subscription:renew()
+  self.renewing = self.received
+  self:resize()
+end
+
 ---Runs once a period while there is work, and until the prefetch has come back to rest.
 ---@package
 function Subscription:review()
@@ -112,7 +120,7 @@ end
 ---@param deliveries moonpost.Delivery[]
 ---@param largest integer
 function Subscription:arrived(deliveries, largest)
-  self.arrived_at = self.needs.loop.now()
+  self.arrived_at, self.received = self.needs.loop.now(), self.received + #deliveries
   self.window:saw(largest)
   self:review_soon()
   if (self.resizing or not self.wanted or self.window:outgrows(self.prefetch)) and self:full() then
@@ -181,6 +189,9 @@ function Subscription:cancel()
   channel:call("basic.cancel", { consumer_tag = self.tag })
   channel:hold_acks(false)
   self.consuming = false
+  if self.renewing == self.received and self:in_hand() == 0 then
+    channel:close()
+  end
 end
 
 ---@package
@@ -192,7 +203,7 @@ function Subscription:maintain()
     elseif self.wanted and not self.consuming then
       needs.prepare(self, failures)
       local err = self:subscribe()
-      failures = err and failures + 1 or 0
+      failures, self.renewing = err and failures + 1 or 0, nil
       -- A queue that is gone is declared again, and one without a leader gets one; only a ban is lasting.
       self.obstacle = err and err.reply_code == ACCESS_REFUSED and err or nil
       if err and err.code == "refused" and failures == 2 then
@@ -225,6 +236,7 @@ function Subscription.new(needs, options)
     window = Window.new(needs.limits().body),
     wanted = options.wanted ~= false,
     consuming = false,
+    received = 0,
     prefetch = 0,
     first = 1,
     settled = 0,
@@ -270,7 +282,7 @@ end
 ---@return boolean
 ---@return moonpost.Error? obstacle
 function Subscription:ready()
-  local resubscribing = self.resizing and self.channel and not self.channel.closed
+  local resubscribing = self.renewing ~= nil or (self.resizing and self.channel and not self.channel.closed)
   return self.consuming or resubscribing or not self.wanted, self.wanted and self.obstacle or nil
 end
 

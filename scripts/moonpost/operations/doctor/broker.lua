@@ -1,11 +1,15 @@
--- Checks that RabbitMQ is there, has no alarm, and has the app's topology. It creates nothing.
+-- Checks that RabbitMQ is there, has no alarm or harmful policy, and has the app's topology. It creates nothing.
 
 local Condition = require "moonpost.async.condition"
 local Confirms = require "moonpost.clients.amqp.confirms"
 local Connection = require "moonpost.clients.amqp.connection"
 local Parcel = require "moonpost.message.parcel"
+local Management = require "moonpost.operations.doctor.management"
 local Topology = require "moonpost.worker.topology"
 local endpoints = require "moonpost.clients.endpoints"
+local policies = require "moonpost.operations.doctor.policies"
+local queues = require "moonpost.message.queues"
+local text = require "moonpost.text"
 
 local PROBE_SECONDS, NOT_FOUND = 3, 404
 
@@ -21,15 +25,11 @@ local function probe(worker, connection, findings)
     changed:notify()
   end
   if channel then
+    local routing_key = "moonpost.probe." .. worker:uuid()
     Confirms.new(channel, function()
       answered = true
       changed:notify()
-    end):publish {
-      exchange = "",
-      routing_key = "moonpost.probe." .. worker:uuid(),
-      properties = Parcel.PROPERTIES,
-      body = "?",
-    }
+    end):publish { { exchange = "", routing_key = routing_key, properties = Parcel.PROPERTIES, body = "?" } }
     changed:wait(PROBE_SECONDS)
   end
   if connection.blocked or not answered then
@@ -73,19 +73,44 @@ local function compare(worker, findings)
       end
     end
   end
+  for _, name in ipairs(text.keys(worker.topology.untyped)) do
+    local message = "queue %s was declared without a type, and so has the vhost's default type and delivery limit"
+    findings:add(
+      "warn",
+      "topology",
+      message:format(name),
+      "give its consumer another `queue`, or delete it when it is empty"
+    )
+  end
+  local stream = worker.topology:refuse_streams(worker.app)
+  if stream then
+    findings:add("fail", "topology", stream.message, "give the consumer another `queue`")
+  end
   if #findings == before then
     findings:add("ok", "topology", ("%d exchanges and queues exist with the right arguments"):format(count))
+  end
+end
+
+---@param app moonpost.AppSpec
+---@param findings moonpost.Findings
+local function advise_on_old_cluster(app, findings)
+  for _, declaration in ipairs(Topology.plan(app, true)) do
+    local target = declaration.item and declaration.item.target
+    if target and target ~= queues.name(app.name, "checks") then
+      local message = "in a cluster of RabbitMQ 3.10, retries can stall in their wait queue after a node is lost"
+      return findings:add("warn", "retries", message, 'set `retry_in = "ledger"` in app.lua, or move to RabbitMQ 4')
+    end
   end
 end
 
 ---@param worker moonpost.Worker
 ---@param findings moonpost.Findings
 function broker.examine(worker, findings)
-  local reached = false
-  for _, endpoint in ipairs(endpoints.amqp(worker:setting "AMQP_URL")) do
+  local nodes, reached = endpoints.amqp(worker:setting "AMQP_URL"), nil
+  for _, endpoint in ipairs(nodes) do
     local connection, err = Connection.open(worker.loop, endpoint, "moonpost doctor")
     if connection then
-      reached = true
+      reached = connection
       findings:add("ok", "connection", ("RabbitMQ at %s takes our login"):format(connection.label))
       findings:version("RabbitMQ", connection.server.version, 3, 10)
       probe(worker, connection, findings)
@@ -98,6 +123,12 @@ function broker.examine(worker, findings)
   end
   if reached then
     compare(worker, findings)
+    local url = worker:setting "MANAGEMENT_URL"
+    local management = url and Management.new({ worker = worker } --[[@as moonpost.Scope]], url, nodes[1]) or nil
+    policies.examine(management, worker.app, reached:major_version(), findings)
+    if tostring(reached.server.version):find "^3%.10%." and (management and management:nodes() or #nodes) > 1 then
+      advise_on_old_cluster(worker.app, findings)
+    end
   end
 end
 

@@ -3,6 +3,7 @@
 local Findings = require "moonpost.operations.doctor.findings"
 local app = require "moonpost.app"
 local broker = require "moonpost.operations.doctor.broker"
+local queues = require "moonpost.operations.doctor.queues"
 local redis = require "moonpost.operations.doctor.redis"
 local text = require "moonpost.text"
 
@@ -40,6 +41,7 @@ local function examine_workers(worker, findings)
   if #findings == before then
     findings:add("ok", "roles", "every role that the app needs has a worker")
   end
+  queues.examine(worker.topology, worker.inventory:read(worker:deadline()) or {}, reports, findings)
   for _, name in ipairs(text.keys(worker.control:paused(worker:deadline()))) do
     findings:add("note", "paused", ("consumer %s is paused"):format(name), "run `moonpost resume " .. name .. "`")
   end

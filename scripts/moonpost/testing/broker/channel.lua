@@ -229,6 +229,9 @@ commands["basic.consume"] = function(self, fields)
   local queue, tag = self:queue(fields.queue), fields.consumer_tag or ""
   if consumer_tagged(self, tag) then
     refuse(530, "attempt to reuse consumer tag '%s'", tag)
+  elseif (fields.arguments or {})["x-stream-offset"] then
+    local kind = queue.quorum and "quorum" or "classic"
+    refuse(406, "invalid arg 'x-stream-offset' for %s of queue type rabbit_%s_queue", named("queue", queue.name), kind)
   elseif queue.consumers[1] and not queue.quorum and (fields.exclusive or queue.consumers[1].exclusive) then
     refuse(403, "%s in exclusive use", named("queue", queue.name))
   end

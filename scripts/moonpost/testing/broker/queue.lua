@@ -85,6 +85,10 @@ function Queue:renew()
   end
   local expires = not self.deleted and self.settings.expires
   self.unused = expires and self.broker.world:after(expires / 1000, Queue.expire, self) or nil
+  if expires then
+    -- The polls that renew it must not be skipped.
+    self.broker.world:touch()
+  end
 end
 
 ---@package

@@ -63,16 +63,24 @@ return {
 local SENDER = [[
 local prefix, redis = ..., moonpost.redis.call
 local KINDS = { "waits", "parks", "fails", "checked", "plain", "plain", "plain", "plain", "plain", "plain" }
+
+-- A busy broker may nack a check. That send was not accepted, so it is repeated under its id, as a user would do.
+local function send(id, kind)
+  for try = 1, 20 do
+    local sent, err = pcall(moonpost.send, kind == "checked" and kind or "order", { kind = kind }, { id = id })
+    if sent then return redis("HSET", "$APP:accepted", id, 1) end
+    assert(err.code == "refused" and try < 20, err)
+    moonpost.sleep "250ms"
+  end
+end
+
 for burst = 1, 600 do
   local sends = {}
   for index = 1, 20 do
     local id, kind = ("%s-%d-%d"):format(prefix, burst, index), KINDS[index % #KINDS + 1]
-    sends[index] = moonpost.spawn(function()
-      moonpost.send(kind == "checked" and kind or "order", { kind = kind }, { id = id })
-      redis("HSET", "$APP:accepted", id, 1)
-    end)
+    sends[index] = moonpost.spawn(send, id, kind)
   end
-  for _, send in ipairs(sends) do send:join() end
+  for _, handle in ipairs(sends) do handle:join() end
   if redis("GET", "$APP:enough") then break end
   moonpost.sleep "100ms"
 end
@@ -99,6 +107,7 @@ describe("a rolling upgrade under load", function()
       end, ("%d more commits by the %s build"):format(more, build), 60)
     end
 
+    old:ok "declare"
     local old_worker = old:start()
     local senders = { old:spawn("exec", sender, "old"), old:spawn("exec", sender, "both") }
     await_commits("release", 200)

@@ -47,40 +47,45 @@ end)
 
 describe("a commit that Redis can never take", function()
   local HANDLER = [[for _ = 1, msg.data.sends or 0 do msg:send("big", ("x"):rep(7 << 20)) end]]
-  local LIMITS = { ["maxmemory 32mb"] = "maxmemory`, now 32 MiB", ["proto-max-bulk-len 2mb"] = "hangs up on it" }
-  for config, cause in pairs(LIMITS) do
-    it(("fails alone and by name under %s"):format(config), function()
-      local shop = on_redis({ config }, { handler = HANDLER, routes = 'big = { exchange = "$APP" }' })
+  local CASES = {
+    { config = "maxmemory 32mb", cause = "maxmemory`, now 32 MiB", rate = 1 << 20 },
+    { config = "maxmemory 36mb", cause = "maxmemory`, now 36 MiB" },
+    { config = "proto-max-bulk-len 2mb", cause = "hangs up on it" },
+  }
+  for _, case in ipairs(CASES) do
+    it(("fails alone and by name under %s%s"):format(case.config, case.rate and ", over a slow link" or ""), function()
+      local shop, server = on_redis({ case.config }, { handler = HANDLER, routes = 'big = { exchange = "$APP" }' })
+      if case.rate then
+        local link = support.proxy(server.url)
+        link:throttle(case.rate)
+        shop.env.MOONPOST_REDIS_URL = link.url
+      end
       local worker = shop:start()
       shop:publish('{"sends":5}', { message_id = "large" })
       local ids, lines = Shop.numbered(200)
       shop:ok("send", "job", "--id-field", "n", { input = lines })
       shop:expect("done", ids)
-      assert.matches("too large for Redis.*" .. cause, shop:failures(1)[1].error)
+      assert.matches("too large for Redis.*" .. case.cause, shop:failures(1)[1].error)
       shop:finish(worker)
     end)
   end
 end)
 
 describe("a slow link to Redis", function()
-  it("carries a large send for longer than the limit on silence, while small commands pass it", function()
+  it("carries a large commit for longer than the limit on silence, while small ones pass it", function()
     local link = support.proxy(support.servers.redis_url())
-    local shop = Shop.new { env = { MOONPOST_REDIS_URL = link.url } }
+    local shop = Shop.new {
+      env = { MOONPOST_REDIS_URL = link.url },
+      handler = [[if msg.id == "large" then msg:write("SET", "$APP:large", ("x"):rep(7 << 20), "EX", 1) end]],
+    }
     link:throttle(1 << 20)
-    local result = shop:exec([[
-      local began, slowest = moonpost.clock(), 0
-      moonpost.spawn(function()
-        while true do
-          local asked = moonpost.clock()
-          moonpost.cancel("job", "other")
-          slowest = math.max(slowest, moonpost.clock() - asked)
-          moonpost.sleep "200ms"
-        end
-      end)
-      moonpost.send("job", ("x"):rep(7 << 20), { delay = "1h" })
-      local took = moonpost.clock() - began
-      print(took > 6, slowest < took / 2)]]).stdout
-    assert.equal("true\ttrue\n", result)
+    local worker = shop:start()
+    shop:publish("{}", { message_id = "large" })
+    shop:expect("runs", { "large" })
+    shop:publish("{}", { message_id = "small" })
+    shop:expect("done", { "large", "small" })
+    assert.same({ "small", "large" }, shop:list "done")
+    assert.not_matches("unavailable", worker:log())
   end)
 end)
 

@@ -71,6 +71,24 @@ describe("a failure notice that is larger than Redis's memory", function()
   end)
 end)
 
+describe("a parked retry that is larger than Redis's memory", function()
+  it("holds up no other, and comes back once there is room", function()
+    local t = shop.start(function(msg)
+      if msg.attempt == 1 then
+        msg:retry "7s"
+      end
+    end)
+    t.redis.maxmemory = 2 * MIB
+    t:publish { exchange = "orders", routing_key = "order", id = "large", body = ("x"):rep(3 * MIB) }
+    t:publish { exchange = "orders", routing_key = "order", id = "small" }
+    t:advance "10s"
+    assert.equal("done", shop.outcome(t, "small")[1])
+    t.redis.maxmemory = nil
+    t:advance "1m"
+    assert.equal("done", shop.outcome(t, "large")[1])
+  end)
+end)
+
 describe("a Redis in protected mode", function()
   it("is reported in its own words", function()
     local t = shop.start(function() end)

@@ -5,7 +5,7 @@ local Nodes = require "moonpost.clients.redis.nodes"
 local errors = require "moonpost.errors"
 local refusals = require "moonpost.clients.redis.refusals"
 
-local REPLICA_MILLISECONDS, MAX_REDIRECTS, SPARE_CONNECTIONS = 1000, 5, 8
+local REPLICA_MILLISECONDS, MAX_REDIRECTS, SPARE_CONNECTIONS, LARGE_TRIES = 1000, 5, 8, 3
 
 -- A larger command gets a connection to itself: others would wait behind its upload, or be cut off along with it.
 local SHARED_BYTES = 1024 * 1024
@@ -169,16 +169,15 @@ function Redis:try(node, request, asking)
   if reply ~= nil or err then
     return reply, err
   end
-  for earlier = 0, math.huge do
+  local too_large = refusals.foresee(shared, request.command)
+  for _ = 1, too_large and 0 or LARGE_TRIES do
     reply, err = self:try_alone(node, request, false, seconds)
-    if not err then
-      return reply
-    end
-    local suspected, too_large = refusals.judge_size(shared, request.command, err, earlier)
-    if too_large or not suspected or (err.uncertain and not request.repeatable) then
-      return nil, too_large or err
+    too_large = err and refusals.suspect_size(shared, request.command, err)
+    if not too_large or (err and err.uncertain and not request.repeatable) then
+      return reply, err
     end
   end
+  return nil, too_large
 end
 
 -- Counts a call as failing until it ends, also if its caller is stopped.

@@ -11,6 +11,8 @@ local milliseconds = duration.milliseconds
 local GROUP_SIZE, CALL_SIZE = 500, 1000
 -- How many staged bytes count as much as one delivery.
 local STAGED_BYTES = 4096
+-- A larger commit takes a line of its own, so that small ones do not wait for its upload.
+local LARGE_BYTES = 1024 * 1024
 -- A lease with this mark was taken ahead of a free slot, so its lapse is no sign that the message kills workers.
 local AHEAD = "next"
 
@@ -41,6 +43,7 @@ local AHEAD = "next"
 ---@field private ledger moonpost.Ledger
 ---@field private claims table<integer, moonpost.Batch>
 ---@field private commits table<integer, moonpost.Batch>
+---@field private large_commits table<integer, moonpost.Batch>
 ---@field private claiming table<moonpost.Claims, table<integer, moonpost.ClaimGroup>> The newest groups, by partition.
 ---@field private committing table<moonpost.Claims, table<integer, moonpost.ClaimGroup>>
 local ClaimBatches = {}
@@ -190,6 +193,7 @@ function ClaimBatches.new(ledger)
   local self = setmetatable({ ledger = ledger }, ClaimBatches)
   self.claiming, self.committing = setmetatable({}, Newest), setmetatable({}, Newest)
   self.claims, self.commits = self:batches(self.send_claims), self:batches(self.send_commits)
+  self.large_commits = self:batches(self.commit_singly)
   return self
 end
 
@@ -231,9 +235,10 @@ end
 ---@param delivery moonpost.Delivery
 function ClaimBatches:commit(claims, delivery)
   local staged, partition = delivery.staged, self.ledger:partition(delivery.digest)
+  local large = staged and staged.bytes > LARGE_BYTES
   join(
-    self.commits,
-    self.committing[claims],
+    large and self.large_commits or self.commits,
+    large and {} or self.committing[claims],
     partition,
     claims,
     delivery,

@@ -146,7 +146,11 @@ function Ledger:persist(command, deadline, optional)
       told = true
       self.log:error("the ledger cannot go on, and keeps trying: " .. err.message, { call = script or command[1] })
     end
-    task.wait({}, err.code == "too_large" and TOO_LARGE_SECONDS or 1, true)
+    if err.code == "too_large" then
+      task.sleep(TOO_LARGE_SECONDS)
+    else
+      task.wait({}, 1, true)
+    end
   end
 end
 

@@ -65,33 +65,51 @@ local function maxmemory(connection)
   return math.tointeger(tonumber((info or ""):match "\nmaxmemory:(%d+)")) or 0
 end
 
----Judges a large command that has failed on a connection of its own. A server's state may just have changed, so a
----doubtful case must be seen several times in a row.
----@param shared moonpost.RedisConnection The same server's shared connection, which was open before the command.
 ---@param command (string|number)[]
----@param err moonpost.Error
----@param earlier integer How often in a row its size has been suspected.
----@return boolean suspected
----@return moonpost.Error? too_large Once that is sure.
-function refusals.judge_size(shared, command, err, earlier)
+---@return integer bytes
+local function size_of(command)
   local bytes = 0
   for _, word in ipairs(command) do
     bytes = bytes + #tostring(word)
   end
-  local for_memory, cause, sure = refusals.state(err) == "OOM", nil, earlier >= 2
-  if for_memory then
+  return bytes
+end
+
+---@param connection moonpost.RedisConnection
+---@param bytes integer
+---@param limit? integer Its `maxmemory`, if it lacks the memory. Otherwise it hangs up.
+---@return moonpost.Error
+local function too_large(connection, bytes, limit)
+  local now = limit and limit > 0 and (", now %d MiB"):format(limit // MIB) or ""
+  local cause = limit and ("has no room for it (raise `maxmemory`%s)"):format(now)
+    or "hangs up on it (raise `proto-max-bulk-len`, `client-query-buffer-limit` or `maxmemory-clients`)"
+  local message = "a command of %.1f MiB is too large for Redis at %s, which %s"
+  return errors.new("too_large", message:format(bytes / MIB, connection.label, cause))
+end
+
+---Spares an upload that cannot succeed, and that would make Redis refuse everyone's writes while it holds it.
+---@param shared moonpost.RedisConnection
+---@param command (string|number)[]
+---@return moonpost.Error? too_large
+function refusals.foresee(shared, command)
+  local bytes, limit = size_of(command), maxmemory(shared)
+  return limit > 0 and bytes >= limit and not probe(shared, WRITES, {}) and too_large(shared, bytes, limit) or nil
+end
+
+---Judges a large command that has failed on a connection of its own. A server's state may just have changed, so the
+---caller should see this several times in a row before it believes it.
+---@param shared moonpost.RedisConnection The same server's shared connection, which was open before the command.
+---@param command (string|number)[]
+---@param err moonpost.Error
+---@return moonpost.Error? too_large If the server takes a small command in its place.
+function refusals.suspect_size(shared, command, err)
+  local bytes = size_of(command)
+  if refusals.state(err) == "OOM" then
     local limit = maxmemory(shared)
-    sure = sure or (limit > 0 and bytes >= limit)
-    cause = bytes >= LARGE_SHARE * limit
-      and ("has no room for it (raise `maxmemory`%s)"):format(limit > 0 and (", now %d MiB"):format(limit // MIB) or "")
-  elseif err.hung_up or err.message:find "^ERR Protocol error" then
-    cause = "hangs up on it (raise `proto-max-bulk-len`, `client-query-buffer-limit` or `maxmemory-clients`)"
+    return bytes >= LARGE_SHARE * limit and not probe(shared, WRITES, {}) and too_large(shared, bytes, limit) or nil
+  elseif err.hung_up or (err.code == "redis" and err.message:find "^ERR Protocol error") then
+    return not probe(shared, READS, {}) and too_large(shared, bytes) or nil
   end
-  if not cause or probe(shared, for_memory and WRITES or READS, {}) then
-    return false
-  end
-  local message = "a command of %.1f MiB is too large for Redis at %s, which takes small ones but %s"
-  return true, sure and errors.new("too_large", message:format(bytes / MIB, shared.label, cause)) or nil
 end
 
 return refusals

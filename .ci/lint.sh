@@ -35,6 +35,10 @@ lint_luacheck() {
   luacheck --quiet --no-color --codes .
 }
 
+lint_layers() {
+  sources 'scripts/moonpost/*.lua' | xargs -0 lua5.4 .ci/layers.lua
+}
+
 lint_shellcheck() {
   sources dev .ci/run '*.sh' runtime/package/postinst runtime/package/prerm | xargs -0 shellcheck --external-sources
 }
@@ -58,7 +62,7 @@ lint_lua-language-server() {
 # Runs the linters named, or all of them, and goes on after a failure so that one run shows everything.
 lint() {
   local linter failed=()
-  (($#)) || set -- luacheck stylua prettier shellcheck clang-format clang-tidy lua-language-server
+  (($#)) || set -- luacheck layers stylua prettier shellcheck clang-format clang-tidy lua-language-server
   for linter in "$@"; do
     say "$linter"
     "lint_$linter" || failed+=("$linter")

@@ -2,7 +2,7 @@
 
 local commands = require "moonpost.clients.redis.commands"
 local errors = require "moonpost.errors"
-local outage = require "moonpost.api.outage"
+local outage = require "moonpost.app.outage"
 local running = require "moonpost.api.running"
 
 local DAY = 86400

@@ -3,7 +3,7 @@
 local duration = require "moonpost.duration"
 local errors = require "moonpost.errors"
 local faults = require "moonpost.app.faults"
-local outage = require "moonpost.api.outage"
+local outage = require "moonpost.app.outage"
 local outgoing = require "moonpost.message.outgoing"
 local running = require "moonpost.api.running"
 local schema = require "moonpost.app.schema"

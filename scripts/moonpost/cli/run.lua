@@ -57,7 +57,11 @@ function run.serve(worker, options)
       loop:spawn(reload.run, worker, options.test)
     end
   end)
-  worker:open_admin(options.admin)
+  -- The HTTP side answers from now on, whatever the servers do. A default address gives way to a free port.
+  local address = worker:setting "ADMIN"
+  if address or options.admin then
+    worker:add_admin(require("moonpost.admin").open(worker, address or options.admin, not address))
+  end
   loop:spawn(function()
     local ok, ready = pcall(function()
       worker:start()

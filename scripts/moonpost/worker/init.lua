@@ -200,16 +200,11 @@ function Worker:subscribe(options, amqp)
   }, options)
 end
 
----Turns the HTTP side on if MOONPOST_ADMIN asks for it. It answers from now on, whatever the servers do.
----@param default? string An address for when it is not set; its port gives way to a free one.
-function Worker:open_admin(default)
-  local setting = self:setting "ADMIN"
-  local address = setting or default
-  if address then
-    self.admin = require("moonpost.admin").open(self, address, not setting)
-    self.part_list[#self.part_list + 1] = self.admin
-    self.log:info("the dashboard is at " .. self.admin.url)
-  end
+---Adds the HTTP side, which then stops with the worker.
+---@param admin moonpost.Admin
+function Worker:add_admin(admin)
+  self.admin, self.part_list[#self.part_list + 1] = admin, admin
+  self.log:info("the dashboard is at " .. admin.url)
 end
 
 ---Counts the bytes of the deliveries in hand. The memory limit is for what handlers use, so these do not count against

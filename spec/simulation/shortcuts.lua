@@ -106,7 +106,11 @@ return {
     name = "takes a refused publish for a confirmed one",
     breaks = LOST,
     under = { faults = { "nack" } },
-    { "roles.producer", 'elseif outcome == "refused" then', "elseif false then" },
+    {
+      "roles.producer",
+      'if outcome == "away" then',
+      'if outcome == "refused" then outcome = "confirmed" end if outcome == "away" then',
+    },
   },
   {
     name = "charges a publish whose connection was cut",

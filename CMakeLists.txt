@@ -45,6 +45,7 @@ include_directories(SYSTEM ${LUA_INCLUDE_DIRS} ${EV_INCLUDE_DIR})
 # The functions that do no I/O. They take Lua from whichever program loads them.
 add_library(moonpost_pure OBJECT
   runtime/buffer.c
+  runtime/budget.c
   runtime/watchdog.c
   bindings/amqp/guard.c
   bindings/amqp/properties.c

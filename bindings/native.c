@@ -2,6 +2,7 @@
 #include "bindings/native.h"
 
 #include "bindings/shared/value.h"
+#include "runtime/budget.h"
 #include "runtime/watchdog.h"
 
 int luaopen_moonpost_native(lua_State *L) {
@@ -23,5 +24,8 @@ int luaopen_moonpost_native(lua_State *L) {
 
   mp_push_watchdog(L);
   lua_setfield(L, -2, "watchdog");
+
+  mp_push_budget_maker(L);
+  lua_setfield(L, -2, "budget");
   return 1;
 }

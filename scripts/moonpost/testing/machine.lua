@@ -3,6 +3,7 @@
 local Link = require "moonpost.testing.link"
 local errors = require "moonpost.errors"
 local list = require "moonpost.testing.list"
+local native = require "moonpost.native"
 local sockets = require "moonpost.testing.sockets"
 local task = require "moonpost.async.task"
 
@@ -25,6 +26,8 @@ local RESOLVED = "192.0.2.1"
 ---@field links moonpost.testing.Link[] Those that it has not closed.
 ---@field alive boolean
 ---@field paused boolean
+---@field package budget moonpost.Budget
+---@field package busy_until number Its code has held the CPU up to this time, which the world may not have reached.
 ---@field package skew number
 ---@field package readings integer
 ---@field package news integer[]
@@ -47,11 +50,11 @@ local function make_host(self, pid, options)
     if readings > MAX_READINGS then
       errors.raise("livelock", "the tasks of %s keep waking each other without time passing", self.name)
     end
-    return world.now
+    return world.now < self.busy_until and self.busy_until or world.now
   end
 
   function host.time()
-    return world.epoch + world.now + self.skew
+    return world.epoch + math.max(world.now, self.busy_until) + self.skew
   end
 
   function host.random(count)
@@ -76,6 +79,10 @@ local function make_host(self, pid, options)
     else
       self.lines[#self.lines + 1] = line
     end
+  end
+
+  function host.limit_memory(bytes)
+    self.budget:limit(bytes)
   end
 
   function host.getenv(name)
@@ -115,6 +122,8 @@ function Machine.new(world, number, options)
     links = {},
     alive = true,
     paused = false,
+    budget = native.budget(),
+    busy_until = 0,
     skew = 0,
     readings = 0,
     news = {},
@@ -134,9 +143,22 @@ function Machine:signal(id)
   end
 end
 
+---@return boolean runs Whether its loop can turn.
+function Machine:runs()
+  return not self.paused and self.busy_until <= self.world.now
+end
+
+---Lets the running code hold the CPU for virtual time: this machine's clock jumps ahead, and it gets no further turn
+---until the world has caught up.
+---@param seconds number
+function Machine:spin(seconds)
+  self.busy_until = self.host.now() + seconds
+  self.world.timers:add(self.busy_until, self.world.touch, self.world)
+end
+
 ---@return boolean
 function Machine:has_news()
-  return self.news[1] ~= nil and not self.paused
+  return self.news[1] ~= nil and self:runs()
 end
 
 ---Has a link flushed at the end of this turn, as the real host does before it sleeps.
@@ -147,7 +169,7 @@ end
 
 ---@return boolean busy Whether another turn has work at this instant.
 function Machine:turn()
-  if self.paused then
+  if not self:runs() then
     return false
   end
   local loop, world = self.loop, self.world
@@ -155,6 +177,8 @@ function Machine:turn()
     world:touch()
   end
   self.readings = 0
+  local budget <close> = self.budget
+  budget:use()
   local busy = loop:turn()
   local unflushed = self.unflushed
   if unflushed[1] then

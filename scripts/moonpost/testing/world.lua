@@ -145,7 +145,7 @@ end
 function World:next_stop()
   local due, poll = math.min(self.timers:next_due(), self.crossings:next_due()), math.huge
   for _, machine in ipairs(self.machines) do
-    if not machine.paused then
+    if machine:runs() then
       due = math.min(due, machine.loop.timers:next_due())
       poll = math.min(poll, machine.loop.polls:next_due())
     end

@@ -64,10 +64,17 @@
 ---@field leave fun(): boolean Whether the limit was passed.
 ---@field spare fun(source_prefix: string)
 
+---The memory of one worker of the test kit. While it is in use and the watchdog is entered, each new block is charged
+---to it until the block is freed, and one that would pass the limit is refused.
+---@class moonpost.Budget
+---@field limit fun(self: moonpost.Budget, bytes: integer) It has none at first.
+---@field use fun(self: moonpost.Budget) Until another is used, or this one is closed as a `<close>` variable.
+
 ---@class moonpost.Native
 ---@field json moonpost.NativeJson
 ---@field amqp moonpost.NativeAmqp
 ---@field watchdog moonpost.Watchdog
+---@field budget fun(): moonpost.Budget
 ---@field digest fun(...: string): string The first 14 bytes of the SHA-256 of the strings, end to end.
 ---@field sha1 fun(bytes: string): string In hex.
 ---@field uuids fun(bytes: string): string A UUID of version 4 for each 16 random bytes, end to end.

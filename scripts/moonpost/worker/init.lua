@@ -220,9 +220,8 @@ function Worker:hold(bytes)
     self.dropped_bytes = 0
     collectgarbage()
   end
-  if self.host.system then
-    self.host.system.limit_memory(limits.memory + 2 * self.held_bytes)
-  end
+  local limit_memory = self.host.limit_memory or self.host.system.limit_memory
+  limit_memory(limits.memory + 2 * self.held_bytes)
   return self.held_bytes >= limits.held
 end
 

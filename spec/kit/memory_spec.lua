@@ -1,0 +1,47 @@
+local moonpost = require "moonpost"
+local shop = require "spec.kit.shop"
+
+local MIB = ("x"):rep(1 << 20)
+
+-- Holds `data.mib` MiB for a second.
+local function hold(msg)
+  local held = {}
+  for index = 1, msg.data.mib do
+    held[index] = MIB .. index
+  end
+  moonpost.sleep "1s"
+  return #held
+end
+
+local function start(workers, consumer)
+  consumer.retry = {}
+  return shop.launch { app = shop.app(hold, consumer, { limits = { memory = "8MiB" } }), workers = workers }
+end
+
+describe("limits.memory in the test kit", function()
+  it("fails a handler that passes it, and none for what earlier ones have let go or the spec holds", function()
+    local t, ballast, ids = start(1, { concurrency = 1 }), MIB:rep(16), {}
+    for index, mib in ipairs { 7, 7, 9, 7 } do
+      ids[index] = t:send("order", { mib = mib })
+    end
+    t:advance "1m"
+    local failures = t:failed()
+    assert.same({ 1, ids[3], 16 << 20 }, { #failures, failures[1].id, #ballast })
+    assert.matches("limits.memory", failures[1].error, 1, true)
+    assert.same({ "done", 1, 1 }, shop.outcome(t, ids[4]))
+  end)
+
+  it("is shared by the handlers of one worker, so that one which met another runs again, free of charge", function()
+    local t = start(1, {})
+    local first, second = t:send("order", { mib = 5 }), t:send("order", { mib = 5 })
+    t:advance "1m"
+    assert.same({ { "done", 1, 1 }, { "done", 1, 2 } }, { shop.outcome(t, first), shop.outcome(t, second) })
+  end)
+
+  it("is not shared by two workers", function()
+    local t = start(2, { concurrency = 1, prefetch = 1 })
+    local first, second = t:send("order", { mib = 5 }), t:send("order", { mib = 5 })
+    t:advance "1500ms"
+    assert.same({ { "done", 1, 1 }, { "done", 1, 1 } }, { shop.outcome(t, first), shop.outcome(t, second) })
+  end)
+end)

@@ -196,6 +196,7 @@ describe("a worker with few descriptors", function()
   it("lives when a handler has taken them all, and charges no call that fails for that", function()
     local shop = Shop.new {
       consumer = "retry = {},",
+      env = { MOONPOST_SMTP_URL = outside.smtp().url },
       handler = ([[
         if msg.id == "leak" then
           local files = {}
@@ -205,7 +206,10 @@ describe("a worker with few descriptors", function()
           until not file
           moonpost.state.files = files
           msg:step("first use of a script", function() end)
-        elseif moonpost.state.files then
+        elseif msg.id == "mail" and not moonpost.state.mailed then
+          moonpost.state.mailed = true
+          moonpost.mail.send { from = "a@example.org", to = "b@example.org", subject = "s", text = "t" }
+        elseif msg.id == "call" and moonpost.state.files then
           local _, err = pcall(moonpost.http.get, "%s/")
           for _, file in ipairs(moonpost.state.files) do file:close() end
           moonpost.state.files = nil
@@ -216,8 +220,10 @@ describe("a worker with few descriptors", function()
     start(shop, "-n 256")
     shop:send "leak"
     shop:expect("done", { "leak" })
+    shop:send "mail"
+    shop:expect("done", { "leak", "mail" })
     shop:send "call"
-    shop:expect("done", { "leak", "call" })
+    shop:expect("done", { "leak", "mail", "call" })
     shop:expect("errors", { "all 256 file descriptors are in use" })
   end)
 end)

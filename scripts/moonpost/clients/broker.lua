@@ -28,7 +28,7 @@ Broker.__index = Broker
 local Turns = {
   __close = function(self)
     self.free = self.free + 1
-    self.freed:notify_all()
+    self.freed:notify()
   end,
 }
 
@@ -36,7 +36,7 @@ local Turns = {
 ---@return moonpost.BrokerTurns turn For a `<close>` variable.
 local function take_turn(turns)
   while turns.free == 0 do
-    turns.freed:wait()
+    turns.freed:wait(1) -- The one that was told of a free turn may have been stopped before it took it.
   end
   turns.free = turns.free - 1
   return turns
@@ -138,7 +138,7 @@ end
 ---Publishes on a channel that carries nothing else meanwhile, so that whatever befalls it is about this message.
 ---@private
 ---@param connection moonpost.AmqpConnection
----@param try moonpost.Publish
+---@param try moonpost.Publish|moonpost.Waiter
 ---@param deadline number
 ---@return true?
 ---@return moonpost.Error?

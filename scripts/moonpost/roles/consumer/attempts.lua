@@ -2,6 +2,7 @@
 
 local Claims = require "moonpost.ledger.claims"
 local Message = require "moonpost.roles.consumer.message"
+local effect = require "moonpost.clients.effect"
 local errors = require "moonpost.errors"
 local faults = require "moonpost.app.faults"
 local guard = require "moonpost.app.guard"
@@ -61,6 +62,9 @@ end
 ---@param err table
 ---@return boolean excused Whether it failed through a server's outage, a stop, or other code that held the CPU.
 local function excused(attempt, err)
+  if err.code == "unavailable" and not err.uncertain then
+    effect.excuse_shortage(attempt) -- A mail or SQL server cannot be reached without a descriptor either.
+  end
   if err.code == "interrupted" or (err.code ~= "retry" and attempt.outage) then
     return true
   end

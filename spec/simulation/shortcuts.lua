@@ -46,7 +46,7 @@ return {
     name = "replays in the round that has failed",
     breaks = "a replay runs",
     under = { faults = {} },
-    { "operations.triage", "message.replay_of = record.round + 1,", "message.replay_of = record.round," },
+    { "roles.failed", "message.replay_of = record.round + 1,", "message.replay_of = record.round," },
     { "ledger.redis.failure_replay", "tonumber(old[2]) + 1", "tonumber(old[2])" },
   },
   {
@@ -150,8 +150,8 @@ return {
     under = { faults = { "purge", "crash" }, job = "count" },
     {
       "worker.own_queue",
-      "local defect = handle(delivery.body)",
-      'if purpose == "checks" then delivery.channel:ack(delivery.tag) end local defect = handle(delivery.body)',
+      "local handled, defect =",
+      'if self.queue:find "checks$" then delivery.channel:ack(delivery.tag) end local handled, defect =',
     },
   },
   {

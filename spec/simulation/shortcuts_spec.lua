@@ -22,6 +22,6 @@ end)
 
 it("refuses a patch whose text is gone", function()
   assert.error_matches(function()
-    mutant({ { "operations.triage", "no such text", "" } }, error)
-  end, "operations.triage no longer has the text to patch")
+    mutant({ { "roles.failed", "no such text", "" } }, error)
+  end, "roles.failed no longer has the text to patch")
 end)

@@ -3,10 +3,10 @@
 local Request = require "moonpost.admin.request"
 local Selection = require "moonpost.admin.selection"
 local errors = require "moonpost.errors"
+local failed_store = require "moonpost.operations.failures"
 local native = require "moonpost.native"
 local reply = require "moonpost.admin.reply"
 local text = require "moonpost.text"
-local triage = require "moonpost.operations.triage"
 
 local json = native.json
 
@@ -34,7 +34,7 @@ end
 ---@param record moonpost.FailureRecord|moonpost.Failure
 ---@return table
 local function shown(record)
-  local printable = triage.printable(record)
+  local printable = failed_store.printable(record)
   printable.cause = record.cause and native.hex(record.cause)
   return printable
 end
@@ -81,7 +81,7 @@ end
 local function read(worker, ref)
   local record = worker.failures:get(ref, soon(worker))
     or errors.raise("missing", "there is no failure record %s; it may have been discarded", text.quote(ref))
-  return triage.detail(worker, record, soon(worker))
+  return failed_store.detail(worker, record, soon(worker))
 end
 
 ---@param bytes string
@@ -96,15 +96,25 @@ function failures.show(admin, _, ref)
   local failure = read(admin.worker, ref)
   local body, data = failure.body, failure.data
   failure.body, failure.data = body and start_of(body), nil
+  local replacement = failure.replacement
+  local new_size = replacement and #replacement.body
+  if replacement then
+    replacement.body, replacement.data = start_of(replacement.body), nil
+  end
   local printable = shown(failure)
+  if replacement then
+    printable.replacement.body_size = new_size
+  end
   local inflated = data ~= nil and printable.body_base64 and json.encode(data, 255)
   printable.body_size, printable.inflated = body and #body, inflated and start_of(inflated) or nil
   return reply.json(printable)
 end
 
 ---@type moonpost.Answer
-function failures.body(admin, _, ref)
-  local body = read(admin.worker, ref).body or errors.raise("missing", "this failure record holds no message")
+function failures.body(admin, request, ref)
+  local failure, which = read(admin.worker, ref), request:parameters({ which = "text" }).which
+  local body = (which == "replacement" and (failure.replacement or {}) or failure).body
+    or errors.raise("missing", "this failure record holds no message")
   local answer = reply.bytes(200, "application/octet-stream", body)
   answer.headers["Content-Disposition"] = "attachment"
   return answer

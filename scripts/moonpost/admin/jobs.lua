@@ -2,13 +2,12 @@
 --
 -- A job lives in one worker's memory. Each record changes in one script, so a job that is cut short loses nothing.
 
-local Pool = require "moonpost.async.pool"
 local Selection = require "moonpost.admin.selection"
 local errors = require "moonpost.errors"
+local failed_store = require "moonpost.operations.failures"
 local json = require("moonpost.native").json
 local reply = require "moonpost.admin.reply"
 local text = require "moonpost.text"
-local triage = require "moonpost.operations.triage"
 
 local AT_ONCE, PAGE, MOST_RUNNING, MOST_KEPT, MOST_REFUSALS = 50, 200, 4, 20, 100
 
@@ -75,9 +74,9 @@ end
 local function change(worker, job, order, ref, record)
   local changed, err
   if record and job.action == "replay" then
-    changed, err = triage.replay(worker, record, order.step)
+    changed, err = failed_store.replay(worker, record, order.step)
   elseif record then
-    changed, err = triage.discard(worker, record)
+    changed, err = failed_store.discard(worker, record)
   end
   if changed then
     job.done = job.done + 1
@@ -114,8 +113,8 @@ end
 local function work(worker, job, order, selection, pool)
   local function add(ref, record)
     pool:add(function()
-      change(worker, job, order, ref, record or worker.failures:get(ref, worker:deadline()))
-    end)
+      change(worker, job, order, ref, record)
+    end, record and job.action == "replay" and record.size or 0)
   end
   if order.refs then
     local seen, refs = {}, {}
@@ -127,7 +126,7 @@ local function work(worker, job, order, selection, pool)
       if job.stopping or worker.stopping then
         return false
       end
-      add(ref)
+      add(ref, worker.failures:get(ref, worker:deadline()))
     end
     return true
   end
@@ -158,7 +157,7 @@ function Jobs:start(order)
     end
   end
   worker.loop:spawn(function()
-    local pool = Pool.new(worker.loop, AT_ONCE)
+    local pool = failed_store.pool(worker, AT_ONCE)
     local walked, whole = pcall(work, worker, job, order, selection, pool)
     local settled, err = pcall(pool.finish, pool)
     job.error = not (walked and settled) and text.utf8(tostring(err or whole)) or nil

@@ -1,4 +1,4 @@
--- Runs jobs as tasks, a bounded number at a time, so that their calls to the servers share batches.
+-- Runs jobs as tasks, bounded in number and in bytes, so that their calls to the servers share batches.
 
 local Condition = require "moonpost.async.condition"
 
@@ -6,6 +6,7 @@ local Condition = require "moonpost.async.condition"
 ---@field private loop moonpost.Loop
 ---@field private size integer
 ---@field private busy integer
+---@field private room number Bytes.
 ---@field private freed moonpost.Condition
 ---@field private err? any
 local Pool = {}
@@ -13,9 +14,10 @@ Pool.__index = Pool
 
 ---@param loop moonpost.Loop
 ---@param size integer
+---@param bytes? integer No job starts while those that run hold this much.
 ---@return moonpost.Pool
-function Pool.new(loop, size)
-  return setmetatable({ loop = loop, size = size, busy = 0, freed = Condition.new() }, Pool)
+function Pool.new(loop, size, bytes)
+  return setmetatable({ loop = loop, size = size, busy = 0, room = bytes or math.huge, freed = Condition.new() }, Pool)
 end
 
 ---Waits until no job runs, and raises the first error that one raised.
@@ -30,8 +32,10 @@ end
 
 ---Waits for room, and starts a job. Once a job has raised, this finishes instead.
 ---@param job fun()
-function Pool:add(job)
-  while self.busy >= self.size do
+---@param bytes? integer What it will hold.
+function Pool:add(job, bytes)
+  bytes = bytes or 0
+  while self.busy >= self.size or self.room <= 0 do
     self.freed:wait()
   end
   if self.err then
@@ -40,9 +44,10 @@ function Pool:add(job)
   self.loop:spawn(function()
     local ok, err = pcall(job)
     self.busy, self.err = self.busy - 1, self.err or (not ok and err or nil)
+    self.room = self.room + bytes
     self.freed:notify()
   end)
-  self.busy = self.busy + 1
+  self.busy, self.room = self.busy + 1, self.room - bytes
 end
 
 return Pool

@@ -1,14 +1,13 @@
 -- `moonpost failed`: list, show, replay and discard the records of the failed store.
 
 local Failures = require "moonpost.ledger.failures"
-local Pool = require "moonpost.async.pool"
 local common = require "moonpost.cli.common"
 local duration = require "moonpost.duration"
 local errors = require "moonpost.errors"
+local failed_store = require "moonpost.operations.failures"
 local json = require("moonpost.native").json
 local output = require "moonpost.cli.output"
 local text = require "moonpost.text"
-local triage = require "moonpost.operations.triage"
 
 local AT_ONCE, TABLE_ROWS, SHOWN_BODY = 200, 100, 4000
 
@@ -62,13 +61,13 @@ local function selection(worker, args)
   local status = args.status or (args.all and (args.action == "replay" or args.action == "discard") and "failed")
   local filter = { statuses = status and { status } or nil, consumer = args.consumer, error = args.error }
   filter.since = args.since and since_of(args.since, worker.host.time())
-  local pages, index, left = triage.pages(worker, filter), 0, args.limit or math.huge
+  local pages, index, left = failed_store.pages(worker, filter), 0, args.limit or math.huge
   local page = {} ---@type any
   local seen = {}
   for _, id in ipairs(args.ids) do
     local count = #page
     for _, record in ipairs(seen[id] and {} or worker.failures:find(id, worker:deadline())) do
-      page[#page + 1] = triage.matches(record, filter) and record or nil
+      page[#page + 1] = failed_store.matches(record, filter) and record or nil
     end
     if #page == count and not seen[id] and args.action ~= "list" then
       errors.raise("missing", "no failure record matches the id %s (see `moonpost failed list`)", text.quote(id))
@@ -100,7 +99,7 @@ end
 local function list(worker, args)
   local records, rows = selection(worker, args), { { "ID", "CONSUMER", "STAGE", "STATUS", "FAILED AT", "ERROR" } }
   if args.json then
-    return stream_json(records, triage.printable)
+    return stream_json(records, failed_store.printable)
   end
   local most = not (args.all or args.limit) and worker.host.system.isatty(1) and TABLE_ROWS or math.huge
   for record in records do
@@ -108,7 +107,8 @@ local function list(worker, args)
       output.table(rows)
       return output.line("These are the newest %d; --all shows every one.", most)
     end
-    local status = record.uncertain and "failed (uncertain)" or record.status
+    local status = record.uncertain and "failed (uncertain)"
+      or record.status .. (record.replaced_at and " (new body)" or "")
     local owner, reason = record.consumer or record.route or "", text.clip(record.error:match "^[^\n]*", 160)
     rows[#rows + 1] = { record.id, owner, record.stage, status, output.time(record.failed_at), reason }
   end
@@ -117,7 +117,7 @@ end
 
 ---@param failure moonpost.Failure
 local function describe(failure)
-  local shown, rows = triage.printable(failure), {}
+  local shown, rows = failed_store.printable(failure), {}
   for name in ("id consumer route routing_key stage status uncertain round error"):gmatch "%S+" do
     rows[#rows + 1] = failure[name] and { name:gsub("_", " "), failure[name] } or nil
   end
@@ -130,6 +130,11 @@ local function describe(failure)
   end
   rows[#rows + 1] = failure.body and { "properties", json.encode(shown.properties, 255) } or nil
   rows[#rows + 1] = failure.body and { "body", text.clip(failure.body, SHOWN_BODY) } or nil
+  rows[#rows + 1] = failure.resends > 0 and { "sent again", output.count(failure.resends, "time") } or nil
+  if failure.replacement then
+    rows[#rows + 1] = { "new body at", output.time(failure.replaced_at) .. "; a replay uses it" }
+    rows[#rows + 1] = { "new body", text.clip(failure.replacement.body, SHOWN_BODY) }
+  end
   output.table(rows)
 end
 
@@ -139,13 +144,13 @@ local function show(worker, args)
   local records = selection(worker, args)
   if args.json then
     return stream_json(records, function(record)
-      return triage.printable(triage.detail(worker, record, worker:deadline()))
+      return failed_store.printable(failed_store.detail(worker, record, worker:deadline()))
     end)
   end
   local gap = ""
   for record in records do
     io.stdout:write(gap)
-    describe(triage.detail(worker, record, worker:deadline()))
+    describe(failed_store.detail(worker, record, worker:deadline()))
     gap = "\n"
   end
 end
@@ -160,21 +165,21 @@ local function change(worker, args)
     worker:start()
   end
   do
-    local pool = Pool.new(worker.loop, AT_ONCE)
+    local pool = failed_store.pool(worker, AT_ONCE)
     local progress <close> = output.progress(worker.loop, verb)
     for record in selection(worker, args) do
       pool:add(function()
         local _, err
         if replaying then
-          _, err = triage.replay(worker, record, step, args.dry_run)
+          _, err = failed_store.replay(worker, record, step, args.dry_run)
         else
-          _, err = triage.discard(worker, record, args.dry_run)
+          _, err = failed_store.discard(worker, record, args.dry_run)
         end
         local hint = err and record.uncertain and not step and " (add --happened or --rerun)" or ""
         refused[#refused + 1] = err
           and { id = text.utf8(record.id), consumer = record.consumer, error = err.message .. hint }
         count, progress.done = count + (err and 0 or 1), progress.done + 1
-      end)
+      end, replaying and record.size or 0)
     end
     pool:finish()
   end

@@ -4,14 +4,14 @@ local Notice = require "moonpost.message.notice"
 local Outbox = require "moonpost.ledger.outbox"
 local duration = require "moonpost.duration"
 local errors = require "moonpost.errors"
+local likeness = require "moonpost.ledger.likeness"
 local native = require "moonpost.native"
 local text = require "moonpost.text"
 
-local PAGE, SEARCH_STRETCH, MAX_CAUSE = 500, 200, 160
-local BEFORE_STATUS = { http = true, smtp = true, status = true, code = true, error = true, answered = true }
+local PAGE, SEARCH_STRETCH = 500, 200
 local STATUSES = { "failed", "replaying", "success" }
 local FIELDS = { "id", "consumer", "route", "routing_key", "stage", "status", "error", "uncertain", "cause" }
-local NUMBERS = { "round", "first_failed_at", "failed_at", "changed_at" }
+local NUMBERS = { "round", "resends", "first_failed_at", "failed_at", "changed_at", "replaced_at" }
 
 ---@class moonpost.FailureRecord
 ---@field ref string Names this record and no other.
@@ -28,6 +28,18 @@ local NUMBERS = { "round", "first_failed_at", "failed_at", "changed_at" }
 ---@field first_failed_at number Unix seconds.
 ---@field failed_at number
 ---@field changed_at number
+---@field resends integer How often its id was sent again while it was unresolved.
+---@field replaced_at? number When the message that a replay uses was last replaced.
+---@field size integer Of its stored messages, in bytes.
+
+---@alias moonpost.StoreOutcome "failed"|"success"|"resent"|"replaced"|"ignored"
+
+---A failure record with its message, as that first failed. `on_failed` and `on_recovered` get one.
+---@class moonpost.Failure: moonpost.FailureRecord, moonpost.StoredMessage
+---@field replacement? moonpost.StoredMessage What a replay sends in its place.
+---@field attempts integer
+---@field errors moonpost.AttemptError[]
+---@field steps table<string, any> Each finished step's result.
 
 ---@class moonpost.FailureQuery
 ---@field statuses? string[]
@@ -65,25 +77,9 @@ local function key_of(ref)
   return (owner or ":") .. text.unhex(digits or ("0"):rep(28))
 end
 
----An error with what varies from message to message taken out: its place in the file stays.
----@param reason string
----@return string
-local function likeness(reason)
-  local line = reason:match "^[^\n]*":sub(1, 4 * MAX_CAUSE)
-  local place, rest = line:match "^(.-:%d+: )(.*)$"
-  local has_status, before = line:find "HTTP" or line:find "SMTP" or line:find "status", ""
-  rest = (rest or line):gsub("[%w._%%+-]+@[%w.-]+", "#"):gsub("([^%w_-]*)([%w_-]+)", function(gap, word)
-    -- Status 404 is another cause than status 503, but order 404 is the same cause as order 503.
-    local is_status = has_status and word:find "^[45]%d%d$" and (gap:find ": $" or BEFORE_STATUS[before:lower()])
-    before = word
-    return word:find "%d" and not is_status and gap .. "#" or nil
-  end)
-  return text.utf8(((place or "") .. rest):sub(1, MAX_CAUSE))
-end
-
 ---@param notice moonpost.Notice
 ---@param parcel string The notice with its message.
----@return "failed"|"success"|"ignored"
+---@return moonpost.StoreOutcome
 function Failures:store(notice, parcel)
   local check = notice.check
   local cause = ("%s\n%s\n%s"):format(notice.consumer or notice.route or "", notice.stage, likeness(notice.error))
@@ -91,6 +87,8 @@ function Failures:store(notice, parcel)
     (notice.consumer or ("@" .. notice.stage)) .. ":" .. notice.digest,
     cause,
     notice.id,
+    notice.resend or "",
+    notice.hollow and 0 or 1,
     notice.consumer or "",
     notice.route or "",
     notice.routing_key or "",
@@ -134,8 +132,9 @@ function Failures:read(keys, deadline)
       end
       for index, name in ipairs(NUMBERS) do
         local number = tonumber(values[#FIELDS + index]) or 0
-        record[name] = name == "round" and number or number / 1000
+        record[name] = name:find "_at$" and number / 1000 or number
       end
+      record.replaced_at, record.size = record.replaced_at > 0 and record.replaced_at or nil, values[#values]
       record.id, record.error = record.id or "", record.error or ""
       records[#records + 1] = record
     end
@@ -152,13 +151,32 @@ function Failures:get(ref, deadline)
 end
 
 ---@param ref string
+---@param which "notice"|"replacement"|"original" The last failure's; a later message's; or the first, if those differ.
 ---@param deadline? number
 ---@return moonpost.Notice? notice Absent for stage `write`.
-function Failures:notice(ref, deadline)
+function Failures:notice(ref, which, deadline)
   local ledger, key = self.ledger, key_of(ref)
   local reply =
-    errors.check(ledger:send(ledger:command("failure_read", ledger:partition(key), 1, "notice", key), deadline))
-  return (Notice.read(reply[1][1] or ""))
+    errors.check(ledger:send(ledger:command("failure_read", ledger:partition(key), 1, which, key), deadline))
+  return (Notice.read(reply[1][1] or "", true))
+end
+
+---A record with its message.
+---@param record moonpost.FailureRecord
+---@param limits moonpost.Limits
+---@param deadline? number
+---@return moonpost.Failure
+function Failures:detail(record, limits, deadline)
+  local notice, replaced = self:notice(record.ref, "notice", deadline), record.replaced_at
+  local original = replaced and self:notice(record.ref, "original", deadline) or notice
+  local failure = Notice.message(original, limits) --[[@as table]]
+  local replacement = replaced and self:notice(record.ref, "replacement", deadline)
+  failure.replacement = replacement and Notice.message(replacement, limits) or nil
+  failure.attempts, failure.errors, failure.steps = Notice.history(notice)
+  for key, value in pairs(record) do
+    failure[key] = value
+  end
+  return failure
 end
 
 ---@param id string
@@ -284,6 +302,13 @@ function Failures:discard(record, deadline)
   ) == 1
 end
 
+---Deletes a record whose replay has failed under another identity, and so has a record of its own.
+---@param record moonpost.FailureRecord
+function Failures:supersede(record)
+  local key = key_of(record.ref)
+  self.ledger:call("failure_discard", self.ledger:partition(key), key, record.round, 1)
+end
+
 ---@param ref string
 function Failures:resolve(ref)
   local key = key_of(ref)
@@ -292,26 +317,41 @@ end
 
 ---@class moonpost.OwedHook
 ---@field ref string
----@field hook? "on_failed"|"on_recovered"
+---@field hook "on_failed"|"on_recovered"
 ---@field number integer
 ---@field failures integer
+---@field size integer
 
 ---@param partition integer
----@param most integer
+---@param app { on_failed: function?, on_recovered: function? }
+---@param room { calls: integer, bytes: integer }
 ---@param seconds number How long they are ours.
 ---@return moonpost.OwedHook[]
 ---@return number? next_due
-function Failures:claim_hooks(partition, most, seconds)
-  local reply, owed = self.ledger:call("hooks_claim", partition, most, duration.milliseconds(seconds)), {}
-  for at = 2, #reply, 4 do
+function Failures:claim_hooks(partition, app, room, seconds)
+  local hooks, owed = (app.on_failed and "f" or "") .. (app.on_recovered and "r" or ""), {}
+  local reply =
+    self.ledger:call("hooks_claim", partition, hooks, room.calls, room.bytes, duration.milliseconds(seconds))
+  for at = 2, #reply, 5 do
     owed[#owed + 1] = {
       ref = Failures.ref(reply[at]:sub(1, -16), reply[at]:sub(-14)),
       hook = ({ f = "on_failed", r = "on_recovered" })[reply[at + 1]],
       number = reply[at + 2],
       failures = reply[at + 3],
+      size = reply[at + 4],
     }
   end
   return owed, reply[1] >= 0 and reply[1] / 1000 or nil
+end
+
+---@return boolean owed Whether any call of a hook is still to be made.
+function Failures:owe_hooks()
+  for partition = 0, self.ledger.partitions - 1 do
+    if self.ledger:send { "ZCARD", self.ledger:prefix(partition) .. "failures:owed" } > 0 then
+      return true
+    end
+  end
+  return false
 end
 
 ---@param owed moonpost.OwedHook

@@ -3,6 +3,7 @@
 
 local Envelope = require "moonpost.message.envelope"
 local Parcel = require "moonpost.message.parcel"
+local amqp = require("moonpost.native").amqp
 
 ---@class moonpost.Check: moonpost.Envelope
 ---@field route string
@@ -41,7 +42,7 @@ function Check.read(parcel)
   for _, name in ipairs { "route", "id", "exchange", "routing_key" } do
     sound, check[name] = sound and type(fields[name]) == "string" and #fields[name] <= 255, fields[name]
   end
-  if not (sound and check.check) then
+  if not (sound and check.check and amqp.decode_properties(properties, true, 255)) then
     return nil, "it is no check"
   end
   return check

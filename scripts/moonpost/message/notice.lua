@@ -2,11 +2,15 @@
 -- message, and is stored as it came.
 
 local Envelope = require "moonpost.message.envelope"
+local Headers = require "moonpost.message.headers"
 local Parcel = require "moonpost.message.parcel"
+local content = require "moonpost.message.body"
 local identity = require "moonpost.message.identity"
+local native = require "moonpost.native"
 local text = require "moonpost.text"
 
 local MAX_ERROR, DIGEST_BYTES = 2000, 14
+local MAX_FIELD, MAX_ROUND, LATEST = 16 * 1024, 1 << 31, 1e11
 local STAGES = { consume = true, publish = true, check = true }
 
 ---The stored fields, with the type of each.
@@ -26,6 +30,7 @@ local FIELDS = {
   uncertain = "string",
   route = "string",
   exchange = "string",
+  resend = "string",
 }
 
 ---@class moonpost.Notice: moonpost.Extras
@@ -45,6 +50,13 @@ local FIELDS = {
 ---@field uncertain? string
 ---@field route? string
 ---@field exchange? string
+---@field resend? string Marks a delivery that came anew from its sender and did not run, so that it is counted once.
+
+---@class moonpost.StoredMessage
+---@field body? string The exact bytes. A record of stage `write` has no message.
+---@field data? any The JSON in the body, if there is any.
+---@field headers table<string, any>
+---@field properties moonpost.Properties
 
 local Notice = {}
 
@@ -54,7 +66,9 @@ local Notice = {}
 ---@param reason string
 ---@return moonpost.Notice
 function Notice.of_delivery(delivery, queue, state, reason)
+  local resent = not (delivery.token or delivery.redelivered or delivery.copied)
   return {
+    resend = resent and ("%.6f %d"):format(delivery.since, delivery.tag) or nil,
     stage = "consume",
     id = delivery.name or delivery.id,
     message_id = delivery.id,
@@ -108,9 +122,10 @@ function Notice.write(notice)
 end
 
 ---@param parcel string
+---@param stored? boolean It comes from the failed store, where an earlier version took what is now past a limit.
 ---@return moonpost.Notice?
 ---@return string? reason
-function Notice.read(parcel)
+function Notice.read(parcel, stored)
   local fields, properties, body = Parcel.read(parcel)
   if not fields then
     return nil, properties
@@ -120,6 +135,7 @@ function Notice.read(parcel)
   for name, kind in pairs(FIELDS) do
     local value = fields[name]
     sound, notice[name] = sound and (value == nil or (math.type(value) or type(value)) == kind), value
+    sound = sound and (stored or type(value) ~= "string" or #value <= MAX_FIELD)
   end
   sound = sound
     and STAGES[notice.stage]
@@ -128,10 +144,45 @@ function Notice.read(parcel)
     and #(notice.digest or "") == DIGEST_BYTES
     and (notice.stage == "consume") == (notice.consumer ~= nil)
     and (notice.stage ~= "check" or notice.check)
+    and (stored or ((notice.round or 0) >= 0 and (notice.round or 0) < MAX_ROUND))
+    and (stored or (notice.consumer or "none"):find "^[^@:]+$")
   if not sound then
     return nil, "it is no failure notice"
   end
   return notice
+end
+
+---@param notice moonpost.Notice?
+---@param limits moonpost.Limits
+---@return moonpost.StoredMessage
+function Notice.message(notice, limits)
+  local properties = Headers.visible(notice and native.amqp.decode_properties(notice.properties, false, 255))
+  local message = { properties = properties, headers = properties.headers }
+  if notice and not notice.hollow then
+    message.body, message.data = notice.body, content.decode(notice.body, notice.properties, limits)
+  end
+  return message
+end
+
+---What a notice says of the attempts, less any entry that makes no sense.
+---@param notice moonpost.Notice?
+---@return integer attempts
+---@return moonpost.AttemptError[] errors
+---@return table<string, any> steps
+function Notice.history(notice)
+  local given, errors, steps = notice or {}, native.json.array {}, {}
+  for _, entry in ipairs(given.errors or {}) do
+    local at = type(entry) == "table" and math.type(entry.at) and entry.at
+    if at and at >= 0 and at < LATEST and math.type(entry.attempt) == "integer" and type(entry.error) == "string" then
+      errors[#errors + 1] = { attempt = entry.attempt, at = at, error = entry.error }
+    end
+  end
+  for name, result in pairs(given.steps or {}) do
+    if type(name) == "string" and type(result) == "string" then
+      steps[name] = native.json.decode(result, 200)
+    end
+  end
+  return given.attempts or 0, errors, steps
 end
 
 return Notice

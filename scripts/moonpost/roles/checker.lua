@@ -1,9 +1,17 @@
--- The callback checker: stores consumers' receipts, and when a check falls due without all of them, schedules the
--- next check and asks a producer to send the message again.
+-- The callback checker: makes sure that a send with check delivery reaches every consumer that its route expects.
+--
+-- The sender publishes the message and, to a wait queue, its first check, which holds a copy (producer/checks.lua).
+--
+--   receipts   each consumer that has settled the message sends a receipt, which is stored in the ledger
+--   check      when a check falls due and all receipts are there, it ends
+--   catch up   otherwise the receipts that still stand in their queue are stored first, and it looks again
+--   resend     if one is still missing, the next check is scheduled, and then a producer is told to send the message
+--              again. After the last check that producer reports it as failed instead (producer/resender.lua).
+--
+-- A check is acked only once the next check and the command to resend are confirmed.
 
 local Check = require "moonpost.message.check"
 local Condition = require "moonpost.async.condition"
-local OwnQueue = require "moonpost.worker.own_queue"
 local Receipt = require "moonpost.message.receipt"
 local Receipts = require "moonpost.ledger.receipts"
 local identity = require "moonpost.message.identity"
@@ -11,16 +19,30 @@ local task = require "moonpost.async.task"
 
 local SETTLE_SECONDS, RETRY_SECONDS = 0.1, 1
 
----@class moonpost.Checker: moonpost.Part
----@field package worker moonpost.Worker
+---@class moonpost.CheckerNeeds
+---@field loop moonpost.Loop
+---@field log moonpost.Log
+---@field events moonpost.Events
+---@field ledger moonpost.Ledger
+---@field take_queue moonpost.TakeQueue
+---@field depth fun(queue: string, consumed: boolean?): moonpost.Depth?, moonpost.Error?
+---@field schedule fun(check: moonpost.Check, number: integer): true?, moonpost.Error? The producer's, as is the next.
+---@field command fun(check: moonpost.Check, number: integer): true?, moonpost.Error?
+
+---@class moonpost.Checker: moonpost.Part, moonpost.CheckerNeeds
+---@field package app moonpost.AppSpec
 ---@field package store moonpost.Receipts
 ---@field package receipts? moonpost.OwnQueue
 ---@field package checks? moonpost.OwnQueue
 ---@field package next_round? moonpost.Condition
 ---@field package catching_up? boolean
+---@field package stopped? boolean
 local Checker = {}
 Checker.__index = Checker
 
+-- Receipts -----------------------------------------------------------------------------------------------------------
+
+---A receipt that comes after the last check still turns the failure record to `success`.
 ---@package
 ---@param body string
 ---@return string? defect
@@ -33,16 +55,45 @@ function Checker:take_receipts(body)
   for index, receipt in ipairs(receipts) do
     digests[index] = identity.of(receipt.route, receipt.id)
   end
-  self.worker.events:emit("receipts", receipts, consumer)
+  self.events:emit("receipts", receipts, consumer)
   self.store:add(consumer, digests)
 end
+
+-- Check --------------------------------------------------------------------------------------------------------------
+
+---@package
+---@param parcel string
+---@return string|false? defect
+function Checker:take_check(parcel)
+  local check, defect = Check.read(parcel)
+  if not check then
+    return defect
+  end
+  local digest, expect = identity.of(check.route, check.id), check.check.expect
+  local complete = self.store:complete(digest, expect)
+  if not complete then
+    -- The receipt may be waiting in the queue, as after any downtime of the checkers or of Redis.
+    self:catch_up()
+    complete = self.store:complete(digest, expect)
+  end
+  if complete then
+    self.events:emit("verified", check)
+  elseif self.stopped then
+    return false -- A stop cuts the catching up short, so the receipt may still be there for the next checker.
+  else
+    self.events:emit("unanswered", check)
+    self:resend(check)
+  end
+end
+
+-- Catch up -----------------------------------------------------------------------------------------------------------
 
 ---Waits until the receipts that are in the queue now are stored, by this checker or another.
 ---@package
 function Checker:drain_receipts()
   local own_queue, target = assert(self.receipts), nil
-  while not self.worker.stopping do
-    local depth = self.worker.topology:depth(own_queue.queue, true)
+  while not self.stopped do
+    local depth = self.depth(own_queue.queue, true)
     depth = depth and not depth.doubtful and depth or nil
     local backlog = depth and depth.messages + own_queue.active
     target = target or (backlog and own_queue.handled + backlog)
@@ -60,7 +111,7 @@ function Checker:catch_up()
   local round = self.next_round --[[@as moonpost.Condition]]
   if not self.catching_up then
     self.catching_up = true
-    self.worker.loop:spawn(function()
+    self.loop:spawn(function()
       while self.next_round do
         local waiting = self.next_round --[[@as moonpost.Condition]]
         self.next_round = nil
@@ -73,66 +124,52 @@ function Checker:catch_up()
   round:wait()
 end
 
+-- Resend -------------------------------------------------------------------------------------------------------------
+
 ---@package
----@param publish fun(): true?, moonpost.Error?
-function Checker:insist(publish)
-  local sent, err = publish()
+---@param check moonpost.Check
+function Checker:resend(check)
+  local plan = check.check
+  if check.number < #plan.after then
+    self:insist(self.schedule, check, check.number + 1)
+  end
+  self:insist(self.command, check, check.number)
+end
+
+---@package
+---@param publish fun(check: moonpost.Check, number: integer): true?, moonpost.Error?
+---@param check moonpost.Check
+---@param number integer
+function Checker:insist(publish, check, number)
+  local sent, err = publish(check, number)
   while not sent do
-    self.worker.log:warn("a check cannot be passed on yet: " .. tostring(err))
+    self.log:warn("a check cannot be passed on yet: " .. tostring(err))
     task.wait({}, RETRY_SECONDS, true)
-    sent, err = publish()
+    sent, err = publish(check, number)
   end
 end
 
----@package
----@param parcel string
----@return string|false? defect
-function Checker:take_check(parcel)
-  local check, defect = Check.read(parcel)
-  if not check then
-    return defect
-  end
-  local worker, digest, plan = self.worker, identity.of(check.route, check.id), check.check
-  local complete = self.store:complete(digest, plan.expect)
-  if not complete then
-    -- The receipt may be waiting in the queue, as after any downtime of the checkers or of Redis.
-    self:catch_up()
-    complete = self.store:complete(digest, plan.expect)
-  end
-  if not complete and worker.stopping then
-    -- A stop cuts the draining short, so the receipt may still be there for the next checker.
-    return false
-  end
-  worker.events:emit(complete and "verified" or "unanswered", check)
-  if complete then
-    return nil
-  elseif check.number < #plan.after then
-    self:insist(function()
-      return worker.checks:schedule(check, check.number + 1)
-    end)
-  end
-  self:insist(function()
-    return worker.checks:command(check, check.number)
-  end)
-end
+-- The part -----------------------------------------------------------------------------------------------------------
 
----@param worker moonpost.Worker
+---@param needs moonpost.CheckerNeeds Becomes the checker.
 ---@return moonpost.Checker
-function Checker.start(worker)
-  local store = Receipts.new(worker.ledger, function()
-    return worker.app.checked or 0
+function Checker.start(needs)
+  local self = setmetatable(needs, Checker) --[[@as moonpost.Checker]]
+  self.store = Receipts.new(self.ledger, function()
+    return self.app.checked or 0
   end)
-  return setmetatable({ worker = worker, store = store }, Checker)
+  return self
 end
 
 ---Once started it goes on, since checks may be under way for a route that a reload has removed.
 ---@param app moonpost.AppSpec
 function Checker:apply(app)
+  self.app = app
   if app.checked and not self.checks then
-    self.receipts = OwnQueue.new(self.worker, "receipts", function(body)
+    self.receipts = self.take_queue("receipts", function(body)
       return self:take_receipts(body)
     end)
-    self.checks = OwnQueue.new(self.worker, "checks", function(body)
+    self.checks = self.take_queue("checks", function(body)
       return self:take_check(body)
     end)
   end
@@ -148,6 +185,7 @@ function Checker:ready()
 end
 
 function Checker:stop()
+  self.stopped = true
   if self.checks and self.receipts then
     self.checks:stop()
     self.receipts:stop()

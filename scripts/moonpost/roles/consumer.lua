@@ -348,8 +348,8 @@ function Consumer:give_up(delivery, crashed)
   needs.report(Notice.of_delivery(delivery, self.spec.queue, state, reason))
   local former = delivery.replay_of and former_record(delivery)
   local superseded = former and needs.failures:get(former)
-  if superseded and superseded.status == "replaying" then
-    needs.failures:discard(superseded)
+  if superseded and superseded.round == delivery.round and superseded.status ~= "success" then
+    needs.failures:supersede(superseded)
   end
   self:conclude(delivery)
 end

@@ -249,7 +249,7 @@ end
 function Producer:report(notice)
   local parcel = Notice.write(notice)
   if not self.publisher:send(Parcel.address(queues.name(self.app.name, "failed"), parcel)) then
-    self.failures:store(notice, parcel)
+    self.events:emit("stored", notice, self.failures:store(notice, parcel))
   end
 end
 

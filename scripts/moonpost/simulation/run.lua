@@ -14,13 +14,13 @@ local Worker = require "moonpost.worker"
 local World = require "moonpost.testing.world"
 local duration = require "moonpost.duration"
 local errors = require "moonpost.errors"
+local failed_store = require "moonpost.operations.failures"
 local foreign = require "moonpost.testing.foreign"
 local list = require "moonpost.testing.list"
 local outgoing = require "moonpost.message.outgoing"
 local promises = require "moonpost.simulation.promises"
 local scripts = require "moonpost.ledger.scripts"
 local text = require "moonpost.text"
-local triage = require "moonpost.operations.triage"
 
 local START_SECONDS, LOOK_SECONDS, STRIDE_SECONDS = 10, 0.05, 0.2
 local MOST_REPLAYS, MOST_ITEMS = 3, 1000000
@@ -121,7 +121,7 @@ function Run:replay(worker, failure)
     story.reruns = story.reruns + 1
   end
   self.trace:add("operator", "replays %s of %s, %s", failure.id, failure.consumer or failure.route, failure.status)
-  local ok, replayed, err = pcall(triage.replay, worker, failure, step)
+  local ok, replayed, err = pcall(failed_store.replay, worker, failure, step)
   if not ok and not errors.is(replayed) then
     error(replayed, 0)
   elseif not (ok and replayed) then
@@ -175,10 +175,8 @@ function Run:unrest()
   if counts.outbox + counts.delayed > 0 then
     return "a record is left in the outbox"
   end
-  for partition = 0, ledger.partitions - 1 do
-    if select(2, self.reader.failures:claim_hooks(partition, 0, 0)) then
-      return "a call of `on_failed` or `on_recovered` is still owed"
-    end
+  if self.reader.failures:owe_hooks() then
+    return "a call of `on_failed` or `on_recovered` is still owed"
   end
 end
 

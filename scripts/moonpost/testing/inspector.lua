@@ -7,10 +7,10 @@ local Headers = require "moonpost.message.headers"
 local Ledger = require "moonpost.ledger"
 local content = require "moonpost.message.body"
 local errors = require "moonpost.errors"
+local failed_store = require "moonpost.operations.failures"
 local list = require "moonpost.testing.list"
 local native = require "moonpost.native"
 local text = require "moonpost.text"
-local triage = require "moonpost.operations.triage"
 
 ---@class moonpost.testing.Outcome
 ---@field status "pending"|"running"|"retrying"|"done"|"failed"|"replaying"|"discarded"
@@ -133,9 +133,9 @@ end
 ---@return moonpost.Failure[] failures Oldest first.
 function Inspector:failures(worker, filter)
   local reader, found = self:reader(worker), {}
-  for page in triage.pages(reader, filter) do
+  for page in failed_store.pages(reader, filter) do
     for _, record in ipairs(page) do
-      table.insert(found, 1, triage.detail(reader, record))
+      table.insert(found, 1, failed_store.detail(reader, record))
     end
   end
   return found

@@ -5,6 +5,7 @@ local Fleet = require "moonpost.testing.fleet"
 local Inspector = require "moonpost.testing.inspector"
 local Stubs = require "moonpost.testing.stubs"
 local errors = require "moonpost.errors"
+local failed_store = require "moonpost.operations.failures"
 local foreign = require "moonpost.testing.foreign"
 local guard = require "moonpost.app.guard"
 local list = require "moonpost.testing.list"
@@ -13,7 +14,6 @@ local outgoing = require "moonpost.message.outgoing"
 local reload = require "moonpost.worker.reload"
 local schema = require "moonpost.app.schema"
 local text = require "moonpost.text"
-local triage = require "moonpost.operations.triage"
 
 -- Longer than the clients' longest backoff.
 local RECONNECT_SECONDS = 10
@@ -271,7 +271,7 @@ end
 function Kit:replay(owner, id, options)
   local step = check_replay(options or {}, "t:replay").step
   self:resolve(owner, id, function(worker, record)
-    return triage.replay(worker, record, step)
+    return failed_store.replay(worker, record, step)
   end)
 end
 
@@ -279,7 +279,7 @@ end
 ---@param owner string A consumer, or a route.
 ---@param id string|integer
 function Kit:discard(owner, id)
-  self:resolve(owner, id, triage.discard)
+  self:resolve(owner, id, failed_store.discard)
 end
 
 ---@private

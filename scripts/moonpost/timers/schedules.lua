@@ -11,7 +11,11 @@ local text = require "moonpost.text"
 local MISSED_MILLISECONDS, LONGEST_SLEEP = 5000, 60
 
 ---@class moonpost.Schedules: moonpost.Part
----@field package worker moonpost.Worker
+---@field package loop moonpost.Loop
+---@field package log moonpost.Log
+---@field package control moonpost.Control
+---@field package generation moonpost.Generation
+---@field package stopped? boolean
 ---@field package loops table<string, moonpost.Condition>
 ---@field package running table<string, moonpost.Scope>
 local Schedules = {}
@@ -33,7 +37,7 @@ end
 ---@param tick number
 ---@param missed boolean
 function Schedules:fire(name, tick, missed)
-  local generation = self.worker.generation
+  local generation = self.generation
   local spec = generation.app.timers[name]
   if spec then
     local scope = generation:scope(spec.timeout)
@@ -42,7 +46,7 @@ function Schedules:fire(name, tick, missed)
       faults.outcome(generation:call(scope, spec.handler, { name = name, time = tick / 1000, missed = missed }))
     self.running[name] = nil
     if fault then
-      self.worker.log:error("the timer failed: " .. fault.text, { timer = name })
+      self.log:error("the timer failed: " .. fault.text, { timer = name })
     end
   end
 end
@@ -50,21 +54,21 @@ end
 ---@package
 ---@param name string
 function Schedules:follow(name)
-  local worker, changed = self.worker, self.loops[name]
-  local _, last, now = worker.control:tick(name)
-  while worker.app.timers[name] and not worker.stopping do
-    local spec = worker.app.timers[name]
+  local changed = self.loops[name]
+  local _, last, now = self.control:tick(name)
+  while self.generation.app.timers[name] and not self.stopped do
+    local spec = self.generation.app.timers[name]
     local tick, ours = tick_after(spec, last), false
     if spec.every and last > now then
       -- Redis's clock has stepped back. An interval starts anew, whereas a cron tick must not come twice.
-      _, last, now = worker.control:tick(name, last)
+      _, last, now = self.control:tick(name, last)
     elseif tick > now then
-      local alarm = worker.loop:after((tick - now + 1) / 1000, changed.notify, changed)
+      local alarm = self.loop:after((tick - now + 1) / 1000, changed.notify, changed)
       changed:wait(LONGEST_SLEEP, true)
       alarm:cancel()
-      _, last, now = worker.control:tick(name)
+      _, last, now = self.control:tick(name)
     else
-      ours, last, now = worker.control:tick(name, last)
+      ours, last, now = self.control:tick(name, last)
     end
     if ours then
       -- All the ticks that were missed count as one, unless a recent one is due anyway.
@@ -72,17 +76,20 @@ function Schedules:follow(name)
       local missed = recent > last
       if not (missed and spec.missed == "skip") then
         self:fire(name, missed and tick or recent, missed)
-        _, last, now = worker.control:tick(name)
+        _, last, now = self.control:tick(name)
       end
     end
   end
   self.loops[name] = nil
 end
 
----@param worker moonpost.Worker
+---@param needs { loop: moonpost.Loop, log: moonpost.Log, control: moonpost.Control }
 ---@return moonpost.Schedules
-function Schedules.start(worker)
-  return setmetatable({ worker = worker, loops = {}, running = {} }, Schedules)
+function Schedules.start(needs)
+  return setmetatable(
+    { loop = needs.loop, log = needs.log, control = needs.control, loops = {}, running = {} },
+    Schedules
+  )
 end
 
 ---@package
@@ -93,17 +100,20 @@ function Schedules:wake()
 end
 
 ---@param app moonpost.AppSpec
-function Schedules:apply(app)
+---@param generation moonpost.Generation
+function Schedules:apply(app, generation)
+  self.generation = generation
   self:wake()
   for _, name in ipairs(text.keys(app.timers)) do
     if not self.loops[name] then
       self.loops[name] = Condition.new()
-      self.worker.loop:spawn(self.follow, self, name)
+      self.loop:spawn(self.follow, self, name)
     end
   end
 end
 
 function Schedules:stop()
+  self.stopped = true
   self:wake()
 end
 

@@ -2,6 +2,8 @@
 -- broker, the event sink, or a function that it gets here.
 
 local ClaimBatches = require "moonpost.ledger.claim_batches"
+local OwnQueue = require "moonpost.worker.own_queue"
+local queues = require "moonpost.message.queues"
 
 ---A running part of a role.
 ---@class moonpost.Part
@@ -19,7 +21,7 @@ roles.PARTS = {
   consumer = { "consumers", "schedules" },
   checker = { "checker" },
   scanner = { "scanner", "tables" },
-  failed = { "failed", "hooks" },
+  failed = { "failed" },
 }
 
 ---@param object table
@@ -110,23 +112,64 @@ function start.tables(worker)
 end
 
 function start.schedules(worker)
-  return require("moonpost.timers.schedules").start(worker)
+  return require("moonpost.timers.schedules").start { loop = worker.loop, log = worker.log, control = worker.control }
+end
+
+---@param worker moonpost.Worker
+---@return moonpost.TakeQueue
+local function queue_taker(worker)
+  local needs =
+    { loop = worker.loop, log = worker.log, failures = worker.failures, subscribe = bound(worker, "subscribe") }
+  return function(purpose, handle)
+    return OwnQueue.new(needs, queues.name(worker.app.name, purpose), handle)
+  end
 end
 
 function start.resender(worker)
-  return require("moonpost.roles.producer.resender").start(worker)
+  return require("moonpost.roles.producer.resender").start {
+    log = worker.log,
+    events = worker.events,
+    origin = { ids = worker.ids, host = worker.host },
+    failures = worker.failures,
+    publisher = worker.publisher,
+    take_queue = queue_taker(worker),
+    fail = bound(worker.producer, "fail"),
+  }
 end
 
 function start.checker(worker)
-  return require("moonpost.roles.checker").start(worker)
+  return require("moonpost.roles.checker").start {
+    loop = worker.loop,
+    log = worker.log,
+    events = worker.events,
+    ledger = worker.ledger,
+    take_queue = queue_taker(worker),
+    depth = bound(worker.topology, "depth"),
+    schedule = bound(worker.checks, "schedule"),
+    command = bound(worker.checks, "command"),
+  }
+end
+
+---The failed role before it is started, which is all that a replay or a discard takes.
+---@param worker moonpost.Worker
+---@return moonpost.Failed
+function roles.failed(worker)
+  return require("moonpost.roles.failed").new({
+    loop = worker.loop,
+    events = worker.events,
+    origin = { ids = worker.ids, host = worker.host },
+    partitions = worker.ledger.partitions,
+    failures = worker.failures,
+    control = worker.control,
+    publisher = worker.publisher,
+    take_queue = queue_taker(worker),
+    hand_on = bound(worker.producer, "hand_on"),
+    deadline = bound(worker, "deadline"),
+  }, worker.generation)
 end
 
 function start.failed(worker)
-  return require("moonpost.roles.failed").start(worker)
-end
-
-function start.hooks(worker)
-  return require("moonpost.roles.failed.hooks").start(worker)
+  return roles.failed(worker):start()
 end
 
 return roles

@@ -15,14 +15,14 @@ const STAGES = {
   check: "A consumer's receipt never came",
 };
 
-const download = (path) =>
+const download = (path, query) =>
   attempt("download the body", async () => {
-    const href = URL.createObjectURL(await (await request("GET", `api/${path}/body`)).blob());
+    const href = URL.createObjectURL(await (await request("GET", `api/${path}/body${query}`)).blob());
     h("a", { href, download: "body.bin" }).click();
     URL.revokeObjectURL(href);
   });
 
-function bodyCard({ body, body_base64: base64, body_size: size, inflated }, path) {
+function bodyCard({ body, body_base64: base64, body_size: size, inflated }, path, title = "Body", query = "") {
   if (size === undefined) return card("Body", [], empty("This record holds no copy of the message."));
   const bytes = base64 && atob(base64).slice(0, DUMPED_BYTES);
   const shown = bytes ? bytes.length : new TextEncoder().encode(body).length;
@@ -31,8 +31,8 @@ function bodyCard({ body, body_base64: base64, body_size: size, inflated }, path
     : `${bytes ? ", not text" : ""}${shown < size ? "; this is the start" : ""}`;
   const text = inflated ?? body;
   return card(
-    "Body",
-    [h("span.muted", count(size, "byte"), kind), button("plain", "Download", () => download(path))],
+    title,
+    [h("span.muted", count(size, "byte"), kind), button("plain", "Download", () => download(path, query))],
     h(
       text === undefined ? "pre.body.dump" : "pre.body",
       { tabindex: 0 },
@@ -72,9 +72,17 @@ function content(failure, path) {
     h("strong", "Step ", h("code", failure.uncertain), " is uncertain."),
     " It began, and its outcome was never recorded. A replay will ask you what happened.",
   );
+  const resent = h(
+    "span",
+    h("strong", `This id was sent again ${count(failure.resends, "time")} after it had failed.`),
+    failure.replacement
+      ? ` A new body came at ${dateTime(failure.replaced_at)}, and a replay uses that one.`
+      : " It runs only when it is replayed.",
+  );
   return [
     heading([visible(failure.id), " ", statusBadge(failure.status)], STAGES[failure.stage], buttons),
     h("div", failure.uncertain && h("div.banner.warn", uncertain)),
+    h("div", failure.resends > 0 && h("div.banner.warn", resent)),
     h(
       "div.columns",
       h(
@@ -85,7 +93,8 @@ function content(failure, path) {
             h("a", { href: link("failures", { cause: failure.cause }) }, "All with this cause"),
           h("pre.body", visible(failure.error)),
         ),
-        bodyCard(failure, path),
+        failure.replacement && bodyCard(failure.replacement, path, "New body", "?which=replacement"),
+        bodyCard(failure, path, failure.replacement && "Original body"),
         failure.errors.length > 0 && card("Attempts", [], attempts(failure.errors)),
       ),
       h(

@@ -1,7 +1,9 @@
 -- Deletes a failure record, and with it the message's round, attempts and steps.
--- ARGV: key, the round that the caller saw. Returns: 1, or 0 if the record has changed meanwhile.
+-- If it is `replaying` those stay, with that round closed: the copy that is on its way then fails without running.
+-- ARGV: key, the round that the caller saw, 1 if that copy has ended under another identity.
+-- Returns: 1, or 0 if the record has changed meanwhile.
 local ledger = ...
-local key = ARGV[1]
+local key, digest = ARGV[1], string.sub(ARGV[1], -14)
 
 local old = redis.call("HMGET", ledger.prefix .. "failure:" .. key, "status", "round", "stage", "consumer")
 if not old[1] then
@@ -11,8 +13,14 @@ elseif old[2] ~= ARGV[2] then
 end
 
 ledger.remove(key)
-if old[3] == "consume" and old[1] ~= "success" then
-  redis.call("HDEL", ledger.prefix .. "claims:" .. old[4], string.sub(key, -14))
+if old[3] == "consume" and old[1] == "replaying" and ARGV[3] ~= "1" then
+  local state = ledger.state(false)
+  state.round, state.final, state.due = tonumber(old[2]), 1, ledger.now
+  ledger.save_state(old[4], digest, state)
+  local note = string.format("%d 0 %d it was discarded while its replay was on its way", state.round, ledger.now)
+  redis.call("HSET", ledger.prefix .. "notes:" .. key, "error:0", note)
+elseif old[3] == "consume" and old[1] ~= "success" then
+  redis.call("HDEL", ledger.prefix .. "claims:" .. old[4], digest)
   redis.call("UNLINK", ledger.prefix .. "notes:" .. key)
 end
 return 1

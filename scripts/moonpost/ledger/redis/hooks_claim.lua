@@ -1,21 +1,49 @@
 -- Claims failure records that are owed a call of `on_failed` or `on_recovered`, by pushing their due time on.
--- ARGV: most records, milliseconds to push.
--- Returns: milliseconds until the next is due (-1 for none), then for each: key, its next hook, that hook's
---          number, and how often it has failed.
+-- A call of a hook that the caller lacks is left to a worker that has it. If none has asked lately, it is written off.
+-- ARGV: the caller's hooks ("f", "r", both or none), most records, most bytes, milliseconds to push.
+-- Returns: milliseconds until the caller can claim more (-1 if unknown), then for each: key, its next hook, that hook's
+--          number, how often it has failed, and the size of the record's messages.
 local ledger = ...
-local owed = ledger.prefix .. "failures:owed"
+local call, owed, totals = redis.call, ledger.prefix .. "failures:owed", ledger.prefix .. "totals"
+local REFRESH, LATELY, STRETCH = 10000, 300000, 200
 
-local reply = { -1 } ---@type any[]
-for _, key in ipairs(redis.call("ZRANGEBYSCORE", owed, "-inf", ledger.whole(ledger.now), "LIMIT", 0, ARGV[1])) do
-  local record = redis.call("HMGET", ledger.prefix .. "failure:" .. key, "owed", "paid", "hook_failures")
-  local number, last = (tonumber(record[2]) or 0) + 1, #reply
-  redis.call("ZADD", owed, ledger.due(ARGV[2]), key)
-  reply[last + 1], reply[last + 2] = key, string.sub(record[1] or "", number, number)
-  reply[last + 3], reply[last + 4] = number, tonumber(record[3]) or 0
+local ours, wanted = {}, {}
+for _, hook in ipairs { "f", "r" } do
+  local age = ledger.now - (tonumber(call("HGET", totals, "hook_" .. hook)) or 0)
+  ours[hook], wanted[hook] = string.find(ARGV[1], hook, 1, true), age < LATELY
+  if ours[hook] and math.abs(age) > REFRESH then
+    redis.pcall("HSET", totals, "hook_" .. hook, ledger.whole(ledger.now)) -- A full Redis refuses it.
+  end
 end
 
-local first = redis.call("ZRANGE", owed, 0, 0, "WITHSCORES")
-if first[2] then
+local reply, calls, bytes, left = { -1 }, tonumber(ARGV[2]), tonumber(ARGV[3]), false ---@type any[], number, number, boolean
+for _, key in ipairs(call("ZRANGEBYSCORE", owed, "-inf", ledger.whole(ledger.now), "LIMIT", 0, STRETCH)) do
+  if calls <= 0 or bytes <= 0 then
+    return reply
+  end
+  local record = ledger.prefix .. "failure:" .. key
+  local stored = call("HMGET", record, "owed", "paid", "hook_failures")
+  local hooks, number, last = stored[1] or "", (tonumber(stored[2]) or 0) + 1, #reply
+  local hook = string.sub(hooks, number, number)
+  if ours[hook] then
+    local size = ledger.failure_size(key)
+    call("ZADD", owed, ledger.due(ARGV[4]), key)
+    reply[last + 1], reply[last + 2], reply[last + 3] = key, hook, number
+    reply[last + 4], reply[last + 5], calls, bytes = tonumber(stored[3]) or 0, size, calls - 1, bytes - size
+  elseif wanted[hook] then
+    left = true
+  else
+    if number >= #hooks then
+      call("ZREM", owed, key)
+    end
+    if number <= #hooks then
+      call("HSET", record, "paid", ledger.whole(number), "hook_failures", "0")
+    end
+  end
+end
+
+local first = call("ZRANGE", owed, 0, 0, "WITHSCORES")
+if first[2] and not left then
   reply[1] = math.max(0, tonumber(first[2]) - ledger.now)
 end
 return reply

@@ -118,6 +118,9 @@ function ledger.set_status(key, status, cause)
       call("SREM", prefix .. "causes", old[2])
     end
   end
+  if not status or status == "success" then
+    call("ZREM", prefix .. "failures:resent", key)
+  end
   if status then
     local last = tonumber(call("HGET", prefix .. "totals", "score")) or 0
     local score = ledger.whole(math.max(last + 1, clock[1] * 1000000 + clock[2]))
@@ -155,6 +158,15 @@ function ledger.store(key, status, cause, id, ...)
   if status == "failed" then
     ledger.owe(key, "f")
   end
+end
+
+---@param key string
+---@return integer bytes Of the messages that a failure record holds.
+function ledger.failure_size(key)
+  local record = prefix .. "failure:" .. key
+  return call("HSTRLEN", record, "notice")
+    + call("HSTRLEN", record, "original")
+    + call("HSTRLEN", record, "replacement")
 end
 
 ---Turns a failure record to `success`, if there is an unresolved one.

@@ -1,79 +1,78 @@
--- Calls `on_failed` and `on_recovered`: at least once for each turn of a record, and in the order of its turns.
+-- Finds the calls of `on_failed` and `on_recovered` that are due, and starts each in a task of its own.
 --
--- What is owed stands in the ledger, so a hook that fails, or whose worker dies, is called again without holding
--- up the failed queue.
+-- It claims only what can start at once, by count and by bytes, and claims more whenever a call ends.
 
-local Condition = require "moonpost.async.condition"
 local Poller = require "moonpost.async.poller"
-local duration = require "moonpost.duration"
-local faults = require "moonpost.app.faults"
-local triage = require "moonpost.operations.triage"
 
-local AT_ONCE, WITHOUT_HOOKS, TIMEOUT_SECONDS = 16, 500, 30
-local RETRY = { 1, 10, 60, 300, 1800, 3600 }
+local AT_ONCE, SPARE_SECONDS = 32, 5
 
----@class moonpost.Hooks: moonpost.Part
----@field package worker moonpost.Worker
+---@class moonpost.Hooks
+---@field package needs moonpost.FailedNeeds
+---@field package app moonpost.AppSpec
+---@field package seconds number
+---@field package call fun(owed: moonpost.OwedHook)
 ---@field package poller moonpost.Poller
 ---@field package active integer
----@field package finished moonpost.Condition
+---@field package bytes integer The size of the active calls' messages.
+---@field package first integer The partition that is asked first.
 local Hooks = {}
 Hooks.__index = Hooks
 
+---Says that a call may be due.
+function Hooks:wake()
+  self.poller:expect(0)
+end
+
 ---@package
 ---@param owed moonpost.OwedHook
-function Hooks:call(owed)
-  local worker, retry_in = self.worker, nil
-  local generation = worker.generation
-  local hook = owed.hook and generation.app[owed.hook]
-  local record = hook and worker.failures:get(owed.ref)
-  if hook and record then
-    local failure = triage.detail(worker, record)
-    failure.status = owed.hook == "on_failed" and "failed" or "success"
-    local fault = faults.outcome(generation:call(generation:scope(TIMEOUT_SECONDS), hook, failure))
-    if fault then
-      retry_in = RETRY[math.min(owed.failures + 1, #RETRY)]
-      local fields = { id = record.id, consumer = record.consumer, retry_in = duration.format(retry_in) }
-      worker.log:error(("%s failed: %s"):format(owed.hook, fault.text), fields)
-    end
-  end
-  worker.failures:settle_hook(owed, retry_in)
-  self.active = self.active - 1
-  self.finished:notify()
+function Hooks:run(owed)
+  self.call(owed)
+  self.active, self.bytes = self.active - 1, self.bytes - owed.size
+  self:wake()
 end
 
 ---@package
 ---@return number? next_due
 function Hooks:look()
-  local worker, soonest = self.worker, nil
-  local most = (worker.app.on_failed or worker.app.on_recovered) and AT_ONCE or WITHOUT_HOOKS
-  for partition = 0, worker.ledger.partitions - 1 do
-    local claimed, next_due = worker.failures:claim_hooks(partition, most, TIMEOUT_SECONDS + 5)
+  local needs, soonest = self.needs, nil
+  -- The partitions take turns at being first, so that a backlog in one does not keep all the room.
+  self.first = (self.first + 1) % needs.partitions
+  for offset = 0, needs.partitions - 1 do
+    local room = { calls = AT_ONCE - self.active, bytes = self.app.limits.held // 4 - self.bytes }
+    local partition = (self.first + offset) % needs.partitions
+    local claimed, next_due = needs.failures:claim_hooks(partition, self.app, room, self.seconds + SPARE_SECONDS)
     for _, owed in ipairs(claimed) do
-      self.active, next_due = self.active + 1, 0
-      worker.loop:spawn(self.call, self, owed)
-    end
-    while self.active > 0 do
-      self.finished:wait()
+      self.active, self.bytes = self.active + 1, self.bytes + owed.size
+      needs.loop:spawn(self.run, self, owed)
     end
     soonest = next_due and math.min(next_due, soonest or next_due) or soonest
   end
   return soonest
 end
 
----@param worker moonpost.Worker
+---@param needs moonpost.FailedNeeds
+---@param app moonpost.AppSpec
+---@param seconds number The longest that a call takes.
+---@param call fun(owed: moonpost.OwedHook)
 ---@return moonpost.Hooks
-function Hooks.start(worker)
-  local self = setmetatable({ worker = worker, active = 0, finished = Condition.new() }, Hooks)
-  self.poller = Poller.start(worker.loop, function()
+function Hooks.start(needs, app, seconds, call)
+  local self = { needs = needs, app = app, seconds = seconds, call = call, active = 0, bytes = 0, first = 0 }
+  setmetatable(self, Hooks)
+  self.poller = Poller.start(needs.loop, function()
     return self:look()
   end)
-  worker.events:subscribe("hooks", {
+  needs.events:subscribe("hooks", {
     hook_owed = function()
-      self.poller:expect(0)
+      self:wake()
     end,
   })
   return self
+end
+
+---@param app moonpost.AppSpec
+function Hooks:apply(app)
+  self.app = app
+  self:wake()
 end
 
 function Hooks:stop()
@@ -82,7 +81,7 @@ end
 
 ---@return boolean
 function Hooks:idle()
-  return not self.poller.looking
+  return self.active == 0 and not self.poller.looking
 end
 
 return Hooks

@@ -2,15 +2,23 @@
 
 local Check = require "moonpost.message.check"
 local Failures = require "moonpost.ledger.failures"
-local OwnQueue = require "moonpost.worker.own_queue"
 local faults = require "moonpost.app.faults"
 local identity = require "moonpost.message.identity"
 local outgoing = require "moonpost.message.outgoing"
 
 local HOOK_SECONDS = 30
 
----@class moonpost.Resender: moonpost.Part
----@field package worker moonpost.Worker
+---@class moonpost.ResenderNeeds
+---@field log moonpost.Log
+---@field events moonpost.Events
+---@field origin moonpost.Origin
+---@field failures moonpost.Failures
+---@field publisher moonpost.Publisher
+---@field take_queue moonpost.TakeQueue
+---@field fail fun(envelope: moonpost.Envelope, stage: string, reason: string) The producer's.
+
+---@class moonpost.Resender: moonpost.Part, moonpost.ResenderNeeds
+---@field package generation moonpost.Generation
 ---@field package own_queue? moonpost.OwnQueue
 local Resender = {}
 Resender.__index = Resender
@@ -22,8 +30,8 @@ Resender.__index = Resender
 ---@return string? reason
 ---@return boolean? rolled_back
 function Resender:ask(check)
-  local worker = self.worker
-  local generation, route = worker.generation, worker.app.routes[check.route]
+  local generation = self.generation
+  local app, route = generation.app, generation.app.routes[check.route]
   if not (route and route.resend) then
     return nil, "the route has no `resend` hook"
   end
@@ -35,7 +43,7 @@ function Resender:ask(check)
     return nil, "the `resend` hook returned " .. (data and "ROLLED_BACK" or "nil"), data ~= nil
   end
   local built, message = pcall(function()
-    return outgoing.again(worker, worker.app, route, check.id, check.properties, outgoing.body(worker.app, data))
+    return outgoing.again(self.origin, app, route, check.id, check.properties, outgoing.body(app, data))
   end)
   return built and message or nil, not built and "the `resend` hook's result: " .. tostring(message) or nil
 end
@@ -48,7 +56,7 @@ function Resender:take(parcel)
   if not check then
     return defect
   end
-  local worker, plan = self.worker, check.check
+  local plan = check.check
   local fresh, reason, rolled_back = self:ask(check)
   local message, whole = fresh or check, fresh ~= nil or not check.hollow
 
@@ -56,32 +64,34 @@ function Resender:take(parcel)
     -- Whatever goes wrong here, the next check is already confirmed.
     local sent, err = nil, reason --[[@as any]]
     if whole then
-      sent, err = worker.publisher:send(message)
+      sent, err = self.publisher:send(message)
     end
     local why = not sent and { reason = tostring(err), expected = rolled_back and not whole } or nil
-    worker.events:emit(sent and "resent" or "not_resent", check, why)
+    self.events:emit(sent and "resent" or "not_resent", check, why)
   elseif rolled_back and not whole then
-    worker.log:info("dropped, since its transaction was rolled back", { id = check.id, route = check.route })
+    self.log:info("dropped, since its transaction was rolled back", { id = check.id, route = check.route })
     if check.round then
-      worker.failures:resolve(Failures.ref("@check", identity.of(check.route, check.id)))
+      self.failures:resolve(Failures.ref("@check", identity.of(check.route, check.id)))
     end
   else
     local why = ("no receipt from all of %s after %d checks"):format(table.concat(plan.expect, ", "), #plan.after)
     message.check, message.round, message.hollow, message.failure = plan, check.round, not whole or nil, nil
-    worker.producer:fail(message, "check", whole and why or why .. ", and " .. reason)
+    self.fail(message, "check", whole and why or why .. ", and " .. reason)
   end
 end
 
----@param worker moonpost.Worker
+---@param needs moonpost.ResenderNeeds Becomes the resender.
 ---@return moonpost.Resender
-function Resender.start(worker)
-  return setmetatable({ worker = worker }, Resender)
+function Resender.start(needs)
+  return setmetatable(needs, Resender) --[[@as moonpost.Resender]]
 end
 
 ---@param app moonpost.AppSpec
-function Resender:apply(app)
+---@param generation moonpost.Generation
+function Resender:apply(app, generation)
+  self.generation = generation
   if app.checked and not self.own_queue then
-    self.own_queue = OwnQueue.new(self.worker, "resend", function(body)
+    self.own_queue = self.take_queue("resend", function(body)
       return self:take(body)
     end)
   end

@@ -28,6 +28,8 @@
 ---@field crashed? fun(delivery: moonpost.Delivery, reason: string) It has failed for good by outliving its workers.
 ---@field write_refused? fun(delivery: moonpost.Delivery, reason: string)
 ---@field diverted? fun(delivery: moonpost.Delivery, reason: string) The broker refused its copy, so the outbox has it.
+---@field stored? fun(notice: moonpost.Notice, outcome: moonpost.StoreOutcome) The failed store has taken a notice.
+---@field hook_failed? fun(record: moonpost.FailureRecord, failure: { hook: string, reason: string, wait: number })
 ---@field hook_owed? fun() A call of `on_failed` or `on_recovered` may be due.
 
 ---@class moonpost.Events

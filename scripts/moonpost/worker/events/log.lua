@@ -80,6 +80,21 @@ return function(log)
     write("warn", "the retry waits in the outbox, since " .. reason, delivery)
   end
 
+  function on.stored(notice, outcome)
+    local fields = { id = notice.id, consumer = notice.consumer, route = notice.route }
+    if outcome == "resent" or outcome == "replaced" then
+      local kept = outcome == "replaced" and "; its new body is kept for that replay" or ""
+      log:warn("an id that has failed was sent again, and waits for `moonpost failed replay`" .. kept, fields)
+    else
+      log:debug("failure notice: " .. outcome, fields)
+    end
+  end
+
+  function on.hook_failed(record, failure)
+    local fields = { id = record.id, consumer = record.consumer, retry_in = duration.format(failure.wait) }
+    log:error(("%s failed: %s"):format(failure.hook, failure.reason), fields)
+  end
+
   if log.verbose then
     function on.done(deliveries)
       for _, delivery in ipairs(deliveries) do

@@ -86,8 +86,19 @@ describe("A policy of RabbitMQ", function()
     end)
     assert.same({ 0, 0, 0 }, { user:depth(read), user:depth(touched), user:depth(consumed) })
   end)
+end)
 
-  both("is not needed for a classic queue to be the same with its type stated and without", function(connect)
+describe("RabbitMQ", function()
+  both("refuses a stream's offset for other queues, and delivers nothing", function(connect)
+    local amqp = client(connect)
+    for _, arguments in ipairs { {}, quorum() } do
+      local consume = { queue = amqp:queue(arguments), arguments = { ["x-stream-offset"] = "next" } }
+      amqp:publish("", consume.queue, "x")
+      assert.matches("invalid arg 'x%-stream%-offset'", (amqp:refused("basic.consume", consume)))
+    end
+  end)
+
+  both("takes a classic queue for the same with its type stated and without", function(connect)
     local amqp, classic = client(connect), { ["x-queue-type"] = "classic" }
     amqp:queue(classic, amqp:queue())
     amqp:queue(nil, amqp:queue(classic))

@@ -130,7 +130,12 @@ describe("the doctor", function()
   end)
 
   it("names a short consumer timeout", function()
-    local shop = new_shop { consumer = 'retry = {}, arguments = { ["x-consumer-timeout"] = 60000 }' }
+    -- RabbitMQ 3.10 has no such policy.
+    local by_policy = not management.call("GET", "overview").rabbitmq_version:find "^3%.10%."
+    local shop = new_shop { consumer = by_policy and "" or 'arguments = { ["x-consumer-timeout"] = 60000 }' }
+    if by_policy then
+      management.policy(shop.name, { ["consumer-timeout"] = 60000 })
+    end
     shop:ok "declare"
     assert.matches("^warn [^\n]*held one message for 1m[^\n]*raise it to 5m", (doctor(shop, "policies")))
   end)

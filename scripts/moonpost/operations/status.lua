@@ -28,7 +28,7 @@ local text = require "moonpost.text"
 ---@field outbox? { records: integer, delayed: integer, age: number? }
 ---@field failed? { failed: integer, replaying: integer, success: integer, queued: integer? }
 ---@field consumers moonpost.ConsumerStatus[]
----@field former_queues moonpost.FormerQueue[]
+---@field former_queues? moonpost.FormerQueue[]
 ---@field workers moonpost.WorkerReport[]
 
 local overview = {}

@@ -123,8 +123,8 @@ function broker.examine(worker, findings)
   end
   if reached then
     compare(worker, findings)
-    local url = worker:setting "MANAGEMENT_URL"
-    local management = url and Management.new({ worker = worker } --[[@as moonpost.Scope]], url, nodes[1]) or nil
+    local url, scope = worker:setting "MANAGEMENT_URL", { worker = worker, generation = worker.generation }
+    local management = url and Management.new(scope, url, nodes[1]) or nil
     policies.examine(management, worker.app, reached:major_version(), findings)
     if tostring(reached.server.version):find "^3%.10%." and (management and management:nodes() or #nodes) > 1 then
       advise_on_old_cluster(worker.app, findings)

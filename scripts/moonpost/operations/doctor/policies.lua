@@ -218,7 +218,7 @@ function policies.examine(management, app, version, findings)
   end
   local looked, err = pcall(examine, management, app, version, findings)
   if not looked then
-    local message = "could not look at the broker's policies: " .. (errors.is(err) and err.message or error(err, 0))
+    local message = "could not look at the broker's policies: " .. (errors.is(err) and tostring(err) or error(err, 0))
     findings:add("warn", "policies", message, "correct MOONPOST_MANAGEMENT_URL, or give its user the tag `management`")
   end
 end

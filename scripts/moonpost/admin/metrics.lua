@@ -116,6 +116,15 @@ local function app(family, seen)
   add = family("failures_unresolved", "gauge", "Failure records that have not turned to success.")
   add(failed.failed, "status", "failed")
   add(failed.replaying, "status", "replaying")
+  family("failures_resent", "gauge", "Unresolved failure records whose id was sent again.")(failed.resent)
+  add = family("retries_lost", "gauge", "Retries that never came back from the broker.")
+  for _, consumer in ipairs(seen.consumers) do
+    add(consumer.lost, "consumer", consumer.name)
+  end
+  add = family("deliveries_held", "gauge", "Deliveries that workers have in hand, running or not.")
+  for _, consumer in ipairs(seen.consumers) do
+    add(consumer.held, "consumer", consumer.name)
+  end
   family("failed_queue_depth", "gauge", "Failures that no worker has stored yet.")(failed.queued)
   family("workers", "gauge", "Live workers of the app.")(#seen.workers)
   add = family("consumer_workers", "gauge", "Live workers that run a consumer.")

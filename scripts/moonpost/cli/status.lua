@@ -30,6 +30,7 @@ local function show_summary(seen)
       ("%d waiting%s, %d delayed; %d accepted in all"):format(outbox.records, age, outbox.delayed, seen.sent),
     }
     local queued = (failed.queued or 0) > 0 and ("; %d more in the failed queue"):format(failed.queued) or ""
+    queued = queued .. (failed.resent > 0 and ("; %d sent again since failing"):format(failed.resent) or "")
     rows[5] = {
       "Failures",
       ("%d failed, %d replaying, %d recovered%s"):format(failed.failed, failed.replaying, failed.success, queued),
@@ -42,7 +43,8 @@ end
 ---@param now number
 local function show(seen, now)
   show_summary(seen)
-  local rows = { { "CONSUMER", "READY", "RUNNING", "RETRYING", "DONE", "DUPLICATES", "FAILED", "WORKERS", "STATE" } }
+  local rows =
+    { { "CONSUMER", "READY", "RUNNING", "RETRYING", "DONE", "DUPLICATES", "FAILED", "WORKERS", "HELD", "STATE" } }
   for _, c in ipairs(seen.consumers) do
     local state = WAITING[c.waiting]
       or (c.starved and "gets nothing, although its queue is not empty")
@@ -56,7 +58,8 @@ local function show(seen, now)
       c.duplicate,
       c.failed,
       c.workers,
-      state,
+      c.held,
+      state .. (c.lost > 0 and ("; %d never came back from a retry"):format(c.lost) or ""),
     }
   end
   io.stdout:write "\n"

@@ -11,6 +11,7 @@ local STATUS = {
   running = "running now",
   retrying = "waiting for a retry",
   waiting = "waiting for a worker",
+  lost = "lost: its retry never came back from the broker",
   failed = "failed",
   replaying = "replayed, and waiting for a worker",
 }

@@ -26,6 +26,7 @@ local BUSY = { verdict = "busy", number = 0 }
 ---@field attempts integer
 ---@field lapses integer
 ---@field retry_in number
+---@field lost boolean The scanner has found that it never came back.
 
 ---Hears how claims and commits ended. Neither may wait. The second argument has the exceptions, by place in the list.
 ---@class moonpost.ClaimListener
@@ -169,7 +170,7 @@ end
 ---@param reason string
 ---@return boolean ours False if the lease had passed to another.
 function Claims:fail(delivery, kind, wait, reason)
-  local entry = { delivery.digest, delivery.token, kind, milliseconds(wait), reason }
+  local entry = { delivery.digest, delivery.token, kind, milliseconds(wait), reason, delivery.name or delivery.id }
   local ours = self.fails[self.ledger:partition(delivery.digest)]:call(entry) == 1
   if self.held[delivery.digest] == delivery then
     self.held[delivery.digest] = nil
@@ -209,6 +210,7 @@ function Claims.inspect(ledger, consumer, digest, deadline)
   end
   local state = { done = reply[1] == 1, known = reply[2] == 1, lease = reply[3] / 1000, round = reply[4] }
   state.attempts, state.lapses, state.retry_in, state.errors, state.steps = reply[5], reply[6], reply[7] / 1000, {}, {}
+  state.lost = reply[9] == 1
   local notes = reply[8]
   for at = 1, #notes, 2 do
     local kind, name = notes[at]:match "^(%a+):(.*)$"

@@ -8,14 +8,28 @@ local json = require("moonpost.native").json
 local milliseconds = duration.milliseconds
 
 ---@class moonpost.Counts
----@field outbox integer Records that are not delayed sends.
+---@field now number By Redis's clock, in Unix seconds.
+---@field outbox integer Records that are neither delayed sends nor parked.
+---@field parked integer Retries that wait in the outbox, and are not yet due.
+---@field outbox_due? number When the first record of any kind is due.
+---@field resent integer Unresolved failure records whose id was sent again.
 ---@field outbox_since? number When the one that is due first was accepted, in Unix seconds.
 ---@field delayed integer
 ---@field failed integer
 ---@field replaying integer
 ---@field success integer
 ---@field sent integer Since the app began, as are the counts of each consumer.
----@field consumers table<string, { done: integer?, duplicate: integer?, retried: integer?, failed: integer? }>
+---@field consumers table<string, moonpost.ConsumerCounts>
+
+---@class moonpost.ConsumerCounts
+---@field done? integer
+---@field duplicate? integer
+---@field retried? integer
+---@field failed? integer
+---@field resent? integer
+---@field lost? integer
+---@field missing? integer Those of the lost that have neither come back nor been freed. Like `parked`, it is of now.
+---@field parked? integer
 
 ---@class moonpost.Control
 ---@field private ledger moonpost.Ledger
@@ -129,9 +143,13 @@ end
 function Control:counts(deadline)
   local ledger = self.ledger
   local counts = { outbox = 0, delayed = 0, failed = 0, replaying = 0, success = 0, sent = 0, consumers = {} }
+  counts.parked, counts.resent = 0, 0
   for partition = 0, ledger.partitions - 1 do
     local reply = errors.check(ledger:send(ledger:command("counts", partition), deadline))
-    reply[1] = reply[1] - reply[2]
+    local due = tonumber(reply[8])
+    counts.outbox_due = due and math.min(due / 1000, counts.outbox_due or math.huge) or counts.outbox_due
+    counts.now, counts.parked, counts.resent = reply[9] / 1000, counts.parked + reply[10], counts.resent + reply[11]
+    reply[1] = math.max(0, reply[1] - reply[2] - reply[10])
     for index, name in ipairs { "outbox", "delayed", "failed", "replaying", "success" } do
       counts[name] = counts[name] + reply[index]
     end
@@ -146,7 +164,8 @@ function Control:counts(deadline)
       end
     end
     local since = #reply[7] == 8 and string.unpack(">I6", reply[7], 3) / 1000 or 0
-    counts.outbox_since = since > 0 and math.min(since, counts.outbox_since or since) or counts.outbox_since
+    counts.outbox_since = since > 0 and reply[1] > 0 and math.min(since, counts.outbox_since or since)
+      or counts.outbox_since
   end
   return counts
 end

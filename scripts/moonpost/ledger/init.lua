@@ -15,6 +15,7 @@ local TOO_LARGE_SECONDS = 30
 -- Scripts whose outcome a `send` or an ack rests on. They wait for replicas where the URL asks for that.
 local DURABLE = {
   outbox_put = true,
+  outbox_park = true,
   outbox_bundle = true,
   outbox_cancel = true,
   claim = true,

@@ -24,6 +24,7 @@ local ABSOLUTE = 1000000000000
 ---@field package hooks moonpost.OutboxHooks
 ---@field package puts table<integer, moonpost.Batch>
 ---@field package parks table<integer, moonpost.Batch>
+---@field package retries table<integer, moonpost.Batch>
 ---@field package forgets table<integer, moonpost.Batch>
 ---@field package replaces table<integer, moonpost.Batch>
 local Outbox = {}
@@ -154,6 +155,7 @@ function Outbox.new(ledger, limit, hooks)
   self.parks = ledger:script_batches("outbox_put", function()
     return 0
   end)
+  self.retries = ledger:script_batches "outbox_park"
   self.replaces = ledger:script_batches "outbox_replace"
   self.forgets = ledger:batches(function(records, partition)
     self:forget_batch(records, partition)
@@ -185,9 +187,11 @@ end
 
 ---@param batch moonpost.Batch
 ---@param envelope moonpost.Envelope
-local function write(batch, envelope)
+---@param consumer? string
+local function write(batch, envelope, consumer)
   local entry = {}
   Outbox.append(entry, envelope)
+  entry[#entry + 1] = consumer
   batch:call(entry, #envelope.body)
 end
 
@@ -195,7 +199,7 @@ end
 ---@param envelope moonpost.Envelope
 function Outbox:park(envelope)
   self:address(envelope)
-  write(self.parks[envelope.partition], envelope)
+  write((envelope.retry_of and self.retries or self.parks)[envelope.partition], envelope, envelope.retry_of)
 end
 
 ---Notes that this process is publishing these records, so that its own scanner leaves them alone.

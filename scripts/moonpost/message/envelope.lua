@@ -22,6 +22,7 @@ local FORMAT, RECORD = 1, ">BBI6s1s1s1s4s4"
 ---@field id? string
 ---@field attempts? integer Publishes that the broker refused.
 ---@field source? string The row of a message table that it came from, for the report of its failure.
+---@field retry_of? string The consumer whose retry waits in this record.
 ---@field at? number When it was accepted, in Unix seconds.
 ---@field delay? number Seconds until a scanner publishes it. Without this and `due_at`, its sender does at once.
 ---@field due_at? number When a scanner publishes it, in Unix seconds.

@@ -12,21 +12,24 @@ local text = require "moonpost.text"
 ---@field ready? integer Messages in its queue. Absent if the queue does not exist, or RabbitMQ is away.
 ---@field doubtful? boolean `ready` is absent because the queue's leader may not have answered.
 ---@field starved? boolean A worker gets nothing from its queue, although that is not empty.
----@field retrying? integer Messages in its wait queues.
+---@field retrying? integer Messages in its wait queues, and retries that wait in the ledger.
 ---@field workers integer
 ---@field running integer
+---@field held integer Deliveries that workers have in hand, running or not.
+---@field lost integer Retries that never came back, until they are sent again or freed.
 ---@field waiting? "paused"|"breaker"|"rate"
----@field done integer Since the app began, as are the three that follow.
+---@field done integer Since the app began, as are the four that follow.
 ---@field duplicate integer
 ---@field retried integer
 ---@field failed integer
+---@field resent integer Deliveries of an id that had failed for good.
 
 ---@class moonpost.Overview
 ---@field app string
 ---@field servers table<"rabbitmq"|"redis", { up: boolean, error: string? }>
 ---@field sent? integer Absent while Redis is away, as are `outbox` and `failed`.
 ---@field outbox? { records: integer, delayed: integer, age: number? }
----@field failed? { failed: integer, replaying: integer, success: integer, queued: integer? }
+---@field failed? { failed: integer, replaying: integer, success: integer, resent: integer, queued: integer? }
 ---@field consumers moonpost.ConsumerStatus[]
 ---@field former_queues? moonpost.FormerQueue[]
 ---@field workers moonpost.WorkerReport[]
@@ -70,14 +73,16 @@ local function consumer_status(worker, status, spec, totals)
     local waiting = seconds > 0 and not seen[seconds] and depth(worker, status, queues.wait(spec.queue, seconds))
     entry.retrying, seen[seconds] = (entry.retrying or 0) + (waiting or 0), true
   end
-  entry.retrying = entry.retrying or (entry.ready and 0)
-  for _, outcome in ipairs { "done", "duplicate", "retried", "failed" } do
+  entry.retrying = entry.ready and (entry.retrying or 0) + (totals.parked or 0)
+  entry.held, entry.lost = 0, totals.missing or 0
+  for _, outcome in ipairs { "done", "duplicate", "retried", "failed", "resent" } do
     entry[outcome] = totals[outcome] or 0
   end
   for _, report in ipairs(status.workers) do
     local own = report.consumers[spec.name]
     if own then
       entry.workers, entry.running = entry.workers + 1, entry.running + own.running
+      entry.held = entry.held + (own.held or own.running)
       entry.waiting = entry.waiting or (own.waiting ~= "paused" and own.waiting or nil)
     end
   end
@@ -101,7 +106,8 @@ function overview.read(worker, seconds, broker_error)
       control:workers(deadline), control:paused(deadline), counts.consumers, counts.sent
     local age = counts.outbox_since and math.max(0, worker.host.time() - counts.outbox_since)
     status.outbox = { records = counts.outbox, delayed = counts.delayed, age = age }
-    status.failed = { failed = counts.failed, replaying = counts.replaying, success = counts.success }
+    status.failed =
+      { failed = counts.failed, replaying = counts.replaying, success = counts.success, resent = counts.resent }
   end)
   if not ok then
     servers.redis = { up = false, error = errors.is(err) and text.utf8(tostring(err)) or error(err, 0) }

@@ -13,7 +13,7 @@ local SEARCH_SECONDS = 2
 ---@class moonpost.ConsumerTrace
 ---@field consumer string
 ---@field routing_key? string Absent where the consumer's `id` function gives the identity.
----@field status "done"|"running"|"retrying"|"waiting"|"failed"|"replaying"
+---@field status "done"|"running"|"retrying"|"waiting"|"lost"|"failed"|"replaying"
 ---@field attempts integer That have failed in this round. The ledger forgets them, and the steps, at the commit.
 ---@field round integer
 ---@field retry_in? number Seconds.
@@ -67,6 +67,8 @@ local function status_of(state, record)
     return state.done and "done" or "running"
   elseif record and record.status == "failed" then
     return "failed"
+  elseif state.lost then
+    return "lost"
   end
   return state.retry_in > 0 and "retrying" or record and record.status == "replaying" and "replaying" or "waiting"
 end

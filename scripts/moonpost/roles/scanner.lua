@@ -2,7 +2,8 @@
 --
 -- The outbox holds delayed sends, retries that wait in the ledger, publishes that the broker refused, what an outage
 -- held back, and what a producer left when it died. A scanner claims the records that are due by pushing their due time
--- on, so any number of scanners may run, and one that dies loses nothing. Tables are read by scanner/tables/.
+-- on, so any number of scanners may run, and one that dies loses nothing. Tables are read by scanner/tables/,
+-- and scanner/overdue.lua notices retries and replays that the broker has dropped.
 
 local Envelope = require "moonpost.message.envelope"
 local Poller = require "moonpost.async.poller"

@@ -11,7 +11,7 @@ local MOST_FAULTS, LONGEST_LAG = 8, 0.05
 local WEIGHTS, IDLE_WEIGHT = { 0.2, 0.2, 0.5, 1, 15 }, 0.02
 local FAVOURED = { crash = true, pause = true, cut = true }
 local BUSY = { ["basic.publish"] = true, ["basic.ack"] = true, deliver = true, confirm = true }
-local POLLS = { presence = true, sweep = true, outbox_claim = true, hooks_claim = true, tick = true }
+local POLLS = { overdue = true, presence = true, sweep = true, outbox_claim = true, hooks_claim = true, tick = true }
 
 ---@class moonpost.simulation.Faults
 ---@field open integer Faults that have begun and not ended.

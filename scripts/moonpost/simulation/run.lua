@@ -172,7 +172,7 @@ function Run:unrest()
   end
   local ledger = self.reader.ledger
   local counts = Control.new(ledger):counts(math.huge)
-  if counts.outbox + counts.delayed > 0 then
+  if counts.outbox + counts.parked + counts.delayed > 0 then
     return "a record is left in the outbox"
   end
   if self.reader.failures:owe_hooks() then

@@ -13,7 +13,7 @@ local native = require "moonpost.native"
 local text = require "moonpost.text"
 
 ---@class moonpost.testing.Outcome
----@field status "pending"|"running"|"retrying"|"done"|"failed"|"replaying"|"discarded"
+---@field status "pending"|"running"|"retrying"|"lost"|"done"|"failed"|"replaying"|"discarded"
 ---@field attempts integer Those that counted, since the last replay.
 ---@field runs integer How often the handler began, whatever came of it.
 ---@field duplicates integer Deliveries that were dropped because it was done.
@@ -120,6 +120,8 @@ function Inspector:outcome(worker, consumer, id, routing_key)
     outcome.status, outcome.attempts = "replaying", 0
   elseif state.lease > 0 then
     outcome.status = "running"
+  elseif state.lost then
+    outcome.status = "lost"
   elseif state.known then
     outcome.status, outcome.retry_in = "retrying", state.retry_in
   else

@@ -20,7 +20,7 @@ roles.PARTS = {
   producer = { "resender" },
   consumer = { "consumers", "schedules" },
   checker = { "checker" },
-  scanner = { "scanner", "tables" },
+  scanner = { "scanner", "overdue", "tables" },
   failed = { "failed" },
 }
 
@@ -94,6 +94,20 @@ function start.scanner(worker)
     publisher = worker.publisher,
     publish = bound(worker.producer, "publish"),
     fail = bound(worker.producer, "fail"),
+  }
+end
+
+function start.overdue(worker)
+  return require("moonpost.roles.scanner.overdue").start {
+    loop = worker.loop,
+    events = worker.events,
+    store = require("moonpost.ledger.overdue").new(worker.ledger),
+    control = worker.control,
+    inventory = worker.inventory,
+    depth = bound(worker.topology, "depth"),
+    deadline = bound(worker, "deadline"),
+    -- Five minutes by default, which outlasts the three that RabbitMQ takes to try a dead letter again.
+    interval = 30 * worker.upkeep.seconds,
   }
 end
 

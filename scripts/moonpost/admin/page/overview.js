@@ -51,12 +51,14 @@ function verdict({ servers, consumers, outbox, failed }) {
   const first = (test) => consumers.find(test)?.name;
   const idle = first((one) => one.workers === 0);
   const broken = first((one) => one.waiting === "breaker");
+  const losing = first((one) => one.lost > 0);
   const paused = first((one) => one.waiting === "paused");
   if (live.error) return ["", "The state is unknown"];
   if (!servers.redis.up || !servers.rabbitmq.up) return ["bad", "Waiting for a server"];
   if (idle) return ["bad", `No worker runs ${idle}`];
   if (broken) return ["bad", `The breaker of ${broken} is open`];
   if (outbox.records > 0 && outbox.age > STUCK_OUTBOX_SECONDS) return ["bad", "The outbox is not draining"];
+  if (losing) return ["bad", `Retries of ${losing} never came back`];
   if (paused) return ["warn", `${paused} is paused`];
   if (failed.failed) return ["warn", `Working, with ${count(failed.failed, "failure")} to look at`];
   return ["good", "Everything is working"];
@@ -72,6 +74,7 @@ function tiles({ consumers, outbox, failed, servers }) {
       h(`strong.${tone}`, number(value)),
       h("small", value === undefined ? "unknown" : note),
     );
+  const resent = failed?.resent ? `, ${number(failed.resent)} sent again` : "";
   const unstored = failed?.queued ? `, ${number(failed.queued)} arriving` : "";
   return h(
     "div.tiles",
@@ -86,7 +89,7 @@ function tiles({ consumers, outbox, failed, servers }) {
     tile(
       "Failed",
       failed?.failed,
-      `${number(failed?.replaying)} replaying${unstored}`,
+      `${number(failed?.replaying)} replaying${unstored}${resent}`,
       link("failures"),
       failed?.failed ? "bad-text" : "",
     ),
@@ -136,7 +139,8 @@ function consumersCard({ consumers, servers }) {
     ["State", "", (one) => badge(...state(one))],
     ["Queued", "number", (one) => number(one.ready)],
     ["Running", "number", total("running")],
-    ["Retrying", "number", (one) => number(one.retrying)],
+    ["Held", "number", total("held")],
+    ["Retrying", "number", (one) => [number(one.retrying), one.lost > 0 && h("small", `${number(one.lost)} lost`)]],
     ["Handled", "number", total("done")],
     [
       "Failed in all",

@@ -11,6 +11,7 @@ const STATUS = {
   running: ["info", "Running"],
   retrying: ["warn", "Retrying"],
   waiting: ["warn", "Waiting"],
+  lost: ["bad", "Lost"],
 };
 
 export const badge = (tone, text) => h(`span.badge.${tone}`, text);

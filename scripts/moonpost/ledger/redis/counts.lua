@@ -1,12 +1,23 @@
 -- Reads a partition's sizes and totals.
 -- Returns: outbox records, delayed ones, records that are failed, replaying and success, the totals,
---          and the start of the record that is due first unless it is a delayed one.
+--          the start of the record that is due first unless it is a delayed one, its due time, the time now, retries
+--          that wait in the outbox, and unresolved failures that were sent again.
+--          The totals also have each consumer's retries that wait in the outbox, and its messages that are lost.
 local ledger = ...
 local prefix = ledger.prefix
 
-local head = ""
-for _, token in ipairs(redis.call("ZRANGE", prefix .. "outbox:due", 0, 0)) do
-  head = #token <= 16 and string.sub(redis.call("HGET", prefix .. "outbox", token) or "", 1, 8) or ""
+local first = redis.call("ZRANGE", prefix .. "outbox:due", 0, 0, "WITHSCORES")
+local head = first[1] and #first[1] <= 16 and string.sub(redis.call("HGET", prefix .. "outbox", first[1]) or "", 1, 8)
+  or ""
+local totals, seen = redis.call("HGETALL", prefix .. "totals"), {}
+for at = 1, #totals, 2 do
+  local consumer = string.match(totals[at], "^retried:(.+)$") or string.match(totals[at], "^lost:(.+)$")
+  if consumer and not seen[consumer] then
+    local last = #totals
+    totals[last + 1], totals[last + 2] = "parked:" .. consumer, ledger.parked("outbox:parked:" .. consumer)
+    totals[last + 3], totals[last + 4] = "missing:" .. consumer, redis.call("HLEN", prefix .. "lost:" .. consumer)
+    seen[consumer] = true
+  end
 end
 return {
   ledger.outbox_size(),
@@ -14,6 +25,10 @@ return {
   redis.call("ZCARD", prefix .. "failures:failed"),
   redis.call("ZCARD", prefix .. "failures:replaying"),
   redis.call("ZCARD", prefix .. "failures:success"),
-  redis.call("HGETALL", prefix .. "totals"),
+  totals,
   head,
+  first[2] or "",
+  ledger.now,
+  ledger.parked "outbox:parked",
+  redis.call("ZCARD", prefix .. "failures:resent"),
 }

@@ -1,12 +1,12 @@
 -- Ends attempts that did not succeed, and lets their leases go.
--- ARGV: consumer, then for each: digest, token, kind ("retry", "final", or "free" of charge), wait ms, error.
+-- ARGV: consumer, then for each: digest, token, kind ("retry", "final", or "free" of charge), wait ms, error, id.
 -- Returns: for each, 1, or 0 if the lease is another's.
 local ledger = ...
 local consumer = ARGV[1]
 local KEPT_ERRORS = 20
 
 local reply = {}
-for at = 2, #ARGV, 5 do
+for at = 2, #ARGV, 6 do
   local digest, kind = ARGV[at], ARGV[at + 2]
   local state = ledger.state(redis.call("HGET", ledger.prefix .. "claims:" .. consumer, digest))
   local ours = state.token == ARGV[at + 1]
@@ -16,7 +16,8 @@ for at = 2, #ARGV, 5 do
       state.attempts, state.final = state.attempts + 1, kind == "final" and 1 or 0
       local note = string.format("%d %d %d ", state.round, state.attempts, ledger.now) .. ARGV[at + 4]
       local field = "error:" .. ledger.whole(math.min(state.attempts, KEPT_ERRORS))
-      redis.call("HSET", ledger.prefix .. "notes:" .. consumer .. ":" .. digest, field, note)
+      -- The id is for the report if the retry is lost. The "=" keeps it from being read as an error's note.
+      redis.call("HSET", ledger.prefix .. "notes:" .. consumer .. ":" .. digest, field, note, "id", "=" .. ARGV[at + 5])
       ledger.count((kind == "final" and "failed:" or "retried:") .. consumer, 1)
     end
     ledger.save_state(consumer, digest, state)

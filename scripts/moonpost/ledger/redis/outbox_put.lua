@@ -8,6 +8,9 @@ local count = math.floor((#ARGV - 1) / 3)
 ledger.loosen(2, 3)
 local room = limit > 0 and limit - ledger.outbox_size() or count
 if room < count then
+  room = room + ledger.parked "outbox:parked"
+end
+if room < count then
   -- Records from a first run of this same call take no more room.
   local kept = 0
   while kept < count and redis.call("HEXISTS", outbox, ARGV[2 + 3 * kept]) == 1 do

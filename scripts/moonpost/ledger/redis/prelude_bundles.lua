@@ -53,6 +53,12 @@ function ledger.outbox_size()
   return call("HLEN", outbox) + (call("HGET", totals, "bundled") or 0)
 end
 
+---@param index string
+---@return integer count Of the retries in it that are not yet due.
+function ledger.parked(index)
+  return call("ZCOUNT", ledger.prefix .. index, "(" .. ledger.whole(ledger.now), "+inf")
+end
+
 ---@param tokens string[]
 ---@return integer deleted
 function ledger.delete(tokens)

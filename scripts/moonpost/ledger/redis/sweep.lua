@@ -1,4 +1,4 @@
--- Frees what has had its time: slices of done marks, and `success` records.
+-- Frees what has had its time: slices of done marks, `success` records, and the index of retries that have fallen due.
 -- ARGV: milliseconds to keep `success` records. Returns: 1 if there may be more.
 local ledger = ...
 local prefix = ledger.prefix
@@ -21,4 +21,21 @@ for _, key in ipairs(keys) do
     ledger.remove(key)
   end
 end
-return (#slices == MOST or #keys == MOST) and 1 or 0
+
+local parked =
+  redis.call("ZRANGEBYSCORE", prefix .. "outbox:parked", "-inf", ledger.whole(ledger.now), "LIMIT", 0, MOST)
+for _, name in ipairs(parked) do
+  redis.call("ZREM", prefix .. "outbox:parked:" .. string.sub(name, 17), string.sub(name, 1, 16))
+  redis.call("ZREM", prefix .. "outbox:parked", name)
+end
+
+-- A worker of 0.1.0 resolves and discards records without knowing this index, so one entry is checked each time.
+local resent = redis.call("ZCARD", prefix .. "failures:resent")
+if resent > 0 then
+  local place = math.floor(ledger.now / 1000) % resent
+  local key = redis.call("ZRANGE", prefix .. "failures:resent", place, place)[1]
+  if (redis.call("HGET", prefix .. "failure:" .. key, "status") or "success") == "success" then
+    redis.call("ZREM", prefix .. "failures:resent", key)
+  end
+end
+return (#slices == MOST or #keys == MOST or #parked == MOST) and 1 or 0

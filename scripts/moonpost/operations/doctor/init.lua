@@ -64,6 +64,17 @@ local function examine_ledger(worker, findings)
       "see `moonpost failed list`"
     )
   end
+  if counts.resent > 0 then
+    local message = ("%d failed ids were sent again, and do not run until they are replayed"):format(counts.resent)
+    findings:add("warn", "failures", message, "run `moonpost failed replay ID`, which uses a new body if one came")
+  end
+  for _, name in ipairs(text.keys(counts.consumers)) do
+    local missing = counts.consumers[name].missing or 0
+    if missing > 0 then
+      local message = ("%d retries of consumer %s never came back from the broker"):format(missing, name)
+      findings:add("warn", "lost", message, "send the ids in the log again, and find what purged or dropped them")
+    end
+  end
   for _, cause in ipairs(worker.failures:causes(worker:deadline())) do
     returned[cause.owner] = returned[cause.owner]
       or (cause.stage == "publish" and cause.error:find "no queue is bound" and true)

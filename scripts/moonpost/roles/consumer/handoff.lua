@@ -53,9 +53,11 @@ end
 ---Puts a copy in the outbox, from which a scanner returns it to the queue after a while.
 ---@param delivery moonpost.Delivery
 ---@param seconds number
+---@param pin? boolean It stands in for the delivery, and is no retry.
 ---@return moonpost.Envelope copy
-function Handoff:park(delivery, seconds)
+function Handoff:park(delivery, seconds, pin)
   local copy = Headers.copy(delivery, self.queue)
+  copy.retry_of = not pin and delivery.consumer or nil
   copy.delay, copy.at = seconds, self.needs.origin.host.time() + seconds
   self.needs.park(copy)
   return copy
@@ -99,7 +101,7 @@ end
 ---@param seconds number After which a scanner takes its worker for dead.
 ---@return boolean pinned False if the broker has taken the delivery back.
 function Handoff:pin(delivery, seconds)
-  local channel, copy = delivery.channel, self:park(delivery, seconds)
+  local channel, copy = delivery.channel, self:park(delivery, seconds, true)
   if channel.closed then
     self.needs.outbox:forget { copy }
     return false

@@ -29,6 +29,7 @@
 ---@field write_refused? fun(delivery: moonpost.Delivery, reason: string)
 ---@field diverted? fun(delivery: moonpost.Delivery, reason: string) The broker refused its copy, so the outbox has it.
 ---@field stored? fun(notice: moonpost.Notice, outcome: moonpost.StoreOutcome) The failed store has taken a notice.
+---@field lost? fun(loss: moonpost.Loss) A message has not come back from the broker.
 ---@field hook_failed? fun(record: moonpost.FailureRecord, failure: { hook: string, reason: string, wait: number })
 ---@field hook_owed? fun() A call of `on_failed` or `on_recovered` may be due.
 

@@ -2,6 +2,12 @@
 
 local duration = require "moonpost.duration"
 
+local LOSSES = {
+  lost = "a retry never came back from the broker (was its queue purged, or has a policy dropped it?); send it again",
+  replay = "a replay never came back from the broker, so its record has failed again",
+  freed = "the attempts and steps of a message that never came back are forgotten",
+}
+
 ---@param log moonpost.Log
 ---@return moonpost.Listeners
 return function(log)
@@ -88,6 +94,15 @@ return function(log)
     else
       log:debug("failure notice: " .. outcome, fields)
     end
+  end
+
+  function on.lost(loss)
+    local consumer = loss.owner:match "^[^@].*"
+    log:write(loss.verdict == "freed" and "info" or "error", LOSSES[loss.verdict], {
+      id = loss.id,
+      consumer = consumer,
+      last_error = loss.error,
+    })
   end
 
   function on.hook_failed(record, failure)

@@ -33,7 +33,7 @@ local GRACE_SECONDS = 5
 ---@class moonpost.Upkeep: moonpost.Part
 ---@field private needs moonpost.UpkeepNeeds
 ---@field private topology moonpost.Topology
----@field private seconds number
+---@field seconds number Between reviews.
 ---@field private mover moonpost.Mover
 ---@field private cleanup moonpost.Cleanup
 ---@field private starvation moonpost.Starvation

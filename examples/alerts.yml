@@ -79,6 +79,14 @@ groups:
           summary: "{{ $labels.app }}: {{ $value }} failures wait for a decision"
           description: Find the cause in the dashboard, mend it, and replay the group.
 
+      - alert: MoonpostRetriesLost
+        expr: max by (app, consumer) (moonpost_retries_lost) > 0
+        for: 1m
+        labels: { severity: critical }
+        annotations:
+          summary: "{{ $labels.app }}: {{ $value }} retries of {{ $labels.consumer }} never came back"
+          description: The log has their ids. Send them again, and find what purged or dropped them.
+
       - alert: MoonpostFailuresNotStored
         expr: max by (app) (moonpost_failed_queue_depth) > 0
         for: 10m

@@ -18,9 +18,9 @@ end
 
 describe("a worker on real servers", function()
   it("reports the retries of a purged wait queue, and frees them when their time is over", function()
-    local shop = Shop.new { consumer = 'retry = { "3s" }', handler = 'error "broken"' }
+    local shop = Shop.new { consumer = 'retry = { "5s" }', handler = 'error "broken"' }
     local worker, get = start(shop)
-    local wait_queue, prefix = shop.name .. ".work.wait.3s", ("{%s:0}:"):format(shop.name)
+    local wait_queue, prefix = shop.name .. ".work.wait.5s", ("{%s:0}:"):format(shop.name)
     shop:ok("send", "job", "--id-field", "n", { input = select(2, Shop.numbered(20)) })
     local purged = 0
     support.eventually(function()

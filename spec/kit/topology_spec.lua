@@ -412,3 +412,18 @@ describe("a reload while the broker is away", function()
     assert.matches("^queue taken: .*other arguments", status(t).workers[1].refusal)
   end)
 end)
+
+it("moves the retries of a consumer's old queue although a sender still runs the old app", function()
+  local t = shop.start(fail_once)
+  t.fleet.options.roles = { "producer" }
+  t.fleet:start(2)
+  t:advance "2s"
+  send(t, 5)
+  t.fleet.members[1].worker.options.app = shop.app(fail_once, { queue = "moved" })
+  assert(with_worker(t, 1, require("moonpost.worker.reload").run))
+  for _ = 1, 5 do
+    t:advance "10s"
+  end
+  assert.same({ 5, 1 }, { done(t, 5), logged(t, "no longer has queue shop.work") })
+  assert.matches("shop.work", findings(t)[1].message, 1, true)
+end)

@@ -43,10 +43,11 @@ function Cleanup:deadline()
 end
 
 ---@private
+---@param items? moonpost.InventoryItems
 ---@return table<string, true>? ids Those in use; nil if that cannot be known now.
-function Cleanup:listed()
+function Cleanup:listed(items)
   local answered, reports = pcall(self.control.workers, self.control, self:deadline())
-  local ids, complete = leftovers.listed(leftovers.items_of(self.topology.app), answered and reports or {})
+  local ids, complete = leftovers.listed(self.topology.app, answered and reports or {}, items)
   return answered and complete and ids or nil
 end
 
@@ -125,7 +126,7 @@ function Cleanup:run(items, dropped)
   for id, item in pairs(items or {}) do
     suspect = suspect or (item.kind ~= "wait" and not own[id])
   end
-  local listed, before, now = suspect and self:listed(), self.unlisted_since, self.loop.now()
+  local listed, before, now = suspect and self:listed(items), self.unlisted_since, self.loop.now()
   self.unlisted_since = {}
   if not (items and listed) then
     return

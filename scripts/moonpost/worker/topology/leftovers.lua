@@ -26,19 +26,26 @@ function leftovers.items_of(app)
   return items
 end
 
----@param own moonpost.InventoryItems
+---@param app moonpost.AppSpec
 ---@param reports moonpost.WorkerReport[]
+---@param items? moonpost.InventoryItems With them, a queue that its consumer has left counts only where it is consumed:
+---a sender that still runs the old app reads nothing from it.
 ---@return table<string, true> ids Of the items that this app or a live worker lists.
 ---@return boolean complete False beside a worker of Moonpost 0.1, which does not say what it needs.
-function leftovers.listed(own, reports)
+function leftovers.listed(app, reports, items)
   local ids, complete = {}, true
-  for id in pairs(own) do
+  for id in pairs(leftovers.items_of(app)) do
     ids[id] = true
   end
   for _, report in ipairs(reports) do
     complete = complete and report.declares ~= nil
     for id in (report.declares or ""):gmatch "%x+" do
-      ids[id] = true
+      local item = items and items[id]
+      local left = item
+        and item.kind == "queue"
+        and leftovers.successor(item, app)
+        and not report.consumers[item.consumer]
+      ids[id] = ids[id] or not left or nil
     end
   end
   return ids, complete
@@ -95,7 +102,7 @@ end
 ---@param reports moonpost.WorkerReport[]
 ---@return moonpost.FormerQueue[]
 function leftovers.former_queues(topology, items, reports)
-  local listed, found = leftovers.listed(leftovers.items_of(topology.app), reports), {}
+  local listed, found = leftovers.listed(topology.app, reports, items), {}
   for id, item in pairs(items) do
     found[#found + 1] = item.kind == "queue" and not listed[id] and item or nil
   end

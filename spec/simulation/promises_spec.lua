@@ -1,5 +1,6 @@
 -- `./dev simulate N` runs this file with N seeds.
 
+local Faults = require "moonpost.simulation.faults"
 local shop = require "spec.simulation.shop"
 local simulation = require "moonpost.simulation"
 
@@ -8,7 +9,7 @@ local QUICK = 150
 it("keeps the promises whatever the faults", function()
   local counts = simulation.run(shop { seeds = QUICK })
   if not simulation.order then
-    for _, kind in ipairs { "commits", "replays", table.unpack(require("moonpost.simulation.faults").KINDS) } do
+    for _, kind in ipairs { "commits", "replays", "ahead", table.unpack(Faults.KINDS) } do
       assert.is_true((counts[kind] or 0) >= 5, "too few of " .. kind)
     end
   end

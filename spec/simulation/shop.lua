@@ -1,13 +1,18 @@
 -- The simulation that tests Moonpost itself: a small shop that uses every way to send, wait, fail and recover.
 -- Its waits are short, so that a seed covers few seconds of polling.
 
+local Faults = require "moonpost.simulation.faults"
 local moonpost = require "moonpost"
+local text = require "moonpost.text"
 
 -- What the shop's database and the outside world hold in the seed that is running.
 local outside
 
+-- Twice this fits in a worker's memory, and four times does not.
+local BULK = ("x"):rep(5 << 19)
+
 local function flaky(msg)
-  local trouble = outside.troubles[msg.id:match "m%d+"]
+  local trouble = outside.troubles[msg.id:match "m%d+" or msg.data.name]
   if trouble and trouble.left > 0 then
     trouble.left = trouble.left - 1
     if trouble.kind == "reject" then
@@ -22,6 +27,10 @@ local function flaky(msg)
 end
 
 local function billing(msg)
+  if outside.broken > 0 then
+    outside.broken = outside.broken - 1
+    error "the bank is closed"
+  end
   msg:step("charge", function(key)
     return moonpost.http.post("https://bank.test/charge", { json = { id = msg.id, key = key } }).status
   end)
@@ -39,6 +48,9 @@ local function billing(msg)
 end
 
 local function shipping(msg)
+  if msg.data.takes then
+    moonpost.sleep(msg.data.takes)
+  end
   if msg.routing_key == "order.paid" then
     msg:write("HINCRBY", "shipped", msg.data.order, 1)
   end
@@ -48,6 +60,21 @@ local function stock(msg)
   flaky(msg)
   moonpost.sleep "20ms"
   msg:write("HINCRBY", "stocked", msg.id, 1)
+end
+
+-- A neighbour of the others, or with `shipping` one of its victims.
+local function heavy(msg)
+  local held = {}
+  for index = 1, msg.data.bulk or 0 do
+    held[index] = BULK .. BULK
+  end
+  for _ = 1, msg.data.waits or 1 do
+    if msg.data.spin then
+      outside.sim:spin(msg.data.spin)
+    end
+    moonpost.sleep "30ms"
+  end
+  return #held
 end
 
 local function consumer(bind, handler)
@@ -68,15 +95,17 @@ local function resend(id)
 end
 
 local function by_name(msg)
-  return "item-" .. msg.id
+  moonpost.redis.call("GET", "catalogue")
+  return "item-" .. (msg.data.name or msg.id)
 end
 
 local CHECKS = { "400ms", "400ms" }
 
-local app = {
+local FIRST = {
   name = "shop",
   server_timeout = "500ms",
   shutdown = "50ms",
+  limits = { memory = "8MiB" },
   routes = {
     ["order.created"] = { exchange = "shop", retry = { "50ms" } },
     ["order.paid"] = { exchange = "shop", retry = { "50ms" } },
@@ -94,7 +123,123 @@ local app = {
   end,
 }
 
+local function copy(original)
+  local fields = {}
+  for key, value in pairs(original) do
+    fields[key] = type(value) == "table" and copy(value) or value
+  end
+  return fields
+end
+
+-- The shop in the seed that is running, and its next version.
+local app, next_app = {}, {}
+
+local function become(target, source)
+  for key in pairs(target) do
+    target[key] = nil
+  end
+  for key, value in pairs(copy(source)) do
+    target[key] = value
+  end
+end
+
+-- Each is had by about one seed in ten, unless the plan names one.
+local SETTINGS = {}
+
+function SETTINGS.partitions()
+  app.partitions = 2
+end
+
+function SETTINGS.named()
+  app.consumers.stock.id = by_name
+end
+
+function SETTINGS.rate(random)
+  app.consumers[random:pick { "stock", "billing", "shipping" }].rate = { limit = random:pick { 1, 5 }, per = "100ms" }
+end
+
+function SETTINGS.breaker(random)
+  for _, name in ipairs { "billing", "stock" } do
+    app.consumers[name].breaker = { failures = random:between(1, 2), cooldown = "200ms" }
+  end
+end
+
+-- The first attempts fail and open it, so that the next messages wait in hand.
+function SETTINGS.open_breaker()
+  app.consumers.billing.breaker, outside.broken = { failures = 1, cooldown = "600ms" }, 3
+end
+
+function SETTINGS.fixed_prefetch()
+  app.consumers.shipping.prefetch = 4
+end
+
+function SETTINGS.ledger()
+  app.retry_in = "ledger"
+end
+
+function SETTINGS.in_order()
+  app.consumers.billing.concurrency = 1
+end
+
+-- Longer than the policy `expires` of the fault of that name.
+function SETTINGS.slow_retry()
+  app.consumers.billing.retry, app.consumers.stock.retry = { "90s" }, { "90s" }
+end
+
 local JOBS = {}
+
+function JOBS.anonymous(sim, id)
+  local data = { name = id, letter = sim.random:chance(0.4) }
+  local key = sim.random:chance(0.7) and "order.created" or "stock.seen"
+  sim:publish { exchange = "shop", routing_key = key, data = data }
+end
+
+-- Enough quick messages that the prefetch grows and messages are claimed ahead. Later ones may turn out slow.
+function JOBS.flood(sim, id)
+  local slow = sim.random:chance(0.3) and sim.random:pick { "20ms", "400ms" } or nil
+  for wave = 1, 3 do
+    sim:run(function()
+      moonpost.sleep((wave - 1) * 120 .. "ms")
+      for index = 1, 10 do
+        local name = ("%s-%d-%d"):format(id, wave, index)
+        local data = { order = name, takes = wave == 3 and slow or index % 3 == 0 and "1ms" or nil }
+        moonpost.spawn(function()
+          pcall(moonpost.send, "order.paid", data, { id = name })
+        end)
+      end
+    end)
+  end
+  -- These also count as jobs, which spreads the faults over the flood.
+  for index = 1, 16 do
+    sim:publish { exchange = "shop", routing_key = "order.noted", id = id .. "-" .. index, data = {} }
+  end
+end
+
+-- Copies of a slow message, enough to fill every worker's prefetch, and then another message.
+function JOBS.twins(sim, id)
+  sim:run(function()
+    for _ = 1, 14 do
+      moonpost.send("order.paid", { order = id, takes = "1100ms" }, { id = id })
+    end
+    moonpost.send("order.paid", { order = id .. "-next" }, { id = id .. "-next" })
+  end)
+end
+
+local function neighbours(sim, id, bad, good)
+  app.consumers.bad, app.consumers.good = consumer("bad", heavy), consumer("good", heavy)
+  for index = 1, 2 do
+    sim:publish { exchange = "shop", routing_key = "bad", id = id .. "-bad-" .. index, data = bad }
+    sim:publish { exchange = "shop", routing_key = "good", id = id .. "-good-" .. index, data = good }
+  end
+end
+
+function JOBS.spin(sim, id)
+  neighbours(sim, id, { spin = sim.random:pick { "100ms", "250ms", "700ms" }, waits = 4 }, { waits = 20 })
+end
+
+function JOBS.greed(sim, id)
+  neighbours(sim, id, { bulk = sim.random:pick { 1, 1, 2 }, waits = 4 }, { bulk = 1 })
+end
 
 function JOBS.order(sim, id)
   local random = sim.random
@@ -126,6 +271,15 @@ function JOBS.burst(sim, id)
   end)
 end
 
+function JOBS.letter(sim, id)
+  sim:send("order.created", { letter = true }, { id = id })
+end
+
+function JOBS.doomed(sim, id)
+  outside.troubles[id] = { kind = "reject", left = 1 }
+  sim:send("order.created", {}, { id = id })
+end
+
 function JOBS.note(sim, id)
   sim:send("order.created", { note = true }, { id = id })
 end
@@ -143,16 +297,23 @@ function JOBS.move(sim, id)
   end)
 end
 
-local function workload(sim, job)
+local COMMON_JOBS = { "order", "order", "order", "anonymous", "count", "count", "move", "move", "burst" }
+-- These cost several times as much.
+local RARE_JOBS = { "flood", "flood", "flood", "twins", "spin", "spin", "greed" }
+
+local function workload(sim, given)
   local random = sim.random
-  outside = { rows = {}, troubles = {}, told = {} }
-  app.partitions = random:chance(0.1) and 2 or 1
-  app.consumers.stock.id = random:chance(0.1) and by_name or nil
-  app.consumers.stock.rate = random:chance(0.05) and { limit = 1, per = "100ms" } or nil
-  app.consumers.billing.breaker = random:chance(0.05) and { failures = 2, cooldown = "200ms" } or nil
+  outside = { sim = sim, rows = {}, troubles = {}, told = {}, broken = 0 }
+  become(app, FIRST)
+  for _, name in ipairs(text.keys(SETTINGS)) do
+    if given.setting == name or (not given.setting and random:chance(0.1)) then
+      SETTINGS[name](random)
+    end
+  end
   sim.http:stub("POST", "https://*", function()
     local fail = random:chance(0.1) and random:pick { "refuse", "reset" } or nil
-    return { delay = random:pick { "0ms", "10ms", "60ms" }, fail = fail }
+    local status = not fail and random:chance(0.05) and 502 or nil
+    return { delay = random:pick { "0ms", "10ms", "60ms" }, fail = fail, status = status }
   end)
   for number = 1, random:between(1, 3) do
     local id = "m" .. number
@@ -160,8 +321,13 @@ local function workload(sim, job)
       local kind = random:pick { "raise", "raise", "raise", "reject", "retry", "hang" }
       outside.troubles[id] = { kind = kind, left = kind == "hang" and 1 or random:between(1, 4) }
     end
-    JOBS[job or random:pick { "order", "order", "order", "count", "count", "move", "move", "burst" }](sim, id)
+    local job = given.job or random:pick(number == 1 and random:chance(0.15) and RARE_JOBS or COMMON_JOBS)
+    JOBS[job](sim, id)
   end
+  become(next_app, app)
+  next_app.consumers.stock.queue, next_app.consumers.billing.queue =
+    "shop.stock-2", random:chance(0.5) and "shop.billing-2" or nil
+  next_app.consumers.shipping.bind = random:pick { "order.paid", { "*.paid", "*.noted" } }
 end
 
 local function requests(sim, url, id)
@@ -185,7 +351,7 @@ end
 
 invariants["no letter is posted twice"] = function(sim)
   for number = 1, 3 do
-    assert(requests(sim, "letter", "m" .. number) <= 1, "m" .. number)
+    assert(requests(sim, "letter", "m" .. number) <= 1 or sim:discarded("billing", "m" .. number), "m" .. number)
   end
 end
 
@@ -195,24 +361,33 @@ invariants["on_failed hears of each failure"] = function(sim)
   end
 end
 
+invariants["no `id` function fails"] = function(sim)
+  for _, failure in ipairs(sim:failed()) do
+    assert(not failure.error:find "`id` function", failure.error)
+  end
+end
+
 -- A worker that is only paused may yet post the letter, so this operator never allows a second one.
 local function uncertain()
   return "happened"
 end
 
--- Completes the options of `simulation.run`. With `job`, the workload has only that kind of job.
+-- Completes the options of `simulation.run`. With `job` or `setting`, the workload has only that one.
 return function(given)
   return {
     app = app,
+    next_app = next_app,
     workload = function(sim)
-      workload(sim, given.job)
+      workload(sim, given)
     end,
     invariants = invariants,
     uncertain = uncertain,
     spread = "200ms",
     within = "12h", -- Each step back of Redis's clock may hold a retry for an hour.
     seeds = given.seeds,
-    faults = given.faults,
+    faults = given.faults or Faults.KINDS,
+    patience = given.patience or "20s",
+    leaks = given.leaks,
     replay = given.replay,
   }
 end

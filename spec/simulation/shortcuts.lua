@@ -87,6 +87,7 @@ return {
   {
     name = "runs a once step whose worker died in it",
     breaks = "a once step is not repeated",
+    or_breaks = "no letter is posted twice",
     under = { faults = { "crash" }, job = "order" },
     { "roles.consumer.attempts", "history and history.uncertain", "false" },
   },

@@ -6,7 +6,11 @@ local mutant = require "spec.simulation.mutant"
 local MOST_SEEDS = 2000
 
 describe("the simulation catches a Moonpost that", function()
-  for _, shortcut in ipairs(require "spec.simulation.shortcuts") do
+  local shortcuts = { table.unpack((require "spec.simulation.shortcuts")) }
+  for _, shortcut in ipairs(require "spec.simulation.field_shortcuts") do
+    shortcuts[#shortcuts + 1] = shortcut
+  end
+  for _, shortcut in ipairs(shortcuts) do
     it(shortcut.name, function()
       mutant(shortcut, function()
         local simulation, options = require "moonpost.simulation", require "spec.simulation.shop"(shortcut.under)

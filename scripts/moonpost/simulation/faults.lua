@@ -3,26 +3,38 @@
 -- Faults are timed by traffic and not by the clock, so they land between the steps of the protocol at any time scale.
 -- Each seed uses only a few kinds, which lets a rare sequence of one kind come up.
 
+local conditions = require "moonpost.simulation.conditions"
+local list = require "moonpost.testing.list"
 local scripts = require "moonpost.ledger.scripts"
 local strikes = require "moonpost.simulation.strikes"
 
 local MOST_FAULTS, LONGEST_LAG = 8, 0.05
+-- The faults of a workload with more jobs than this come further apart, so that they reach its end too.
+local FEW_JOBS = 8
 -- How much an item counts towards the next fault. Each seed draws a weight for each subject, and so has its favourites.
 local WEIGHTS, IDLE_WEIGHT = { 0.2, 0.2, 0.5, 1, 15 }, 0.02
 local FAVOURED = { crash = true, pause = true, cut = true }
 local BUSY = { ["basic.publish"] = true, ["basic.ack"] = true, deliver = true, confirm = true }
-local POLLS = { overdue = true, presence = true, sweep = true, outbox_claim = true, hooks_claim = true, tick = true }
+local POLLS = {}
+for name in ("counts hooks_claim outbox_claim overdue presence sweep tick workers"):gmatch "%S+" do
+  POLLS[name] = true
+end
 
 ---@class moonpost.simulation.Faults
 ---@field open integer Faults that have begun and not ended.
 ---@field items integer How many have entered a link.
 ---@field busy_at number When the last item entered that was no part of a handshake or a poll.
 ---@field struck table<string, integer> By kind.
+---@field spans moonpost.simulation.Span[] When each was under way.
+---@field longest_stride number For how long polls may be skipped.
+---@field discards? boolean The operator discards records soon after replaying them.
+---@field deployed? boolean
 ---@field run moonpost.simulation.Run
 ---@field random moonpost.testing.Random
 ---@field package kinds string[]
+---@field package conditions moonpost.simulation.Condition[]
 ---@field package left integer
----@field package gap integer
+---@field package gap number
 ---@field package countdown number
 ---@field package lag number The chance that an item is delayed.
 ---@field fates string[] What becomes of the next publishes.
@@ -38,12 +50,20 @@ function Faults:say(format, ...)
   self.run.trace:add("FAULT", format, ...)
 end
 
+---Keeps polls on time for a while, as traffic does.
+---@param seconds number
+function Faults:attend(seconds)
+  self.busy_at = math.max(self.busy_at, self.run.world.now + seconds)
+end
+
 ---@param seconds number
 ---@param finish fun()
 function Faults:last(seconds, finish)
-  self.open = self.open + 1
-  self.run.world:after(seconds, function()
+  local world = self.run.world
+  self.open, self.spans[#self.spans + 1] = self.open + 1, { from = world.now, to = world.now + seconds }
+  world:after(seconds, function()
     self.open = self.open - 1
+    self:attend(0)
     finish()
   end)
 end
@@ -61,7 +81,8 @@ function Faults:replace(member)
   end)
 end
 
-Faults.KINDS = {
+---The others are left out, since an app that is sound may not be ready for them.
+Faults.DEFAULT = {
   "crash",
   "restart",
   "pause",
@@ -77,23 +98,49 @@ Faults.KINDS = {
   "reload",
 }
 
+Faults.KINDS = { "hold", "doubt", "deploy", "limit", "expires", "discard", table.unpack(Faults.DEFAULT) }
+
 ---@param run moonpost.simulation.Run
 ---@param allowed string[]
 ---@return moonpost.simulation.Faults
 function Faults.new(run, allowed)
   local random = run.world.random:fork()
   local self = { run = run, random = random, kinds = {}, fates = {}, weights = {}, asked = {}, struck = {} }
+  self.conditions, self.spans, self.longest_stride = {}, {}, math.huge
   local pool = {}
   for _, kind in ipairs(allowed) do
-    table.move({ kind, kind, kind }, 1, FAVOURED[kind] and 3 or 1, #pool + 1, pool)
+    if not conditions[kind] then
+      table.move({ kind, kind, kind }, 1, FAVOURED[kind] and 3 or 1, #pool + 1, pool)
+    elseif random:chance(conditions[kind].chance) then
+      self.conditions[#self.conditions + 1], self.struck[kind] = conditions[kind], 1
+    end
   end
   for index = 1, pool[1] and random:between(1, 5) or 0 do
     self.kinds[index] = random:pick(pool)
   end
-  self.open, self.items, self.left = 0, 0, allowed[1] and random:between(1, MOST_FAULTS) or 0
+  self.open, self.items, self.left = 0, 0, pool[1] and random:between(1, MOST_FAULTS) or 0
   self.lag, self.gap = random:pick { 0, 0.05, 0.3 }, random:pick { 4, 15, 40 }
   self.countdown, self.busy_at, self.purges = random:fraction() * 60, 0, 0
   return setmetatable(self, Faults)
+end
+
+---@return boolean often Whether this seed has a kind that only a worker's review of the broker can meet.
+function Faults:needs_reviews()
+  return (list.find(self.kinds, "doubt") or list.find(self.kinds, "deploy")) ~= nil
+end
+
+---@package
+function Faults:apply_conditions()
+  for _, condition in ipairs(self.conditions) do
+    condition.apply(self)
+  end
+end
+
+---@param jobs integer How many the workload has scheduled.
+function Faults:begin(jobs)
+  local stretch = math.max(1, jobs / FEW_JOBS)
+  self.countdown, self.gap = self.countdown * stretch, self.gap * stretch
+  self:apply_conditions()
 end
 
 ---@type table<string, string>
@@ -130,6 +177,8 @@ function Faults:strike(link)
       local kind = self.random:pick(self.kinds)
       self.left, self.countdown = self.left - 1, self.random:fraction() * self.gap
       self.struck[kind] = (self.struck[kind] or 0) + 1
+      self.spans[#self.spans + 1] = { from = self.run.world.now, to = self.run.world.now }
+      self:apply_conditions()
       return strikes[kind](self, member, link)
     end
   end
@@ -143,9 +192,14 @@ function Faults:transit(link, item, to_server)
   local run, random, subject = self.run, self.random, self:subject(link, item, to_server)
   self.items = self.items + 1
   if subject then
-    self.weights[subject], self.busy_at = self.weights[subject] or random:pick(WEIGHTS), run.world.now
+    self.weights[subject] = self.weights[subject] or random:pick(WEIGHTS)
+    self:attend(0)
     if to_server and subject == "failure_store" then
       run:notice_failure()
+    elseif to_server and subject == "failure_replay" and self.discards then
+      self:last(LONGEST_LAG * random:fraction() ^ 6, function()
+        run:discard()
+      end)
     end
   end
   if run.trace.lines then
@@ -156,6 +210,13 @@ function Faults:transit(link, item, to_server)
     return self:strike(link)
   end
   return subject and random:chance(self.lag) and LONGEST_LAG * random:fraction() ^ 3 or nil
+end
+
+---@package
+---@return boolean cut_off Whether a worker may have gone unheard for so long that the others take it for dead.
+function Faults:has_cut_off()
+  local struck = self.struck
+  return (struck.pause or struck.silence or struck.outage or struck.block or struck.clock or struck.cut) ~= nil
 end
 
 local WORDS = { nack = "nacks", ["nack-kept"] = "keeps but nacks", ["return"] = "returns", duplicate = "duplicates" }
@@ -170,6 +231,8 @@ function Faults:fate(message)
   end
   if fate then
     self:say("rabbitmq %s a publish to %s", WORDS[fate] or "confirms and then purges", message.routing_key)
+  elseif self.deployed and not self:has_cut_off() then
+    self.run:check_bindings(message)
   end
   return fate
 end

@@ -10,6 +10,10 @@ local text = require "moonpost.text"
 ---@field attempt integer
 ---@field leased integer The moment at which its lease was asked for.
 ---@field began integer
+---@field began_at number By the world's clock.
+---@field ended_at? number Absent if its worker died.
+---@field round integer
+---@field ahead boolean It was claimed before a slot was free.
 ---@field writes string[]
 ---@field sends moonpost.simulation.Send[]
 ---@field charges integer How many calls before it had failed for reasons of their own.
@@ -32,6 +36,10 @@ local text = require "moonpost.text"
 ---@field finished table<string, integer> The moment at which each step first returned to a handler.
 ---@field charges integer
 ---@field reruns integer How often an operator allowed an uncertain step to run again.
+---@field body? string As its handler saw it.
+---@field queued_at? number When it first reached the consumer's queue.
+---@field discarded? { moment: integer, round: integer } The last discard of its failure record.
+---@field forgotten? boolean A discard has ended it, so a copy that comes later is a new message.
 ---@field replayed? integer The moment of the last replay.
 
 ---All sends of one route and id.

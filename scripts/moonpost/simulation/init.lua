@@ -10,32 +10,35 @@ local text = require "moonpost.text"
 
 local SHOWN_LINES, SHOWN_VIOLATIONS = 80, 5
 
----@alias moonpost.simulation.Fault "crash"|"restart"|"pause"|"cut"|"silence"|"outage"|"block"|"nack"|"return"|"duplicate"|"purge"|"clock"|"reload"
+---@alias moonpost.simulation.Fault "crash"|"restart"|"pause"|"cut"|"silence"|"outage"|"block"|"nack"|"return"|"duplicate"|"purge"|"clock"|"reload"|"hold"|"doubt"|"deploy"|"limit"|"expires"|"discard"
 
 ---@class moonpost.simulation.Options
 ---@field workload fun(sim: moonpost.simulation.Sim) Sets the stubs and schedules the work, anew for each seed.
 ---@field invariants? table<string, fun(sim: moonpost.simulation.Sim): any, any> Each fails as a handler does.
 ---@field app? string|table The path of app.lua, which is the default; or what it would return.
+---@field next_app? string|table The version that the fault "deploy" rolls out. It has the same routes and consumers.
 ---@field env? table<string, string>
 ---@field seeds? integer|integer[] Seeds 1 to 20 by default. `moonpost test --simulate N` overrides it.
 ---@field workers? integer Two or three by default, as the seed chooses.
----@field faults? moonpost.simulation.Fault[] All by default.
+---@field faults? moonpost.simulation.Fault[] By default all from "crash" to "reload".
+---@field patience? moonpost.Duration Checks that no consumer starves for longer.
+---@field leaks? boolean Checks that Redis keeps nothing of a message once its windows have passed.
 ---@field replay? boolean False keeps the operator from replaying failed messages.
 ---@field uncertain? fun(sim: moonpost.simulation.Sim, failure: moonpost.Failure): "happened"|"rerun"|nil The operator's word on an uncertain step. Without one, the message stays failed.
 ---@field stand_in? string[] Routes whose consumers are in other apps.
 ---@field spread? moonpost.Duration The work is scheduled within this span; "1s" by default.
 ---@field within? moonpost.Duration All must have come to rest by then; "30d" by default.
 
+local function an_app(value, path)
+  return type(value) == "table" and value or schema.of_type "string"(value, path)
+end
+
 local a_seed = schema.integer(0, 1 << 53)
 local check = schema.record {
   workload = { schema.callable, required = "function(sim) ... end" },
   invariants = { schema.map(schema.text(1, 1000), schema.callable), default = {} },
-  app = {
-    function(value, path)
-      return type(value) == "table" and value or schema.of_type "string"(value, path)
-    end,
-    default = "app.lua",
-  },
+  app = { an_app, default = "app.lua" },
+  next_app = { an_app },
   env = { schema.map(schema.text(1, 255), schema.of_type "string"), default = {} },
   seeds = {
     function(value, path)
@@ -44,7 +47,9 @@ local check = schema.record {
     default = 20,
   },
   workers = { schema.integer(1, 100) },
-  faults = { schema.list(schema.choice(table.unpack(Faults.KINDS)), true), default = Faults.KINDS },
+  faults = { schema.list(schema.choice(table.unpack(Faults.KINDS)), true), default = Faults.DEFAULT },
+  patience = { schema.duration "1ms" },
+  leaks = { schema.of_type "boolean", default = false },
   replay = { schema.of_type "boolean", default = true },
   uncertain = { schema.callable },
   stand_in = { schema.list(schema.text(1, 200), true), default = {} },

@@ -12,6 +12,7 @@ local text = require "moonpost.text"
 
 ---@class moonpost.simulation.Evidence
 ---@field app moonpost.AppSpec
+---@field next_app? moonpost.AppSpec
 ---@field history moonpost.simulation.History
 ---@field published moonpost.testing.Publish[]
 ---@field failures moonpost.Failure[]
@@ -44,7 +45,7 @@ end
 ---@param story moonpost.simulation.Story
 ---@return boolean
 local function is_settled(case, story)
-  return story.commits[1] ~= nil or is_failed(case, story)
+  return story.commits[1] ~= nil or is_failed(case, story) or story.discarded ~= nil
 end
 
 ---@param case moonpost.simulation.Case
@@ -90,19 +91,42 @@ local function check_sends(case)
   end
 end
 
+---A message without an id is known by its body alone. One that has failed without a call is taken on trust.
+---@param case moonpost.simulation.Case
+---@param consumer string
+---@param body string
+---@return boolean
+local function has_settled_body(case, consumer, body)
+  for _, story in ipairs(case.history.stories) do
+    if story.consumer == consumer and (story.body or body) == body and is_settled(case, story) then
+      return true
+    end
+  end
+  return false
+end
+
 ---Covers what other clients publish too.
 ---@param case moonpost.simulation.Case
 local function check_arrivals(case)
   local consumers = {}
-  for name, consumer in pairs(case.app.consumers) do
-    consumers[consumer.queue] = name
+  for _, version in ipairs { case.app, case.next_app } do
+    for name, consumer in pairs(version.consumers) do
+      consumers[consumer.queue] = name
+    end
   end
   for _, publish in ipairs(case.published) do
-    local id = (publish.exchange ~= "" or not publish.machine) and History.id_of(publish)
-    for _, queue in ipairs(id and publish.queues or {}) do
-      local story = consumers[queue] and case.history:story(consumers[queue], publish.routing_key, id --[[@as string]])
-      if story and not is_settled(case, story) then
-        broken(case, "nothing is lost", story.id, "%s was queued, but is neither done nor failed", History.title(story))
+    local id = History.id_of(publish)
+    for _, queue in ipairs((publish.exchange ~= "" or not publish.machine) and publish.queues or {}) do
+      local name = consumers[queue]
+      local story = name and id and case.history:story(name, publish.routing_key, id)
+      if story then
+        story.queued_at = story.queued_at or publish.at
+        if not is_settled(case, story) then
+          broken(case, "nothing is lost", id, "%s was queued, but is neither done nor failed", History.title(story))
+        end
+      elseif name and not has_settled_body(case, name, publish.body) then
+        local format = "a message without an id was queued, but %s has settled none with its body: %s"
+        broken(case, "nothing is lost", nil, format, name, text.quote(publish.body))
       end
     end
   end
@@ -155,8 +179,14 @@ local function check_records(case)
     end
     -- These two end a message without a call of its handler.
     local uncalled = record and (record.uncertain or record.error:find "died or stalled")
-    if story.replayed and last and last.began < story.replayed and not (commit or uncalled) then
+    if story.replayed and last and last.began < story.replayed and not (commit or uncalled or story.discarded) then
       broken(case, "a replay runs", story.id, "%s was replayed, but its handler was not called again", title)
+    end
+    local discarded = story.discarded
+    for _, call in ipairs(discarded and not story.forgotten and story.calls or {}) do
+      if call.round == discarded.round and call.leased > discarded.moment then
+        broken(case, "a discarded replay does not run", story.id, "%s ran after its replay was discarded", title)
+      end
     end
   end
 end
@@ -206,6 +236,10 @@ end
 ---@param story moonpost.simulation.Story
 local function check_steps(case, story)
   local keys, happened = {}, {}
+  if story.steps[1] and not is_settled(case, story) then
+    local format = "%s ran a step under an id that did not last, so the step's record cannot be found again"
+    broken(case, "a step keeps its key", story.id, format, History.title(story))
+  end
   for _, run in ipairs(story.steps) do
     local name, title = run.name, ("step %s of %s"):format(text.quote(run.name), History.title(story))
     keys[name], happened[name] = keys[name] or run.key, (happened[name] or 0) + (run.failed and 0 or 1)
@@ -244,7 +278,7 @@ function promises.check(evidence)
   end
   for _, story in ipairs(history.stories) do
     -- A second commit is either reported above, or comes after the dedupe window, when steps are forgotten too.
-    if not story.commits[2] then
+    if not (story.commits[2] or story.forgotten) then
       check_steps(case, story)
     end
   end

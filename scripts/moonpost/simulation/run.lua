@@ -12,14 +12,18 @@ local Taps = require "moonpost.simulation.taps"
 local Trace = require "moonpost.simulation.trace"
 local Worker = require "moonpost.worker"
 local World = require "moonpost.testing.world"
+local app = require "moonpost.app"
 local duration = require "moonpost.duration"
 local errors = require "moonpost.errors"
 local failed_store = require "moonpost.operations.failures"
 local foreign = require "moonpost.testing.foreign"
+local guard = require "moonpost.app.guard"
+local leaks = require "moonpost.simulation.leaks"
 local list = require "moonpost.testing.list"
 local outgoing = require "moonpost.message.outgoing"
 local promises = require "moonpost.simulation.promises"
 local scripts = require "moonpost.ledger.scripts"
+local starvation = require "moonpost.simulation.starvation"
 local text = require "moonpost.text"
 
 local START_SECONDS, LOOK_SECONDS, STRIDE_SECONDS = 10, 0.05, 0.2
@@ -31,7 +35,7 @@ local COMMON_SCRIPTS = "open presence sweep hooks_claim claim inspect fail commi
 ---@class moonpost.simulation.Result
 ---@field violations moonpost.simulation.Violation[]
 ---@field trace? string[]
----@field counts table<string, integer> Of faults by kind, of commits, and of messages that were replayed.
+---@field counts table<string, integer> Of faults by kind, commits, replayed messages, and claims ahead of a slot.
 
 ---@class moonpost.simulation.Run
 ---@field world moonpost.testing.World
@@ -42,13 +46,15 @@ local COMMON_SCRIPTS = "open presence sweep hooks_claim claim inspect fail commi
 ---@field history moonpost.simulation.History
 ---@field trace moonpost.simulation.Trace
 ---@field app moonpost.AppSpec
+---@field next_app? string|table
+---@field reader moonpost.Worker Its ledger goes straight to Redis.
 ---@field lease number The longest of the app's, which sets the length of faults.
 ---@field private plan table The options, checked.
 ---@field private sim moonpost.simulation.Sim
 ---@field private faults moonpost.simulation.Faults
 ---@field private random moonpost.testing.Random
 ---@field private inspector moonpost.testing.Inspector
----@field private reader moonpost.Worker
+---@field private taps moonpost.simulation.Taps
 ---@field private jobs { machine: moonpost.testing.Machine? }[] Those that have not ended.
 ---@field private replays integer
 ---@field private violations moonpost.simulation.Violation[]
@@ -105,6 +111,36 @@ function Run:is_checked(message)
   return checked
 end
 
+---Fails the seed if a publish would miss a consumer that a live worker still binds to it.
+---@param message moonpost.testing.Message
+function Run:check_bindings(message)
+  local reached = self.broker:route(message.exchange, message.routing_key)
+  for _, member in ipairs(self.fleet.members) do
+    local live = member.started and member.machine.alive and member.worker:ready()
+    for _, consumer in
+      ipairs(live and app.audience(member.worker.app, message --[[@as any]]) or {})
+    do
+      if not list.find(reached, self.broker.queues[consumer.queue]) then
+        local format = "%s has %s bound to %s, but the broker does not"
+        self:fail(
+          "a binding stays while it is wanted",
+          format:format(member.machine.name, consumer.name, message.routing_key)
+        )
+      end
+    end
+  end
+end
+
+---@param seconds number For which the running code holds its worker's CPU.
+function Run:spin(seconds)
+  for _, member in ipairs(self.fleet.members) do
+    if member.worker == guard.scope().worker then
+      self.taps:spin(seconds)
+      member.machine:spin(seconds)
+    end
+  end
+end
+
 ---@return moonpost.Failure[]
 function Run:failures()
   return self.inspector:failures(self.reader, {})
@@ -146,6 +182,21 @@ function Run:notice_failure()
   end)
 end
 
+---Has the operator discard the records of consumers that are being replayed, and now and then a failed one.
+function Run:discard()
+  for _, failure in ipairs(self:failures()) do
+    local failed = failure.status == "failed"
+    if failure.stage == "consume" and (failure.status == "replaying" or failed and self.random:chance(0.2)) then
+      local story = self.history:story(failure.consumer, failure.routing_key or "", failure.id)
+      self.trace:add("operator", "discards %s of %s, %s", failure.id, failure.consumer, failure.status)
+      if self.reader.failures:discard(failure) then
+        story.discarded = { moment = self.history:moment(), round = failure.round }
+        story.forgotten = story.forgotten or failed
+      end
+    end
+  end
+end
+
 ---@private
 ---@return string? reason Nil once nothing is left to happen.
 function Run:unrest()
@@ -170,8 +221,7 @@ function Run:unrest()
       return member.machine.name .. " is still at work"
     end
   end
-  local ledger = self.reader.ledger
-  local counts = Control.new(ledger):counts(math.huge)
+  local counts = self.reader.control:counts(math.huge)
   if counts.outbox + counts.parked + counts.delayed > 0 then
     return "a record is left in the outbox"
   end
@@ -186,6 +236,7 @@ end
 ---@return moonpost.testing.Fleet
 function Run:new_fleet(options, redis)
   local env = { MOONPOST_LOG_LEVEL = self.trace.lines and "info" or "error" }
+  env.MOONPOST_REVIEW_INTERVAL = self.faults:needs_reviews() and "200ms" or nil
   for name, value in pairs(self.plan.env) do
     env[name] = value
   end
@@ -196,7 +247,7 @@ end
 
 ---@private
 function Run:start()
-  local plan, taps = self.plan, Taps.new(self.world, self.history, self.trace)
+  local plan, taps = self.plan, self.taps
   self.fleet = self:new_fleet({
     app = plan.app,
     roles = Worker.ROLES,
@@ -217,6 +268,7 @@ function Run:start()
   for _, consumer in pairs(self.app.consumers) do
     self.lease = math.max(self.lease, consumer.lease)
   end
+  self.reader.control = Control.new(self.reader.ledger)
   for _, route in ipairs(plan.stand_in) do
     for _, other in ipairs(foreign.apps(self.app, outgoing.route(self.app, route))) do
       local fleet = self:new_fleet({ app = other, roles = { "consumer" } }, self.world:redis "outside")
@@ -239,8 +291,14 @@ function Run:await_rest()
   end
   world.attention = 0
   repeat
-    local stride = math.max(STRIDE_SECONDS, 2 * (world.now - faults.busy_at))
-  until world:advance(math.min(stride, within - world.now), finished) or world.now >= within
+    local busy_at = faults.busy_at
+    local stride = math.max(STRIDE_SECONDS, math.min(2 * (world.now - busy_at), faults.longest_stride))
+    local ended = false
+    world:advance(math.min(stride, within - world.now), function()
+      ended = finished()
+      return ended or (stride > STRIDE_SECONDS and faults.busy_at > busy_at)
+    end)
+  until ended or world.now >= within
   return unrest
 end
 
@@ -253,6 +311,7 @@ function Run:play()
   function self.broker.fate(message)
     return faults:fate(message)
   end
+  faults:begin(#self.jobs)
   local ok, unrest = pcall(self.await_rest, self)
   self.stubs:verify()
   if not ok then
@@ -268,16 +327,31 @@ function Run:judge()
   self.redis:call("DEL", Taps.WITNESS)
   self.violations = promises.check {
     app = self.app,
+    next_app = self.faults.deployed and self.fleet.members[1].worker.app or nil,
     history = self.history,
     published = self.broker.published,
     failures = self:failures(),
   }
+  if self.plan.patience and not self.violations[1] then
+    self.violations = starvation(self.app, self.history, self.faults.spans, self.plan.patience)
+  end
   for _, name in ipairs(text.keys(self.plan.invariants)) do
     local ok, result, reason = pcall(self.plan.invariants[name], self.sim)
     if not ok or result == false or (result == nil and reason ~= nil) then
       local cause = not ok and result or reason or "it returned false"
       self:fail(name, tostring(type(cause) == "table" and cause.message or cause))
     end
+  end
+end
+
+---Comes last, since it changes what the other checks read.
+---@private
+function Run:look_for_leaks()
+  self.world.transit, self.broker.fate = nil, nil
+  self.broker:policy { name = "simulation" } -- Time now passes in leaps, in which no worker keeps its queues alive.
+  local ok, complaint = pcall(leaks, self)
+  if complaint then
+    self:fail(ok and "no key leaks" or "no worker breaks down", tostring(complaint))
   end
 end
 
@@ -303,16 +377,23 @@ function Run.seed(plan, seed, traced)
     violations = {},
   }, Run)
   self.inspector, self.sim, self.faults = Inspector.new(self.redis), Sim.new(self, seed), Faults.new(self, plan.faults)
+  self.taps, self.next_app = Taps.new(world, self.history, self.trace), plan.next_app
   plan.workload(self.sim)
   self:start()
   self:play()
   if not self.violations[1] then
     self:judge()
   end
+  if plan.leaks and not self.violations[1] then
+    self:look_for_leaks()
+  end
   local counts = self.faults.struck
   counts.commits, counts.replays = 0, 0
   for _, story in ipairs(self.history.stories) do
     counts.commits, counts.replays = counts.commits + #story.commits, counts.replays + (story.replayed and 1 or 0)
+  end
+  for _, call in ipairs(self.history.calls) do
+    counts.ahead = call.ahead and (counts.ahead or 0) + 1 or counts.ahead
   end
   return { violations = self.violations, trace = self.trace.lines, counts = counts }
 end

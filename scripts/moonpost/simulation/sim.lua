@@ -104,6 +104,12 @@ function Sim:publish(message)
   end)
 end
 
+---For a handler or a hook: holds its worker's CPU for a span of virtual time, as a long computation would.
+---@param span moonpost.Duration
+function Sim:spin(span)
+  self.owner:spin(schema.duration "0s"(span, "sim:spin"))
+end
+
 ---For invariants: the ids that a consumer has committed, sorted.
 ---@param consumer string
 ---@return string[]
@@ -117,6 +123,16 @@ function Sim:done(consumer)
   end
   table.sort(ids)
   return ids
+end
+
+---For invariants: whether the operator has discarded a message's failure record.
+---@param consumer string
+---@param id string
+---@return boolean
+function Sim:discarded(consumer, id)
+  return list.filter(self.owner.history.stories, function(story)
+    return story.consumer == consumer and story.id == id and story.discarded
+  end)[1] ~= nil
 end
 
 ---For invariants: the records that are left in the failed store, oldest first.

@@ -2,8 +2,11 @@
 
 local list = require "moonpost.testing.list"
 local reload = require "moonpost.worker.reload"
+local text = require "moonpost.text"
 
 local HOUR = 3600
+-- Longer than a worker waits before it cleans up after an earlier version.
+local CLEANUP_SECONDS = 7
 
 ---Each may return the seconds by which the item that set it off is held up.
 ---@type table<string, fun(faults: moonpost.simulation.Faults, member: moonpost.testing.Member, link: moonpost.testing.Link): number?>
@@ -137,6 +140,62 @@ function strikes.reload(faults, member)
   if member.started then
     faults:say("%s reloads", member.machine.name)
     member.machine.loop:spawn(reload.run, member.worker)
+  end
+end
+
+function strikes.hold(faults)
+  local run = faults.run
+  local names = text.keys(run.app.consumers)
+  local name, seconds = names[1] and faults.random:pick(names), faults:span()
+  local function set(paused)
+    run.reader.control:pause(name, paused, math.huge)
+    for _, member in ipairs(run.fleet.members) do
+      if member.started and faults.random:chance(0.8) then
+        member.worker.presence:refresh() -- Its next beat comes now, and not within the second.
+      end
+    end
+  end
+  if name then
+    faults:say("an operator pauses %s for %.3fs", name, seconds)
+    run.world:after(0, set, true)
+    faults:last(seconds, function()
+      set(false)
+    end)
+  end
+end
+
+function strikes.doubt(faults)
+  local queues, seconds = faults.run.broker.queues, 1 + faults:span()
+  local function set(doubtful)
+    for _, queue in pairs(queues) do
+      queue.doubtful = doubtful
+    end
+  end
+  faults:say("every queue reports 0 messages and 0 consumers for %.3fs", seconds)
+  set(true)
+  faults:attend(seconds)
+  faults:last(seconds, function()
+    set(nil)
+  end)
+end
+
+-- The first worker reloads at once, and each of the others in its own time. Any that starts has the next version.
+function strikes.deploy(faults, first)
+  local run = faults.run
+  if faults.deployed or not run.next_app then
+    return
+  end
+  faults.deployed, run.fleet.options.app = true, run.next_app
+  for place in ipairs(run.fleet.members) do
+    faults:last(place == first.place and 0 or faults:span(), function()
+      local member = run.fleet.members[place]
+      if member.worker and member.machine.alive and member.worker.options.app ~= run.next_app then
+        faults:say("%s reloads the app's next version", member.machine.name)
+        member.worker.options.app = run.next_app
+        member.machine.loop:spawn(reload.run, member.worker)
+      end
+      faults:attend(CLEANUP_SECONDS)
+    end)
   end
 end
 

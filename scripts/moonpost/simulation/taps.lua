@@ -5,17 +5,22 @@
 local History = require "moonpost.simulation.history"
 local commands = require "moonpost.clients.redis.commands"
 local errors = require "moonpost.errors"
+local faults = require "moonpost.app.faults"
 local guard = require "moonpost.app.guard"
 local text = require "moonpost.text"
 
 -- A wait for a server that is longer than this is the server's fault.
 local STUCK_SECONDS = 1
+-- A lease that is taken ahead of a free slot has this mark in place of the start of its token.
+local AHEAD = "next"
 
 ---@class moonpost.simulation.Taps
 ---@field private history moonpost.simulation.History
 ---@field private trace moonpost.simulation.Trace
 ---@field private world moonpost.testing.World
 ---@field private minted table<string, integer> The moment at which each token was made.
+---@field private running table<moonpost.Worker, integer> Calls of handlers.
+---@field private spun table<moonpost.Worker, table<string, number>> Seconds of CPU, by consumer.
 ---@field private calls table<moonpost.Attempt, moonpost.simulation.Call>
 local Taps = {}
 Taps.__index = Taps
@@ -27,7 +32,29 @@ Taps.WITNESS = "moonpost-simulation:commit"
 ---@param trace moonpost.simulation.Trace
 ---@return moonpost.simulation.Taps
 function Taps.new(world, history, trace)
-  return setmetatable({ world = world, history = history, trace = trace, minted = {}, calls = {} }, Taps)
+  local self = { world = world, history = history, trace = trace, minted = {}, calls = {}, running = {}, spun = {} }
+  return setmetatable(self, Taps)
+end
+
+---Notes that the running code holds its worker's CPU.
+---@param seconds number
+function Taps:spin(seconds)
+  local scope = guard.scope()
+  local spun, name = self.spun[scope.worker], scope.attempt and scope.attempt.delivery.consumer or ""
+  spun[name] = (spun[name] or 0) + seconds
+  self.trace:add(scope.worker.host.hostname, "%s holds the CPU for %.3fs", name ~= "" and name or "code", seconds)
+end
+
+---@private
+---@param worker moonpost.Worker
+---@param consumer string
+---@return number seconds For which other code than this consumer's has held the worker's CPU.
+function Taps:stolen(worker, consumer)
+  local seconds, spun = 0, self.spun[worker]
+  for _, name in ipairs(text.keys(spun)) do
+    seconds = seconds + (name ~= consumer and spun[name] or 0)
+  end
+  return seconds
 end
 
 ---@param callback fun(_: any, err: any)
@@ -93,16 +120,28 @@ function Taps:handler(consumer, handler)
   return function(msg)
     local attempt, write = assert(guard.scope().attempt), msg.write
     local story, who = self.history:story(consumer, msg.routing_key, msg.id), attempt.worker.host.hostname
-    local call, succeeded, failure =
-      self.history:call(story, msg.attempt, self.minted[attempt.delivery.token]), false, nil
-    self.calls[attempt] = call
+    local worker, token, succeeded, failure =
+      attempt.worker,
+      attempt.delivery.token, --[[@as string]]
+      false,
+      nil
+    local call = self.history:call(story, msg.attempt, self.minted[token:sub(#AHEAD + 1)])
+    call.began_at, call.round, call.ahead = worker.loop.now(), attempt.delivery.round or 0, text.starts(token, AHEAD)
+    self.calls[attempt], self.running[worker], story.body = call, self.running[worker] + 1, attempt.delivery.body
+    local stolen = self:stolen(worker, consumer)
     self:tap_staging(call, msg)
     self:tap_steps(call, msg, who)
     self.trace:add(who, "%s begins attempt %d of %s", consumer, msg.attempt, story.id)
     local _ <close> = on_close(function(_, fault)
       local cause = attempt.stopped or failure or (type(fault) == "table" and fault.value) ---@type any
       local code = errors.is(cause) and cause.code
-      local excused = is_outage(cause) or code == "interrupted" or (code == "timeout" and call.stuck)
+      call.ended_at, self.running[worker] = worker.loop.now(), self.running[worker] - 1
+      local robbed = self:stolen(worker, consumer) - stolen > (call.ended_at - call.began_at) / 2
+      local crowded = self.running[worker] > 0 and faults.is_memory(faults.fault(cause or fault))
+      local excused = is_outage(cause)
+        or code == "interrupted"
+        or (code == "timeout" and (call.stuck or robbed))
+        or crowded
       story.charges = story.charges + ((succeeded or excused) and 0 or 1)
     end)
     local result, err = handler(msg)
@@ -159,13 +198,14 @@ end
 ---@param worker any
 function Taps:tap_worker(worker)
   local adopt, token = worker.adopt, worker.ids.token
+  self.running[worker], self.spun[worker] = 0, {}
   function worker.adopt(_, generation)
     self:tap_app(generation.app)
     adopt(worker, generation)
   end
   function worker.ids.token(ids)
     local made = token(ids)
-    self.minted[made] = self.history:moment()
+    self.minted[made:sub(#AHEAD + 1)] = self.history:moment()
     return made
   end
   self:tap_sends(worker)

@@ -1,0 +1,49 @@
+-- Ends a run that has come to rest as an operator and time would, and then looks for what Redis still holds.
+
+local text = require "moonpost.text"
+
+-- Longer than any of the ledger's own windows, such as those of receipts and timelines.
+local OWN_WINDOWS_SECONDS = 30 * 86400
+-- A sweep may look once to suspect a key and again to free it, and what it reports takes a further round.
+local ROUNDS = 6
+
+-- The keys that all workers share, by the first word of their names. Their number does not grow with the messages.
+local SHARED = {}
+for word in ("meta totals workers reload paused timers limits topology"):gmatch "%S+" do
+  SHARED[word] = true
+end
+
+---@param run moonpost.simulation.Run
+---@return string? name The first key of the ledger that is about single messages.
+local function leaked(run)
+  local keys = run.redis:call("KEYS", ("{%s:*"):format(run.app.name))
+  table.sort(keys)
+  for _, key in ipairs(keys) do
+    local word = key:match "^{[^}]*:%d+}:(%a+)"
+    if word and not SHARED[word] then
+      return key
+    end
+  end
+end
+
+---@param run moonpost.simulation.Run
+---@return string? complaint
+return function(run)
+  local window, key = math.max(OWN_WINDOWS_SECONDS, 2 * run.app.keep_recovered), nil
+  for _, consumer in pairs(run.app.consumers) do
+    window = math.max(window, 2 * consumer.dedupe)
+  end
+  for _ = 1, ROUNDS do
+    for _, failure in ipairs(run:failures()) do
+      if failure.status == "failed" then
+        run.reader.failures:discard(failure)
+      end
+    end
+    run.world:advance(window)
+    key = leaked(run)
+    if not key then
+      return nil
+    end
+  end
+  return ("Redis still holds %s after each failure was discarded and each window had passed"):format(text.quote(key))
+end

@@ -1,0 +1,156 @@
+-- Every script of the ledger does the same on a real Redis as on the in-memory one.
+--
+-- The calls are recorded from the simulation and from a tour of what it does not use. Each recording is then played to
+-- both servers with its own clock, and their replies and all that they store are compared.
+
+local Client = require "moonpost.testing.redis.client"
+local World = require "moonpost.testing.world"
+local guard = require "moonpost.app.guard"
+local host = require "moonpost.host"
+local moonpost = require "moonpost"
+local scripts = require "moonpost.ledger.scripts"
+local shop = require "spec.kit.shop"
+local simulated = require "spec.simulation.shop"
+local simulation = require "moonpost.simulation"
+local support = require "spec.support"
+local text = require "moonpost.text"
+
+-- Runs before each script. The recording's time comes as two more keys, and nothing expires while it is played.
+local STILL_CLOCK = [[
+local real = redis
+local redis = setmetatable({}, { __index = real })
+function redis.call(verb, ...)
+  if verb == "TIME" then
+    return { KEYS[2], KEYS[3] }
+  elseif string.find(verb, "EXPIRE") then
+    real.call(verb, "no such key", (select(2, ...)))
+    return real.call("EXISTS", (...))
+  end
+  return real.call(verb, ...)
+end
+]]
+local READ = { hash = { "HGETALL" }, list = { "LRANGE", 0, -1 }, set = { "SMEMBERS" }, string = { "GET" } }
+READ.zset = { "ZRANGE", 0, -1, "WITHSCORES" }
+
+local function script_names()
+  local names = {}
+  for _, file in ipairs(assert(host.files.list(host.system.scripts .. "/moonpost/ledger/redis"))) do
+    local name = file:match "^(.*)%.lua$"
+    if name and not text.starts(name, "prelude") then
+      names[scripts[name].sha], names[scripts[name].source] = name, name
+    end
+  end
+  return names
+end
+
+-- Returns a list of calls for each in-memory Redis that workers have used in `fn`.
+local function record(fn)
+  local execute, names, recordings, by_server = Client.execute, script_names(), {}, {}
+  function Client.execute(client, words)
+    local result, name = execute(client, words), not client.script and client.link and names[words[2]]
+    if name and words[1] ~= "SCRIPT" and not (type(result) == "table" and result.err) then
+      local calls, time = by_server[client.redis] or {}, client.redis:microseconds()
+      recordings[#recordings + 1], by_server[client.redis] = not calls[1] and calls or nil, calls
+      calls[#calls + 1] = { name = name, words[4], time // 1000000, time % 1000000, table.unpack(words, 5) }
+    end
+    return result
+  end
+  local ok, err = pcall(fn)
+  Client.execute = execute
+  assert(ok, err)
+  return recordings
+end
+
+-- Redis promises no order for the members of a set or the fields of a hash, so a reply's values are compared as a bag.
+local function values_of(reply, path, values)
+  if type(reply) ~= "table" then
+    values[#values + 1] = ("%s %s %s"):format(path, type(reply or false), reply or false)
+  end
+  for index, item in ipairs(type(reply) == "table" and reply or {}) do
+    values_of(item, path .. "/" .. (type(item) == "table" and index or ""), values)
+  end
+  table.sort(values)
+  return values
+end
+
+local function stored(call)
+  local keys = {}
+  for _, key in ipairs(call("KEYS", "*")) do
+    local read = READ[call("TYPE", key)]
+    keys[key] = values_of(call(read[1], key, table.unpack(read, 2)), "", {})
+  end
+  return keys
+end
+
+local function compare(real, calls, played)
+  local memory, shas = World.new():redis(), {}
+  local function kit(...)
+    return memory:call(...)
+  end
+  real "FLUSHALL"
+  for _, call in ipairs(calls) do
+    local name = call.name
+    if not shas[name] then
+      local source = STILL_CLOCK .. scripts[name].source
+      shas[name] = real("SCRIPT", "LOAD", source)
+      kit("SCRIPT", "LOAD", source)
+    end
+    local expected = values_of(real("EVALSHA", shas[name], 3, table.unpack(call)), "", {})
+    assert.same(expected, values_of(kit("EVALSHA", shas[name], 3, table.unpack(call)), "", {}), name)
+    played[name] = true
+  end
+  assert.same(stored(real), stored(kit))
+end
+
+-- What only timers, commands and the dashboard ask for.
+local function tour()
+  local timers = { clock = { every = "1m", handler = function() end } }
+  local t = shop.start(function(msg)
+    msg:reject "not today"
+  end, { trace = true }, { timers = timers })
+  t:send("order", {}, { id = "failing" })
+  t:send("order", {}, { id = "later", delay = "1h" })
+  t.broker.fate = function(message)
+    return message.routing_key == "done" and "nack" or nil
+  end
+  t:send("done", {}, { id = "refused" })
+  t:advance "1m"
+  t.broker.fate = nil
+  t:replay("done", "refused")
+  t:advance "1m"
+  t:run(function()
+    local worker = guard.scope().worker
+    local deadline, outbox = worker:deadline(), worker.producer.outbox
+    worker.control:pause("work", true, deadline)
+    worker.control:workers(deadline)
+    worker.control:counts(deadline)
+    worker.failures:causes(deadline)
+    worker.failures:page({ words = "today" }, nil, deadline)
+    worker.failures:discard(worker.failures:find("failing", deadline)[1])
+    outbox:delayed(nil, 10, deadline)
+    outbox:search("later", 1, deadline)
+    moonpost.cancel("order", "later")
+  end)
+end
+
+it("runs every script of the ledger on a real Redis, which answers and stores what the kit's does", function()
+  local recordings = record(function()
+    tour()
+    for _, under in ipairs {
+      { setting = "rate", job = "flood", faults = {}, seeds = 1 },
+      { setting = "breaker", job = "order", faults = { "crash" }, seeds = 6 },
+      { setting = "partitions", faults = { "nack", "crash", "pause", "purge" }, seeds = 12 },
+    } do
+      under.leaks = false
+      simulation.run(simulated(under))
+    end
+  end)
+  local real, played, missed = support.redis(support.servers.redis().url), {}, {}
+  for _, calls in ipairs(recordings) do
+    compare(real, calls, played)
+  end
+  for _, name in pairs(script_names()) do
+    missed[name] = not played[name] or nil
+  end
+  assert.same({}, text.keys(missed), "no recording calls these scripts, so add their use to the tour")
+end)

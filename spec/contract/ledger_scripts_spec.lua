@@ -106,9 +106,13 @@ end
 local function tour()
   local timers = { clock = { every = "1m", handler = function() end } }
   local t = shop.start(function(msg)
+    assert(msg.id ~= "purged", "not yet")
     msg:reject "not today"
   end, { trace = true }, { timers = timers })
   t:send("order", {}, { id = "failing" })
+  t:send("order", {}, { id = "purged" })
+  t:drain()
+  t.broker:queue("shop.work.wait.10s"):purge()
   t:send("order", {}, { id = "later", delay = "1h" })
   t.broker.fate = function(message)
     return message.routing_key == "done" and "nack" or nil
@@ -117,7 +121,7 @@ local function tour()
   t:advance "1m"
   t.broker.fate = nil
   t:replay("done", "refused")
-  t:advance "1m"
+  t:advance "20m"
   t:run(function()
     local worker = guard.scope().worker
     local deadline, outbox = worker:deadline(), worker.producer.outbox
@@ -139,6 +143,7 @@ it("runs every script of the ledger on a real Redis, which answers and stores wh
     for _, under in ipairs {
       { setting = "rate", job = "flood", faults = {}, seeds = 1 },
       { setting = "breaker", job = "order", faults = { "crash" }, seeds = 6 },
+      { setting = "ledger", job = "order", faults = {}, seeds = 4 },
       { setting = "partitions", faults = { "nack", "crash", "pause", "purge" }, seeds = 12 },
     } do
       under.leaks = false

@@ -100,7 +100,9 @@ end)
 
 it("a message without an id keeps its step through kill -9", function()
   local shop = Shop.new {
-    handler = 'msg:step("charge", function(key) redis("RPUSH", "$APP:keys", key) end) redis("SET", "$APP:at", 1) hold()',
+    handler = [[msg:step("charge", function(key) redis("RPUSH", "$APP:keys", key) end)
+      redis("SET", "$APP:at", 1)
+      hold()]],
     consumer = 'lease = "1s"',
   }
   local worker = shop:start()

@@ -58,9 +58,10 @@ function run.serve(worker, options)
     end
   end)
   -- The HTTP side answers from now on, whatever the servers do. A default address gives way to a free port.
-  local address = worker:setting "ADMIN"
-  if address or options.admin then
-    worker:add_admin(require("moonpost.admin").open(worker, address or options.admin, not address))
+  local setting = worker:setting "ADMIN"
+  local address = setting or options.admin
+  if address then
+    worker:add_admin(require("moonpost.admin").open(worker, address, not setting))
   end
   loop:spawn(function()
     local ok, ready = pcall(function()

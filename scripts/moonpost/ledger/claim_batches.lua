@@ -19,7 +19,7 @@ local AHEAD = "next"
 ---@alias moonpost.Verdict "run"|"done"|"stale"|"busy"|"spent"|"crashed"|"early"|"suspect"
 
 ---What a claim found, unless it simply took a first lease. See redis/claim.lua for the number.
----@alias moonpost.Finding { verdict: moonpost.Verdict, number: integer }
+---@alias moonpost.ClaimFinding { verdict: moonpost.Verdict, number: integer }
 
 ---"ahead" of a free slot, or "alone" in its worker.
 ---@alias moonpost.ClaimManner "ahead"|"alone"
@@ -36,8 +36,8 @@ local AHEAD = "next"
 ---@field manner? moonpost.ClaimManner
 ---@field sent? boolean It takes no more deliveries.
 ---@field room integer
----@field token string
----@field results table<integer, any>
+---@field token? string
+---@field results? table<integer, any>
 
 ---@class moonpost.ClaimBatches
 ---@field private ledger moonpost.Ledger
@@ -102,7 +102,7 @@ function ClaimBatches:send_claims(groups, partition)
   for _, group in ipairs(groups) do
     local deliveries = group.deliveries
     group.deliveries = nil
-    group.claims:claimed(deliveries, group.results, group.token)
+    group.claims:claimed(deliveries, group.results, group.token --[[@as string]])
   end
 end
 

@@ -5,7 +5,7 @@ local text = require "moonpost.text"
 
 local milliseconds = duration.milliseconds
 
----@type moonpost.Finding
+---@type moonpost.ClaimFinding
 local BUSY = { verdict = "busy", number = 0 }
 
 ---@class moonpost.AttemptError
@@ -30,7 +30,7 @@ local BUSY = { verdict = "busy", number = 0 }
 
 ---Hears how claims and commits ended. Neither may wait. The second argument has the exceptions, by place in the list.
 ---@class moonpost.ClaimListener
----@field claimed fun(self: any, deliveries: moonpost.Delivery[], findings: table<integer, moonpost.Finding>)
+---@field claimed fun(self: any, deliveries: moonpost.Delivery[], findings: table<integer, moonpost.ClaimFinding>)
 ---@field committed fun(self: any, deliveries: moonpost.Delivery[], outcomes: table<integer, moonpost.CommitOutcome>)
 
 ---@class moonpost.Claims
@@ -47,8 +47,8 @@ Claims.__index = Claims
 
 ---@return moonpost.Delivery[] deliveries Those that hold a lease.
 function Claims:leased()
-  local deliveries = text.keys(self.held)
-  for index, digest in ipairs(deliveries) do
+  local deliveries = {}
+  for index, digest in ipairs(text.keys(self.held)) do
     deliveries[index] = self.held[digest]
   end
   return deliveries
@@ -131,7 +131,7 @@ function Claims:claim(deliveries, manner)
 end
 
 ---@param deliveries moonpost.Delivery[]
----@param findings table<integer, moonpost.Finding>
+---@param findings table<integer, moonpost.ClaimFinding>
 ---@param token string
 function Claims:claimed(deliveries, findings, token)
   local held = self.held

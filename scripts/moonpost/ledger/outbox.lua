@@ -59,7 +59,7 @@ local function survey(envelopes)
   for index = 1, #envelopes do
     local envelope = envelopes[index]
     if envelope.deadline < first then
-      first = envelope.deadline
+      first = envelope.deadline --[[@as number]]
     end
     if envelope.token or envelope.delay ~= delay then
       alike = false

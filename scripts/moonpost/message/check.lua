@@ -5,7 +5,7 @@ local Envelope = require "moonpost.message.envelope"
 local Parcel = require "moonpost.message.parcel"
 local amqp = require("moonpost.native").amqp
 
----@class moonpost.Check: moonpost.Envelope
+---@class moonpost.DueCheck: moonpost.Envelope
 ---@field route string
 ---@field id string
 ---@field check moonpost.CheckPlan
@@ -28,7 +28,7 @@ function Check.write(envelope, number)
 end
 
 ---@param parcel string
----@return moonpost.Check?
+---@return moonpost.DueCheck?
 ---@return string? reason
 function Check.read(parcel)
   local fields, properties, body = Parcel.read(parcel)

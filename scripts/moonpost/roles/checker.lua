@@ -26,8 +26,8 @@ local SETTLE_SECONDS, RETRY_SECONDS = 0.1, 1
 ---@field ledger moonpost.Ledger
 ---@field take_queue moonpost.TakeQueue
 ---@field depth fun(queue: string, consumed: boolean?): moonpost.Depth?, moonpost.Error?
----@field schedule fun(check: moonpost.Check, number: integer): true?, moonpost.Error? The producer's, as is the next.
----@field command fun(check: moonpost.Check, number: integer): true?, moonpost.Error?
+---@field schedule fun(check: moonpost.DueCheck, number: integer): true?, moonpost.Error? The producer's, as is the next.
+---@field command fun(check: moonpost.DueCheck, number: integer): true?, moonpost.Error?
 
 ---@class moonpost.Checker: moonpost.Part, moonpost.CheckerNeeds
 ---@field package app moonpost.AppSpec
@@ -127,7 +127,7 @@ end
 -- Resend -------------------------------------------------------------------------------------------------------------
 
 ---@package
----@param check moonpost.Check
+---@param check moonpost.DueCheck
 function Checker:resend(check)
   local plan = check.check
   if check.number < #plan.after then
@@ -137,8 +137,8 @@ function Checker:resend(check)
 end
 
 ---@package
----@param publish fun(check: moonpost.Check, number: integer): true?, moonpost.Error?
----@param check moonpost.Check
+---@param publish fun(check: moonpost.DueCheck, number: integer): true?, moonpost.Error?
+---@param check moonpost.DueCheck
 ---@param number integer
 function Checker:insist(publish, check, number)
   local sent, err = publish(check, number)

@@ -57,7 +57,7 @@ function Consumer:identify(deliveries)
     local delivery = deliveries[index]
     if delivery.anonymous and delivery.redelivered and not spec.id then
       -- Without an id in the message itself, one that kills its worker would count as new each time.
-      self:aside(self.retry, delivery, 0)
+      self:aside(self.send_retry, delivery, 0)
     else
       line:push(delivery)
     end
@@ -135,7 +135,7 @@ function Consumer:manner(delivery)
 end
 
 ---@param deliveries moonpost.Delivery[]
----@param findings table<integer, moonpost.Finding> There is none for a message that the ledger did not know.
+---@param findings table<integer, moonpost.ClaimFinding> There is none for a message that the ledger did not know.
 function Consumer:claimed(deliveries, findings)
   local ready, unleased, alone = self.intake.ready, 0, deliveries[1].alone
   for index = 1, #deliveries do
@@ -155,7 +155,7 @@ end
 ---What becomes of a delivery that must not run now. May wait.
 ---@package
 ---@param delivery moonpost.Delivery
----@param finding moonpost.Finding
+---@param finding moonpost.ClaimFinding
 function Consumer:follow_verdict(delivery, finding)
   local verdict, seconds = finding.verdict, finding.number / 1000
   if verdict == "done" then
@@ -249,7 +249,7 @@ function Consumer:committed(deliveries, outcomes)
     if outcome and outcome.duplicate then
       events:emit("duplicate", delivery)
     else
-      done[#done + 1], hook_owed = delivery, hook_owed or outcome or delivery.spent
+      done[#done + 1], hook_owed = delivery, hook_owed or outcome ~= nil or delivery.spent ~= nil
       if staged then
         table.move(staged.sends, 1, #staged.sends, #sends + 1, sends)
       end
@@ -310,7 +310,7 @@ function Consumer:fail(delivery, failure)
     self:give_up(delivery)
   elseif failure.wait then
     self.needs.events:emit(failure.kind == "retry" and "retried" or "excused", delivery, failure)
-    self:retry(delivery, failure.wait, failure.chosen)
+    self:send_retry(delivery, failure.wait, failure.chosen)
   else
     self.needs.events:emit("excused", delivery, failure)
     self.intake:outlast_block(delivery)
@@ -323,7 +323,7 @@ end
 ---@param delivery moonpost.Delivery
 ---@param seconds number
 ---@param chosen? boolean By the handler, so that no wait queue has this delay.
-function Consumer:retry(delivery, seconds, chosen)
+function Consumer:send_retry(delivery, seconds, chosen)
   if chosen or (seconds > 0 and self.spec.retry_in == "ledger") then
     self.handoff:park(delivery, seconds)
   else

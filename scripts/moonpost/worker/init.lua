@@ -39,7 +39,7 @@ local LOOK_SECONDS, FIRST_TRY_SECONDS, FLUSH_SECONDS = 0.01, 2, 5
 ---@field log_level? string
 ---@field log_format? string
 
----@class moonpost.Worker
+---@class moonpost.Worker: moonpost.Origin
 ---@field id string
 ---@field host moonpost.Host
 ---@field loop moonpost.Loop

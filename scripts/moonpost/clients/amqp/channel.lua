@@ -132,7 +132,7 @@ function Channel:received(tag, redelivered, exchange, routing_key, properties, b
     body = body,
     id = nil,
     digest = nil,
-  }
+  } --[[@as any]]
   self.unsettled[tag], self.highest, self.bytes = size, tag, self.bytes + size
   if size > self.largest then
     self.largest = size

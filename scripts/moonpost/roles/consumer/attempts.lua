@@ -108,7 +108,7 @@ end
 function attempts.ask(consumer, delivery, fn)
   local attempt = begin(consumer, delivery, 1)
   local msg = Message.new(attempt)
-  attempt.ended, msg.id = true, not delivery.anonymous and delivery.id or nil
+  attempt.ended, msg.id = true, not delivery.anonymous and delivery.id or nil --[[@as any]]
   local ok, result, err = attempt.generation:call(attempt, fn, msg)
   local fault = faults.outcome(ok, result, err)
   if fault then

@@ -42,7 +42,7 @@ local function write(attempt, action, name, result)
   if action == "pin" then
     return delivery.pin or consumer.handoff:pin(delivery, consumer.spec.lease)
   end
-  return consumer.claims:step(delivery, action, name, result)
+  return consumer.claims:step(delivery, action --[[@as any]], name, result)
 end
 
 ---@param attempt moonpost.Attempt

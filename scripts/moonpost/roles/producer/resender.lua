@@ -25,7 +25,7 @@ Resender.__index = Resender
 
 ---Asks the route's `resend` hook for the message.
 ---@package
----@param check moonpost.Check
+---@param check moonpost.DueCheck
 ---@return moonpost.Envelope? message
 ---@return string? reason
 ---@return boolean? rolled_back

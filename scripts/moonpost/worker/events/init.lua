@@ -10,10 +10,10 @@
 ---@field send_failed? fun(notice: moonpost.Notice)
 ---@field due? fun(seconds: number) A scanner will have an outbox record to publish by then.
 ---@field receipts? fun(receipts: moonpost.Receipt[], consumer: string)
----@field verified? fun(check: moonpost.Check)
----@field unanswered? fun(check: moonpost.Check)
----@field resent? fun(check: moonpost.Check)
----@field not_resent? fun(check: moonpost.Check, why: { reason: string, expected: boolean })
+---@field verified? fun(check: moonpost.DueCheck)
+---@field unanswered? fun(check: moonpost.DueCheck)
+---@field resent? fun(check: moonpost.DueCheck)
+---@field not_resent? fun(check: moonpost.DueCheck, why: { reason: string, expected: boolean })
 ---@field anonymous? fun(delivery: moonpost.Delivery) It came without an id.
 ---@field started? fun(delivery: moonpost.Delivery, attempt: integer)
 ---@field step? fun(delivery: moonpost.Delivery, name: string)

@@ -75,6 +75,31 @@ describe("a message without an id", function()
     t:drain()
     assert.equal("1", t.redis:call("GET", "charged"))
   end)
+
+  for name, interrupt in pairs {
+    ["a crash"] = function(t)
+      t:crash()
+    end,
+    ["a reload to another queue"] = function(t, app)
+      app.consumers.work.queue = "moved"
+      t:reload(app)
+    end,
+  } do
+    it("is rejected by `require_id` also when it comes back after " .. name, function()
+      local app = shop.app(function()
+        moonpost.sleep "5s"
+      end, { require_id = true, concurrency = 2 })
+      local t = shop.launch { app = app }
+      t:send("order", {})
+      t:send("order", {})
+      t:drain()
+      t:publish(NAMELESS)
+      t:drain()
+      interrupt(t, app)
+      t:advance "1m"
+      assert.equal(1, #t:failed { error = "has no id" })
+    end)
+  end
 end)
 
 describe("suspects", function()

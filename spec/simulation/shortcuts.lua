@@ -20,8 +20,8 @@ return {
     under = { faults = { "nack" } },
     {
       "roles.consumer.handoff",
-      "err = select(2, needs.publisher:send(Headers.copy(delivery, queue)))",
-      "needs.publisher:begin(Headers.copy(delivery, queue))",
+      "err = select(2, needs.publisher:send(copy_of(delivery, queue)))",
+      "needs.publisher:begin(copy_of(delivery, queue))",
     },
   },
   {

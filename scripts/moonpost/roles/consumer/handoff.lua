@@ -50,13 +50,25 @@ function Handoff:send_receipt(delivery)
   self.receipts:add(delivery)
 end
 
+---A message that is to be rejected goes without the id that was made up for it, with which it would pass `require_id`.
+---@param delivery moonpost.Delivery
+---@param queue string
+---@return moonpost.Envelope
+local function copy_of(delivery, queue)
+  if delivery.anonymous and delivery.defect then
+    local message = { routing_key = delivery.routing_key, properties = delivery.properties, body = delivery.body }
+    return Headers.copy(message, queue)
+  end
+  return Headers.copy(delivery, queue)
+end
+
 ---Puts a copy in the outbox, from which a scanner returns it to the queue after a while.
 ---@param delivery moonpost.Delivery
 ---@param seconds number
 ---@param pin? boolean It stands in for the delivery, and is no retry.
 ---@return moonpost.Envelope copy
 function Handoff:park(delivery, seconds, pin)
-  local copy = Headers.copy(delivery, self.queue)
+  local copy = copy_of(delivery, self.queue)
   copy.retry_of = not pin and delivery.consumer or nil
   copy.delay, copy.at = seconds, self.needs.origin.host.time() + seconds
   self.needs.park(copy)
@@ -73,7 +85,7 @@ function Handoff:republish(delivery, seconds)
     queue, err = needs.wait_queue_for(self.queue, seconds, needs.loop.now() + DECLARE_SECONDS)
   end
   if queue then
-    err = select(2, needs.publisher:send(Headers.copy(delivery, queue)))
+    err = select(2, needs.publisher:send(copy_of(delivery, queue)))
   end
   if err then
     needs.events:emit("diverted", delivery, err.message)

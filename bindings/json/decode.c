@@ -17,6 +17,7 @@
 struct decoder {
   struct mp_json_parse parse;
   const struct mp_json_token *next;
+  bool exact;
 };
 
 static void push_value(lua_State *L, struct decoder *self);
@@ -37,12 +38,18 @@ static void push_number(lua_State *L, const struct decoder *self, const struct m
     int digit = negative ? '0' - *at : *at - '0';
     fits = fits && !__builtin_mul_overflow(integer, 10, &integer) && !__builtin_add_overflow(integer, digit, &integer);
   }
-  if (at == text + token->size) {
-    if (!fits) {
-      refuse(L, self, "an integer does not fit in 64 bits (send it as a string)", token->offset);
-    }
+  bool whole = at == text + token->size;
+  if (whole && fits) {
     lua_pushinteger(L, integer);
     return;
+  }
+  if (self->exact) {
+    lua_pushlstring(L, text, token->size);
+    return;
+  }
+  if (whole) {
+    refuse(L, self, "an integer does not fit in 64 bits (send it as a string, or read it with `numbers = \"exact\"`)",
+           token->offset);
   }
   double number = g_ascii_strtod(text, NULL);
   if (!isfinite(number)) {
@@ -142,6 +149,14 @@ static void replace_lone_halves(char *text, size_t size) {
   }
 }
 
+// Python writes these values unless it is told `allow_nan=False`.
+static const char *foreign_value(const char *at) {
+  if (g_str_has_prefix(at, "NaN")) {
+    return "JSON has no NaN (have the sender write null)";
+  }
+  return g_str_has_prefix(at + (*at == '-'), "Infinity") ? "JSON has no Infinity (have the sender write null)" : NULL;
+}
+
 static int decode(lua_State *L) {
   struct decoder *self = lua_touserdata(L, 1);
   struct mp_json_parse *parse = &self->parse;
@@ -166,7 +181,8 @@ static int decode(lua_State *L) {
     refuse(L, self, "the text is not UTF-8", valid);
   }
   if (parse->reason) {
-    refuse(L, self, parse->reason, parse->offset);
+    const char *reason = foreign_value(text + parse->offset);
+    refuse(L, self, reason ? reason : parse->reason, parse->offset);
   }
   self->next = (const struct mp_json_token *)parse->tokens.data;
   push_value(L, self);
@@ -175,7 +191,7 @@ static int decode(lua_State *L) {
 
 static int json_decode(lua_State *L) {
   luaL_checkstring(L, 1);
-  struct decoder self = {.parse.max_depth = mp_depth_argument(L, 2)};
+  struct decoder self = {.parse.max_depth = mp_depth_argument(L, 2), .exact = lua_toboolean(L, 3)};
   int status = mp_try(L, decode, &self, 1);
   free(self.parse.text);
   mp_buffer_free(&self.parse.tokens);

@@ -1,8 +1,7 @@
-// Digests, bytes as text, and gzip.
+// Digests, and bytes as text.
 
 // The direct digest functions need no provider, which saves an allocation in each call and megabytes in all.
 #define OPENSSL_API_COMPAT 10101
-#define ZLIB_CONST
 
 #include "bindings/native.h"
 #include "bindings/shared/object.h"
@@ -10,11 +9,8 @@
 #include <limits.h>
 #include <openssl/evp.h>
 #include <openssl/sha.h>
-#include <zlib.h>
 
 #define DIGEST_SIZE 14
-#define GZIP_ONLY (16 + MAX_WBITS)
-#define INFLATE_STEP 16384
 
 static const unsigned char *check_bytes(lua_State *L, size_t *size) {
   return (const unsigned char *)luaL_checklstring(L, 1, size);
@@ -95,55 +91,10 @@ static int native_base64(lua_State *L) {
   return 1;
 }
 
-struct inflation {
-  z_stream stream;
-  lua_Integer limit;
-};
-
-static int inflate_all(lua_State *L) {
-  struct inflation *self = lua_touserdata(L, 1);
-  z_stream *stream = &self->stream;
-  luaL_Buffer plain;
-  luaL_buffinit(L, &plain);
-  int status = inflateInit2(stream, GZIP_ONLY);
-  while (status == Z_OK) {
-    stream->next_out = (Bytef *)luaL_prepbuffsize(&plain, INFLATE_STEP);
-    stream->avail_out = INFLATE_STEP;
-    status = inflate(stream, Z_NO_FLUSH);
-    luaL_addsize(&plain, INFLATE_STEP - stream->avail_out);
-    if ((lua_Integer)luaL_bufflen(&plain) > self->limit) {
-      return luaL_error(L, "the gzip data inflates to more than the limit of %I bytes", self->limit);
-    }
-    // A gzip file may hold several members.
-    if (status == Z_STREAM_END && stream->avail_in > 0) {
-      status = inflateReset(stream);
-    }
-  }
-  if (status == Z_MEM_ERROR) {
-    mp_no_memory(L);
-  }
-  if (status != Z_STREAM_END) {
-    return luaL_error(L, "the gzip data is damaged: %s", stream->msg ? stream->msg : "it is cut off");
-  }
-  luaL_pushresult(&plain);
-  return 1;
-}
-
-static int native_gunzip(lua_State *L) {
-  size_t size;
-  struct inflation self = {.stream.next_in = check_bytes(L, &size)};
-  self.limit = luaL_checkinteger(L, 2);
-  luaL_argcheck(L, size < UINT_MAX, 1, "is too long");
-  self.stream.avail_in = (uInt)size;
-  int status = mp_try(L, inflate_all, &self, 1);
-  inflateEnd(&self.stream);
-  return mp_outcome(L, status);
-}
-
 void mp_add_bytes(lua_State *L) {
   static const luaL_Reg functions[] = {
-      {"digest", native_digest}, {"sha1", native_sha1},     {"hex", native_hex}, {"uuids", native_uuids},
-      {"base64", native_base64}, {"gunzip", native_gunzip}, {NULL, NULL},
+      {"digest", native_digest}, {"sha1", native_sha1},     {"hex", native_hex},
+      {"uuids", native_uuids},   {"base64", native_base64}, {NULL, NULL},
   };
   luaL_setfuncs(L, functions, 0);
 }

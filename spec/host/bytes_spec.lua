@@ -12,7 +12,7 @@ describe("digests and encodings", function()
   end)
 end)
 
-describe("gunzip", function()
+describe("inflate", function()
   local plain, zipped = ("order "):rep(100000), nil
 
   setup(function()
@@ -20,15 +20,15 @@ describe("gunzip", function()
   end)
 
   it("inflates every member, up to the limit and no further", function()
-    assert.equal(plain, native.gunzip(zipped, #plain))
-    assert.equal(plain .. plain, native.gunzip(zipped .. zipped, 2 * #plain))
-    assert.matches("limit of 599999 bytes", select(2, native.gunzip(zipped, #plain - 1)))
-    assert.matches("limit of 1000 bytes", select(2, native.gunzip(zipped:rep(10000), 1000)))
+    assert.equal(plain, native.inflate(zipped, #plain))
+    assert.equal(plain .. plain, native.inflate(zipped .. zipped, 2 * #plain))
+    assert.matches("limit of 599999 bytes", select(2, native.inflate(zipped, #plain - 1)))
+    assert.matches("limit of 1000 bytes", select(2, native.inflate(zipped:rep(10000), 1000)))
   end)
 
   it("refuses damaged data", function()
     for _, bytes in ipairs { "", "plain", zipped:sub(1, -2), zipped .. "more", zipped:sub(1, -9) .. "checksum" } do
-      assert.matches("damaged", select(2, native.gunzip(bytes, 1e7)))
+      assert.matches("damaged", select(2, native.inflate(bytes, 1e7)))
     end
   end)
 end)

@@ -41,7 +41,7 @@ function cases.bytes()
   local zipped = "\31\139\8\0\0\0\0\0\2\3\75\76\74\6\0\194\65\36\53\3\0\0\0"
   local url = assert(native.parse_url "amqps://user:p%40ss@[::1]:5671/vhost?a=b#c")
   local texts = { native.hex(long), native.base64(long), native.sha1(long), native.digest(long), #host.random(2000) }
-  return { assert(native.gunzip(zipped:rep(3), 100)), url, native.url_decode(native.url_encode(long .. " ")), texts }
+  return { assert(native.inflate(zipped:rep(3), 100)), url, native.url_decode(native.url_encode(long .. " ")), texts }
 end
 
 local stream = wire.start(wire.nested(3)) .. wire.deliver(1, 1) .. wire.header(1, #long) .. wire.body(1, long)

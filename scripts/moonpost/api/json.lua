@@ -19,9 +19,10 @@ function json.encode(value)
 end
 
 ---@param text string
+---@param options? { numbers?: "exact" } Gives a number that is no 64-bit integer as a string of its digits.
 ---@return any
-function json.decode(text)
-  local value, reason = native.decode(text)
+function json.decode(text, options)
+  local value, reason = native.decode(text, nil, type(options) == "table" and options.numbers == "exact")
   if reason then
     errors.raise("invalid", "json.decode: %s", reason)
   end

@@ -8,7 +8,7 @@
 ---@class moonpost.NativeJson
 ---@field null lightuserdata
 ---@field encode fun(value: any, depth?: integer): string?, string? Keys are sorted. Nesting is limited to 64 by default.
----@field decode fun(text: string, depth?: integer): any, string?
+---@field decode fun(text: string, depth?: integer, exact?: boolean): any, string? With `exact`, a number that is no 64-bit integer is a string of its digits.
 ---@field array fun(list?: table): table Marks a table as an array, which matters when it is empty.
 
 ---A header value whose AMQP type is spelled out. `kind` is rabbitmq-c's letter, one of `tbBsuIilLfdDSATFVx`.
@@ -80,7 +80,8 @@
 ---@field uuids fun(bytes: string): string A UUID of version 4 for each 16 random bytes, end to end.
 ---@field hex fun(bytes: string): string
 ---@field base64 fun(bytes: string): string
----@field gunzip fun(bytes: string, limit: integer): string?, string?
+---@field inflate fun(bytes: string, limit: integer): string?, string? In the wrapper of gzip or of zlib.
+---@field to_utf8 fun(bytes: string, charset: string, limit: integer): string?, string? The charset has a name of iconv's.
 ---@field parse_url fun(url: string): moonpost.Url?, string? Any scheme. The reason never quotes the URL.
 ---@field url_decode fun(text: string): string
 ---@field url_encode fun(text: string): string

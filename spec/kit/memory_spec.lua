@@ -38,6 +38,25 @@ describe("limits.memory in the test kit", function()
     assert.same({ { "done", 1, 1 }, { "done", 1, 2 } }, { shop.outcome(t, first), shop.outcome(t, second) })
   end)
 
+  it("does not charge a handler whose neighbour has ended by the time that its steps are recorded", function()
+    local t = shop.start(function(msg)
+      if msg.id == "neighbour" then
+        return hold(msg)
+      end
+      msg:step("hold", function()
+        return hold(msg)
+      end, { once = true })
+    end, { retry = {} }, { limits = { memory = "8MiB" } })
+    function t.world.transit(_, item)
+      return item[8] == "clear" and 0.9 or nil
+    end
+    t:send("order", { mib = 5 }, { id = "neighbour" })
+    t:advance "500ms"
+    local second = t:send("order", { mib = 5 })
+    t:advance "1m"
+    assert.same({ "done", 1, 2 }, shop.outcome(t, second))
+  end)
+
   it("is not shared by two workers", function()
     local t = start(2, { concurrency = 1, prefetch = 1 })
     local first, second = t:send("order", { mib = 5 }), t:send("order", { mib = 5 })

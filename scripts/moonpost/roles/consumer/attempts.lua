@@ -21,6 +21,7 @@ local text = require "moonpost.text"
 ---@field staged? moonpost.Staged
 ---@field steps? moonpost.Steps
 ---@field ended? boolean
+---@field crowded? boolean Other handlers were running when it failed.
 ---@field outage? boolean RabbitMQ or Redis was away while it used them.
 ---@field stalled? boolean One of them was slow to answer it.
 
@@ -86,7 +87,7 @@ local function judge(attempt, spec, fault)
     return failure
   elseif excused(attempt, err) then
     failure.kind = "free"
-  elseif faults.is_memory(fault) and not delivery.alone and attempt.consumer.needs.shares.running > 0 then
+  elseif faults.is_memory(fault) and not delivery.alone and attempt.crowded then
     -- All handlers share one memory limit, so only a run with nothing beside it shows whose fault this is.
     failure.kind, failure.alone = "free", true
   elseif delivery.probe then
@@ -158,13 +159,17 @@ function attempts.run(consumer, delivery)
   events:emit("started", delivery, attempt.number)
   local fault = faults.outcome(attempt.generation:call(attempt, spec.handler, Message.new(attempt)))
   attempt.ended = true
+  if fault then
+    attempt.crowded = needs.shares.running > 0
+  end
   events:emit("ended", delivery, needs.loop.now() - attempt.began)
   if attempt.steps then
     steps.finish(attempt)
   end
   local failure = fault and judge(attempt, spec, fault)
   if spec.breaker then
-    local neutral = failure
+    local neutral = fault
+      and failure
       and (failure.kind == "free" and not failure.wait or errors.is(fault.value) and fault.value.permanent)
     consumer.gate:feed(delivery, not fault and "s" or neutral and "n" or "f")
   end

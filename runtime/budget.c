@@ -17,6 +17,11 @@ struct budget {
   bool dropped; // Lua has collected it, so it goes with its last block.
 };
 
+// What Lua holds. The budget outlives it while blocks are charged to it.
+struct handle {
+  struct budget *budget;
+};
+
 struct charge {
   struct charge *next;
   void *block;
@@ -93,22 +98,22 @@ static int unwrap(lua_State *L) {
   return 0;
 }
 
-static struct budget **check_budget(lua_State *L) {
-  struct budget **self = (struct budget **)luaL_checkudata(L, 1, CLASS);
-  luaL_argcheck(L, *self != NULL, 1, "it has been collected");
-  return self;
+static struct handle *check_handle(lua_State *L) {
+  return luaL_checkudata(L, 1, CLASS);
 }
 
 static int budget_limit(lua_State *L) {
-  struct budget *budget = *check_budget(L);
+  struct budget *budget = check_handle(L)->budget;
   lua_Integer bytes = luaL_checkinteger(L, 2);
   luaL_argcheck(L, bytes >= 0, 2, "must not be negative");
-  budget->limit = (size_t)bytes;
+  if (budget) {
+    budget->limit = (size_t)bytes;
+  }
   return 0;
 }
 
 static int budget_use(lua_State *L) {
-  in_use = *check_budget(L);
+  in_use = check_handle(L)->budget;
   return 0;
 }
 
@@ -119,12 +124,12 @@ static int budget_close(lua_State *L) {
 }
 
 static int budget_gc(lua_State *L) {
-  struct budget **self = (struct budget **)luaL_checkudata(L, 1, CLASS);
-  if (*self) {
-    in_use = in_use == *self ? NULL : in_use;
-    (*self)->dropped = true;
-    free_if_unused(*self);
-    *self = NULL;
+  struct handle *self = check_handle(L);
+  if (self->budget) {
+    in_use = in_use == self->budget ? NULL : in_use;
+    self->budget->dropped = true;
+    free_if_unused(self->budget);
+    self->budget = NULL;
   }
   return 0;
 }
@@ -153,14 +158,14 @@ static int new_budget(lua_State *L) {
   if (lua_rawgetp(L, LUA_REGISTRYINDEX, &UNWRAPPER) == LUA_TNIL) {
     wrap(L);
   }
-  struct budget **self = (struct budget **)lua_newuserdatauv(L, sizeof *self, 0);
-  *self = NULL;
+  struct handle *self = lua_newuserdatauv(L, sizeof *self, 0);
+  self->budget = NULL;
   luaL_setmetatable(L, CLASS);
-  *self = malloc(sizeof **self);
-  if (!*self) {
+  self->budget = malloc(sizeof *self->budget);
+  if (!self->budget) {
     return luaL_error(L, "not enough memory");
   }
-  **self = (struct budget){.limit = SIZE_MAX};
+  *self->budget = (struct budget){.limit = SIZE_MAX};
   return 1;
 }
 

@@ -99,9 +99,15 @@ return {
     { "roles.consumer.identify", 'failure and failure.kind == "free"', "false" },
   },
   {
+    name = "never frees the claim of a message that does not come back",
+    breaks = LEAK,
+    under = { faults = { "crash" }, job = "anonymous" },
+    { "ledger.redis.overdue", 'elseif verdict == "freed" then', "elseif false then" },
+  },
+  {
     name = "keeps the notes of a message that is done",
     breaks = LEAK,
-    under = { faults = {}, job = "order", leaks = true },
+    under = { faults = {}, job = "order" },
     { "ledger.redis.commit", 'call("UNLINK", prefix .. "notes:"', 'call("EXISTS", prefix .. "notes:"' },
   },
 }

@@ -387,7 +387,7 @@ return function(given)
     seeds = given.seeds,
     faults = given.faults or Faults.KINDS,
     patience = given.patience or "20s",
-    leaks = given.leaks,
+    leaks = given.leaks ~= false,
     replay = given.replay,
   }
 end

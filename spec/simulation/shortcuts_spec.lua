@@ -14,7 +14,7 @@ describe("the simulation catches a Moonpost that", function()
     it(shortcut.name, function()
       mutant(shortcut, function()
         local simulation, options = require "moonpost.simulation", require "spec.simulation.shop"(shortcut.under)
-        options.seeds = MOST_SEEDS
+        options.seeds, options.leaks = MOST_SEEDS, shortcut.breaks == "no key leaks"
         local held, err = pcall(simulation.run, options)
         assert.is_false(held)
         assert.is_true(err.promise == shortcut.breaks or err.promise == (shortcut.or_breaks or false), tostring(err))

@@ -5,7 +5,7 @@ local text = require "moonpost.text"
 -- Longer than any of the ledger's own windows, such as those of receipts and timelines.
 local OWN_WINDOWS_SECONDS = 30 * 86400
 -- A sweep may look once to suspect a key and again to free it, and what it reports takes a further round.
-local ROUNDS = 6
+local ROUNDS, SWEEP_SECONDS = 8, 3
 
 -- The keys that all workers share, by the first word of their names. Their number does not grow with the messages.
 local SHARED = {}
@@ -44,6 +44,7 @@ return function(run)
     if not key then
       return nil
     end
+    run.world:advance(SWEEP_SECONDS)
   end
   return ("Redis still holds %s after each failure was discarded and each window had passed"):format(text.quote(key))
 end

@@ -183,8 +183,8 @@ local function check_records(case)
       broken(case, "a replay runs", story.id, "%s was replayed, but its handler was not called again", title)
     end
     local discarded = story.discarded
-    for _, call in ipairs(discarded and not story.forgotten and story.calls or {}) do
-      if call.round == discarded.round and call.leased > discarded.moment then
+    for _, call in ipairs(not story.forgotten and story.calls or {}) do
+      if discarded and call.round == discarded.round and call.leased > discarded.moment then
         broken(case, "a discarded replay does not run", story.id, "%s ran after its replay was discarded", title)
       end
     end

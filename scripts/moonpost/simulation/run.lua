@@ -182,7 +182,8 @@ function Run:notice_failure()
   end)
 end
 
----Has the operator discard the records of consumers that are being replayed, and now and then a failed one.
+---Has the operator discard the records of consumers that are being replayed, and now and then a failed one. It asks
+---the ledger itself, since what a command refuses can still happen: for a consumer that was removed and comes back.
 function Run:discard()
   for _, failure in ipairs(self:failures()) do
     local failed = failure.status == "failed"
@@ -293,7 +294,7 @@ function Run:await_rest()
   repeat
     local busy_at = faults.busy_at
     local stride = math.max(STRIDE_SECONDS, math.min(2 * (world.now - busy_at), faults.longest_stride))
-    local ended = false
+    local ended ---@type any
     world:advance(math.min(stride, within - world.now), function()
       ended = finished()
       return ended or (stride > STRIDE_SECONDS and faults.busy_at > busy_at)

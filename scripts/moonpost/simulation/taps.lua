@@ -120,11 +120,7 @@ function Taps:handler(consumer, handler)
   return function(msg)
     local attempt, write = assert(guard.scope().attempt), msg.write
     local story, who = self.history:story(consumer, msg.routing_key, msg.id), attempt.worker.host.hostname
-    local worker, token, succeeded, failure =
-      attempt.worker,
-      attempt.delivery.token, --[[@as string]]
-      false,
-      nil
+    local worker, token, succeeded, failure = attempt.worker, assert(attempt.delivery.token), false, nil
     local call = self.history:call(story, msg.attempt, self.minted[token:sub(#AHEAD + 1)])
     call.began_at, call.round, call.ahead = worker.loop.now(), attempt.delivery.round or 0, text.starts(token, AHEAD)
     self.calls[attempt], self.running[worker], story.body = call, self.running[worker] + 1, attempt.delivery.body

@@ -10,22 +10,25 @@ local SETTLE_SECONDS, LIST_SECONDS = 120, 5
 local Load = {}
 Load.__index = Load
 
--- Options: `env`, the servers' URLs; `lease`; `partitions`; `retry_in`; and `redis()`, which gives the URL at which the commits can
--- be read now. Without `redis` the app stages no writes, as on Redis Cluster, and its staged sends are the commits.
+-- Options: `env`, the servers' URLs; `lease`; `partitions`; `retry_in`; `harsh`, which adds messages without ids, slow
+-- retries, a breaker, a rate limit and a neighbour; and `redis()`, which gives the URL at which the commits can be read
+-- now. Without `redis` the app stages no writes, as on Redis Cluster, and its staged sends are the commits.
 function Load.new(options)
-  local settings = "return { cluster = %s, partitions = %d, lease = %q, retry_in = %q }"
+  local settings = "return { cluster = %s, partitions = %d, lease = %q, retry_in = %q, harsh = %s }"
   local files = {
     ["settings.lua"] = settings:format(
       not options.redis,
       options.partitions or 1,
       options.lease or "2s",
-      options.retry_in or "queue"
+      options.retry_in or "queue",
+      options.harsh
     ),
   }
   for _, name in ipairs { "app.lua", "sender.lua", "journal.lua", "mix.lua" } do
     files[name] = support.read("spec/faults/workload/" .. name)
   end
-  local self = setmetatable({ app = support.app(files, options.env), redis = options.redis }, Load)
+  local self =
+    setmetatable({ app = support.app(files, options.env), redis = options.redis, harsh = options.harsh }, Load)
   self.released, self.numbers, self.settled, self.offsets = 0, {}, 0, {}
   self.follows, self.follow_ids, self.failed = {}, {}, {}
   self.ran, self.run_count, self.repeated = {}, 0, 0
@@ -107,7 +110,7 @@ function Load:commits()
 end
 
 -- Waits until the first `count` accepted messages, by default all that are released, are committed or have failed.
--- Those that are meant to fail are left to the tally. Returns false after `seconds` in which none of them moved.
+-- Those that are meant to fail or to be slow are left to the tally. Returns false after `seconds` in which none moved.
 function Load:settle(count, seconds)
   local now = task.current().loop.now
   local moved, listed = now(), now()
@@ -117,7 +120,8 @@ function Load:settle(count, seconds)
     local read, commits = pcall(self.commits, self)
     for index = self.settled + 1, read and self:accepted() or 0 do
       local number = self.numbers[index]
-      if math.min(commits(number)) == 0 and not (mix.rejected(number) or self.failed[number]) then
+      local later = mix.rejected(number) or (self.harsh and mix.slow(number))
+      if math.min(commits(number)) == 0 and not (later or self.failed[number]) then
         break
       end
       self.settled, moved, listed = index, now(), now()
@@ -147,10 +151,14 @@ function Load:count()
   self:runs()
   local commits = self:commits()
   local tally = { accepted = self:accepted(), committed = 0, rejected = 0, failed = 0, lost = 0, doubled = 0 }
-  tally.repeated, tally.never_run, tally.examples = self.repeated, 0, {}
+  tally.repeated, tally.never_run, tally.examples, tally.anonymous_doubled = self.repeated, 0, {}, 0
   for _, number in ipairs(self.numbers) do
     local writes, sends = commits(number)
     local record = self.failed[number]
+    if self.harsh and mix.anonymous(number) and writes > 1 then
+      -- Only a message with an id is promised one commit.
+      writes, sends, tally.anonymous_doubled = 1, 1, tally.anonymous_doubled + 1
+    end
     local outcome = math.max(writes, sends) > 1 and "doubled"
       or record and (mix.rejected(number) and record.error:find "as planned" and "rejected" or "failed")
       or math.min(writes, sends) == 1 and "committed"
@@ -176,6 +184,24 @@ function Load:tally(seconds)
     tally = self:count()
   end
   return tally
+end
+
+-- How many messages the ledger still has a claim or notes of, once each failure is discarded.
+function Load:leftovers()
+  self.app:ok("failed", "discard", "--all")
+  local call, digests, count = support.redis(self.redis()), {}, 0
+  for _, key in ipairs(call("KEYS", ("{%s:*}:claims:*"):format(self.app.name))) do
+    for _, digest in ipairs(call("HKEYS", key)) do
+      digests[digest] = true
+    end
+  end
+  for _, key in ipairs(call("KEYS", ("{%s:*}:notes:*"):format(self.app.name))) do
+    digests[key:sub(-14)] = true
+  end
+  for _ in pairs(digests) do
+    count = count + 1
+  end
+  return count
 end
 
 return Load

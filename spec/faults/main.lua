@@ -1,9 +1,11 @@
 -- `./dev faults`: runs a storm, and prints its tally.
 
+local CATALOGUE = require "spec.faults.catalogue"
 local argparse = require "argparse"
 local errors = require "moonpost.errors"
 local storm = require "spec.faults.storm"
 local task = require "moonpost.async.task"
+local text = require "moonpost.text"
 
 local function whole(least, most)
   return function(word)
@@ -21,14 +23,25 @@ end
 
 local parser = argparse("./dev faults", "Sends messages through real workers and servers while faults strike them.")
 parser:option("--messages", "How many messages to send.", "100000"):convert(whole(1000, 10000000))
-parser:option("--faults", "How many faults strike.", "19"):convert(whole(0, 1000))
+parser:option("--faults", "How many faults strike.", "28"):convert(whole(0, 1000))
 parser:option("--seed", "Picks the faults and their order.", "1"):convert(whole(0, math.maxinteger))
+parser:option("--only", "A fault to deal, by its name in the output. Without this, all are."):count "*"
 local parsed, options = parser:pparse { ... }
 if not parsed then
   errors.raise("usage", "%s (see ./dev faults --help)", options)
 elseif options.messages < 10 * options.faults then
   errors.raise("usage", "%d faults need at least %d messages", options.faults, 10 * options.faults)
 end
+
+local known, only = {}, {}
+for _, fault in ipairs(CATALOGUE) do
+  known[fault.name] = true
+end
+for _, name in ipairs(options.only) do
+  only[name] = known[name]
+    or errors.raise("usage", "unknown fault %s (%s)", text.quote(name), text.suggest(name, known))
+end
+options.only, options.harsh = next(only) and only or nil, true
 
 local now = task.current().loop.now
 local started = now()
@@ -48,7 +61,9 @@ for _, row in ipairs {
   { "failed otherwise, and stored", tally.failed },
   { "lost", tally.lost },
   { "double commits", tally.doubled },
+  { "double commits, without an id", tally.anonymous_doubled },
   { "repeated handler runs", tally.repeated },
+  { "claims left for the sweep", tally.leftovers or 0 },
 } do
   say("%-32s %8d", row[1], row[2])
 end
@@ -56,5 +71,9 @@ if times[1] then
   say("time to recover, over %d rounds: median %.1fs, longest %.1fs", #times, times[(#times + 1) // 2], times[#times])
 end
 if tally.stuck or tally.examples[1] then
-  errors.raise("failed", "%s", tally.stuck and "the work did not resume" or table.concat(tally.examples, "\n"))
+  errors.raise(
+    "failed",
+    "%s",
+    (tally.stuck and "the work did not resume\n" or "") .. table.concat(tally.examples, "\n")
+  )
 end

@@ -8,24 +8,34 @@ local support = require "spec.support"
 local task = require "moonpost.async.task"
 
 local LEASE, HEARTBEAT, LONG_SECONDS = "2s", "?heartbeat=1", 2.5
+-- More than a round's faults can spend of it, since each returns a message once or twice.
+local POLICY = '{"delivery-limit":6}'
 local PROCESSES = { "direct", "proxied", "sender" }
 
 local Rig = {}
 Rig.__index = Rig
 
 -- The sender and one worker reach the servers through proxies.
-function Rig.new()
+function Rig.new(harsh)
   -- The promises hold as long as the servers keep what they acknowledged, which this Redis does.
   local self = setmetatable({ redis = support.servers.redis { config = { "appendfsync always" } } }, Rig)
   self.rabbitmq = support.servers.rabbitmq()
   self.amqp_link, self.redis_link = support.proxy(self.rabbitmq.url), support.proxy(self.redis.url)
   self.load = Load.new {
-    env = { MOONPOST_AMQP_URL = self.rabbitmq.url .. HEARTBEAT, MOONPOST_REDIS_URL = self.redis.url },
+    env = {
+      MOONPOST_AMQP_URL = self.rabbitmq.url .. HEARTBEAT,
+      MOONPOST_REDIS_URL = self.redis.url,
+      MOONPOST_REVIEW_INTERVAL = harsh and "1s" or nil,
+    },
+    harsh = harsh,
     lease = LEASE,
     redis = function()
       return self.redis.url
     end,
   }
+  if harsh then
+    assert(self.rabbitmq:ctl("set_operator_policy", "limit", ".", POLICY, "--apply-to", "queues"))
+  end
   -- A quorum queue that RabbitMQ 3.10 made just before a kill can come back unusable; a clean stop writes it down.
   assert(self.rabbitmq:restart())
   for _, name in ipairs(PROCESSES) do
@@ -39,7 +49,8 @@ function Rig:launch(name)
   self[name] = name == "sender" and self.load:sender(env) or self.load:worker(name == "proxied" and env or nil)
 end
 
--- Deals the faults like cards, so that each kind comes as often as the others. A round has one fault to a target.
+-- Deals the faults like cards, so that each kind comes as often as the others. A round has one fault to a target,
+-- and none beside one that must come `alone`.
 local function plan(count, random, names)
   local rounds, deck = {}, {}
   while count > 0 do
@@ -50,8 +61,9 @@ local function plan(count, random, names)
     end
     local round, struck, size = {}, {}, math.min(count, random:between(1, 3))
     for index = #deck, 1, -1 do
-      if #round < size and not struck[deck[index].target] then
-        struck[deck[index].target], round[#round + 1] = true, table.remove(deck, index)
+      local fault = deck[index]
+      if #round < size and not struck[fault.target] and not (round[1] and (fault.alone or round[1].alone)) then
+        struck[fault.target], round[#round + 1] = true, table.remove(deck, index)
       end
     end
     rounds[#rounds + 1], count = round, count - #round
@@ -71,7 +83,8 @@ function Rig:round(faults, share, random)
     while progress(load) < mark and now() < deadline do
       task.sleep(0.002)
     end
-    ends[index], seconds = fault.strike(self, random), math.max(seconds, fault.long and LONG_SECONDS or 0)
+    ends[index], seconds =
+      fault.strike(self, random), math.max(seconds, fault.seconds or fault.long and LONG_SECONDS or 0)
   end
   task.sleep(seconds)
   for _, finish in ipairs(ends) do
@@ -86,10 +99,11 @@ function Rig:round(faults, share, random)
   return recovery and load:settle() and recovery or nil
 end
 
--- Options: `messages`, `faults`, `seed`; `only`, a set of faults' names; and `on_round(names, recovery)`.
+-- Options: `messages`, `faults`, `seed`; `harsh`, for a harsh load under a low delivery limit, which some faults need;
+-- `only`, a set of faults' names; and `on_round(names, recovery)`.
 -- Returns the load's tally, with the count of `faults` that struck, their `recoveries`, and `stuck` if one never came.
 return function(options)
-  local random, rig = Random.new(options.seed), Rig.new()
+  local random, rig = Random.new(options.seed), Rig.new(options.harsh)
   local rounds, recoveries, struck, stuck = plan(options.faults, random, options.only), {}, 0, false
   for index, faults in ipairs(rounds[1] and rounds or { {} }) do
     local names = {}
@@ -106,7 +120,16 @@ return function(options)
       break
     end
   end
+  if stuck then
+    local status, queues =
+      rig.load.app:run "status",
+      rig.rabbitmq:ctl("list_queues", "name", "messages", "messages_unacknowledged", "consumers")
+    support.on_failure("the status, and the broker's queues", function()
+      return status.stdout .. status.stderr .. (queues or "")
+    end)
+  end
   local tally = stuck and rig.load:count() or rig.load:tally()
+  tally.leftovers = not stuck and options.harsh and rig.load:leftovers() or nil
   tally.faults, tally.recoveries, tally.stuck = struck, recoveries, stuck
   return tally
 end

@@ -13,4 +13,8 @@ return {
   checked = one_in(100, 3),
   stepped = one_in(100, 4),
   followed = one_in(20, 5),
+  -- The rest apply only to a harsh load.
+  guarded = one_in(100, 6),
+  anonymous = one_in(100, 7),
+  slow = one_in(500, 8),
 }

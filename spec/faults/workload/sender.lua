@@ -3,6 +3,7 @@
 local journal = require "journal"
 local mix = require "mix"
 local moonpost = require "moonpost"
+local settings = require "settings"
 
 local TASKS = 200
 
@@ -16,12 +17,33 @@ for at = 1, #entries, 4 do
   earlier[string.unpack("I4", entries, at)] = true
 end
 
+local function offer(number)
+  local route = mix.checked(number) and "job.checked" or "job"
+  if settings.harsh and mix.anonymous(number) then
+    return moonpost.amqp.publish { exchange = "$APP", routing_key = route, body = ('{"number":%d}'):format(number) }
+  elseif settings.harsh then
+    route = mix.guarded(number) and "guarded" or mix.slow(number) and "slow" or route
+  end
+  moonpost.send(route, { number = number }, { id = number, delay = mix.delayed(number) and "100ms" or nil })
+end
+
 local function send(number)
-  local options = { id = number, delay = mix.delayed(number) and "100ms" or nil }
-  while not pcall(moonpost.send, mix.checked(number) and "job.checked" or "job", { number = number }, options) do
+  while not pcall(offer, number) do
     moonpost.sleep "100ms"
   end
   journal("accepted", string.pack("I4", number))
+end
+
+-- While a file of one of these names has text, the neighbour is given such work.
+for _, act in ipairs { "spin", "greed" } do
+  moonpost.spawn(function()
+    while settings.harsh do
+      if read(act) ~= "" then
+        pcall(moonpost.send, "neighbour", { act = act })
+      end
+      moonpost.sleep "200ms"
+    end
+  end)
 end
 
 local taken, busy = 0, 0

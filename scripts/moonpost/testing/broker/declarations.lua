@@ -2,26 +2,13 @@
 
 local Exchange = require "moonpost.testing.broker.exchange"
 local Queue = require "moonpost.testing.broker.queue"
-local list = require "moonpost.testing.list"
+local arguments = require "moonpost.testing.broker.arguments"
 local refusal = require "moonpost.testing.broker.refusal"
 local text = require "moonpost.text"
 
 local named, refuse = refusal.name, refusal.raise
 
----The queue arguments that are honoured, in the order in which RabbitMQ compares them.
-local ARGUMENTS = {
-  "x-expires",
-  "x-message-ttl",
-  "x-dead-letter-exchange",
-  "x-dead-letter-routing-key",
-  "x-dead-letter-strategy",
-  "x-max-length",
-  "x-overflow",
-  "x-delivery-limit",
-  "x-queue-type",
-}
----Those that make no difference to a single broker in a short life.
-local HARMLESS = { "x-queue-mode", "x-quorum-initial-group-size", "x-queue-leader-locator" }
+local TYPE_NAMES = { string = "longstr", boolean = "bool" }
 
 ---Each takes the method's fields, and returns those of its "-ok".
 ---@type table<string, fun(channel: moonpost.testing.Channel, fields: table): table?>
@@ -34,7 +21,7 @@ local function shown(value, typed)
   if value == nil then
     return "none"
   elseif typed then
-    return ("the value '%s' of type '%s'"):format(value, type(value) == "string" and "longstr" or "long")
+    return ("the value '%s' of type '%s'"):format(value, TYPE_NAMES[type(value)] or "long")
   end
   return ("'%s'"):format(value)
 end
@@ -92,20 +79,8 @@ end
 ---@param channel moonpost.testing.Channel
 ---@param queue moonpost.testing.Queue
 local function create(channel, queue)
-  local subject, arguments = named("queue", queue.name), queue.arguments
-  for _, key in ipairs(text.keys(arguments)) do
-    if text.starts(key, "x-") and not list.find(ARGUMENTS, key) and not list.find(HARMLESS, key) then
-      refusal.lack(channel.broker, "the queue argument " .. key)
-    end
-  end
-  if not queue.quorum and (arguments["x-queue-type"] or "classic") ~= "classic" then
-    refusal.lack(channel.broker, "queues of type " .. arguments["x-queue-type"])
-  end
-  for _, key in ipairs { "x-dead-letter-strategy", "x-delivery-limit" } do
-    if arguments[key] and not queue.quorum then
-      refuse(406, "invalid arg '%s' for %s of queue type rabbit_classic_queue", key, subject)
-    end
-  end
+  local subject = named("queue", queue.name)
+  arguments.check(channel.broker, queue)
   local unfit = queue.auto_delete and "auto-delete"
     or queue.owner and "exclusive-owner"
     or not queue.durable and "non-durable"
@@ -129,10 +104,8 @@ declarations["queue.declare"] = function(channel, fields)
     local current, subject = channel:queue(name), named("queue", name)
     require_equal(subject, "durable", new.durable, current.durable)
     require_equal(subject, "auto_delete", new.auto_delete, current.auto_delete)
-    for _, key in ipairs(ARGUMENTS) do
-      if key ~= "x-queue-type" then
-        require_equal(subject, key, new.arguments[key], current.arguments[key])
-      end
+    for _, key in ipairs(arguments.COMPARED) do
+      require_equal(subject, key, new.arguments[key], current.arguments[key])
     end
     require_equal(
       subject,

@@ -32,6 +32,7 @@ local WINNER = {
   ["delivery-limit"] = lower_wins,
   expires = lower_wins,
   ["max-length"] = lower_wins,
+  ["max-length-bytes"] = lower_wins,
   ["message-ttl"] = lower_wins,
   overflow = policy_wins_if_quorum,
 }

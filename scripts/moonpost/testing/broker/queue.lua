@@ -12,6 +12,7 @@ local DEAD_LETTER_RETRY_SECONDS = 180
 ---@class moonpost.testing.Entry
 ---@field message moonpost.testing.Message
 ---@field serial integer
+---@field priority integer Always 0 without `x-max-priority`.
 ---@field expires? number
 ---@field returns integer How often it was delivered and came back.
 
@@ -38,6 +39,7 @@ local DEAD_LETTER_RETRY_SECONDS = 180
 ---@field unacked integer
 ---@field private broker moonpost.testing.Broker
 ---@field private entries moonpost.Queue Of moonpost.testing.Entry.
+---@field private bytes integer Of the bodies in `entries`.
 ---@field private serial integer
 ---@field private turn integer
 ---@field private timer? moonpost.Timer
@@ -67,6 +69,7 @@ function Queue.new(broker, name, fields)
     unacked = 0,
     broker = broker,
     entries = Fifo.new(),
+    bytes = 0,
     serial = 0,
     turn = 0,
   }, Queue)
@@ -205,6 +208,7 @@ end
 function Queue:shift()
   local entry = self.entries:pop()
   if entry then
+    self.bytes = self.bytes - #entry.message.body
     self.broker.world:touch()
   end
   return entry
@@ -214,8 +218,10 @@ end
 ---@return moonpost.testing.Consumer? consumer The next in turn that has room.
 function Queue:next_consumer()
   local consumers = self.consumers
-  for _ = 1, #consumers do
-    self.turn = self.turn % #consumers + 1
+  -- The single active consumer is the one that has waited longest.
+  local count = self.arguments["x-single-active-consumer"] and math.min(1, #consumers) or #consumers
+  for _ = 1, count do
+    self.turn = self.turn % count + 1
     local consumer = consumers[self.turn]
     local has_room = consumer.no_ack or consumer.prefetch == 0 or consumer.unacked < consumer.prefetch
     if has_room and not consumer.starved then
@@ -250,26 +256,66 @@ function Queue:dispatch()
   end
 end
 
+---@param entry moonpost.testing.Entry
+---@param other moonpost.testing.Entry
+---@return boolean
+local function precedes(entry, other)
+  return entry.priority > other.priority or (entry.priority == other.priority and entry.serial < other.serial)
+end
+
+---@private
+---@param entry moonpost.testing.Entry
+function Queue:insert(entry)
+  local entries, ahead = self.entries, {}
+  self.bytes = self.bytes + #entry.message.body
+  self.broker.world:touch()
+  if entries.size == 0 or precedes(entries:peek(entries.size), entry) then
+    return entries:push(entry)
+  end
+  while precedes(entries:peek(), entry) do
+    ahead[#ahead + 1] = entries:pop()
+  end
+  entries:push_front(entry)
+  for index = #ahead, 1, -1 do
+    entries:push_front(ahead[index])
+  end
+end
+
+---@private
+---@param count integer Messages beyond those that are ready.
+---@param bytes integer
+---@return boolean
+function Queue:over_limit(count, bytes)
+  return self:depth() + count > (self.settings["max-length"] or math.huge)
+    or self.bytes + bytes > (self.settings["max-length-bytes"] or math.huge)
+end
+
 ---@param message moonpost.testing.Message
 ---@return boolean accepted
 function Queue:push(message)
-  local settings, world = self.settings, self.broker.world
-  local limit = settings["max-length"] or math.huge
-  -- A quorum queue refuses only once it is already past its limit.
-  if settings.overflow == "reject-publish" and self:depth() >= (self.quorum and limit + 1 or limit) then
-    return false
-  end
-  local ttl = settings["message-ttl"]
+  local settings, now, highest = self.settings, self.broker.world.now, self.arguments["x-max-priority"]
+  local ttl, priority = settings["message-ttl"], 0
   -- The lowest bit of the first flag byte announces an expiration.
-  if (message.properties:byte(1) or 0) & 1 == 1 then
-    local own = tonumber((amqp.decode_properties(message.properties) or {}).expiration or "")
-    ttl = own and math.min(own, ttl or own) or ttl
+  if highest or (message.properties:byte(1) or 0) & 1 == 1 then
+    local properties = amqp.decode_properties(message.properties) or {}
+    local own = tonumber(properties.expiration or "")
+    ttl, priority = own and math.min(own, ttl or own) or ttl, math.min(properties.priority or 0, highest or 0)
   end
   self.serial = self.serial + 1
-  self.entries:push { message = message, serial = self.serial, returns = 0, expires = ttl and world.now + ttl / 1000 }
-  world:touch()
+  local entry = { message = message, serial = self.serial, priority = priority, returns = 0 }
+  entry.expires = ttl and now + ttl / 1000
+  local dead_letters = settings.overflow == "reject-publish-dlx" and not self.quorum
+  local refuses = dead_letters or settings.overflow == "reject-publish"
+  -- A quorum queue refuses only once it is already past its limit.
+  if refuses and self:over_limit(self.quorum and 0 or 1, self.quorum and 0 or #message.body) then
+    if dead_letters then
+      self:dead_letter(entry, "maxlen")
+    end
+    return false
+  end
+  self:insert(entry)
   self:dispatch()
-  while settings.overflow ~= "reject-publish" and self:depth() > limit do
+  while not refuses and self:over_limit(0, 0) do
     self:dead_letter(self:shift() --[[@as moonpost.testing.Entry]], "maxlen")
   end
   return true
@@ -282,15 +328,7 @@ function Queue:requeue(entry)
   if entry.returns > (self.settings["delivery-limit"] or math.huge) then
     return self:dead_letter(entry, "delivery_limit")
   end
-  local entries, ahead = self.entries, {}
-  while entries.size > 0 and entries:peek().serial < entry.serial do
-    ahead[#ahead + 1] = entries:pop()
-  end
-  entries:push_front(entry)
-  for index = #ahead, 1, -1 do
-    entries:push_front(ahead[index])
-  end
-  self.broker.world:touch()
+  self:insert(entry)
 end
 
 ---@param consumer moonpost.testing.Consumer
@@ -299,6 +337,9 @@ function Queue:cancel(consumer)
   self:renew()
   if self.auto_delete and not self.consumers[1] and not self.deleted then
     self.broker:delete_queue(self.name)
+  elseif self.arguments["x-single-active-consumer"] then
+    -- Later in this instant, so that what a closing channel puts back comes first.
+    self.broker.world:after(0, Queue.dispatch, self)
   end
 end
 
@@ -306,7 +347,7 @@ end
 ---@return integer count
 function Queue:purge()
   local count = self:depth()
-  self.entries = Fifo.new()
+  self.entries, self.bytes = Fifo.new(), 0
   self:dispatch()
   self.broker.world:touch()
   return count

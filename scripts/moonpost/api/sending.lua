@@ -86,7 +86,7 @@ function sending.transaction(route, id, fn, options)
   schema.callable(fn, "moonpost.transaction: the third argument")
   options = schema.record { headers = { schema.of_type "table" } }(options or {}, "moonpost.transaction: options")
   options.id = outgoing.id(app, id)
-  local hollow = outgoing.envelope(worker, app, route, "", options, scope.traceparent)
+  local hollow = outgoing.envelope(worker, app, route, "", options, scope.traceparent, true)
   hollow.hollow = true
 
   local started = worker.loop.now()

@@ -4,6 +4,7 @@ local app = require "moonpost.app"
 local errors = require "moonpost.errors"
 local guard = require "moonpost.app.guard"
 local text = require "moonpost.text"
+local validation = require "moonpost.app.validation"
 
 local LOAD_SECONDS, LOAD_CPU_SECONDS = 10, 1
 
@@ -148,6 +149,7 @@ function Generation.load(worker, source, number)
     return nil, errors.new("invalid", file .. ": " .. tostring(result))
   end
   self.app = result
+  validation.install(self)
   return self
 end
 

@@ -19,6 +19,8 @@ local queue_type, retry_in = schema.choice("quorum", "classic"), schema.choice("
 ---@field check_after? number[]
 ---@field expect? string[]
 ---@field resend? function
+---@field validate? function
+---@field refusal? fun(data: any): string? Asks `validate`, under a guard.
 ---@field trace boolean
 ---@field check? moonpost.CheckPlan
 ---@field receipt_to? string
@@ -31,6 +33,7 @@ local route = record {
   check_after = { list(duration("1ms", LONGEST_WAIT)) },
   expect = { list(schema.text(1, 255), true) },
   resend = { callable },
+  validate = { callable },
   trace = { boolean, default = false },
 }
 
@@ -55,6 +58,13 @@ local route = record {
 ---@field crashes integer
 ---@field id? function
 ---@field require_id boolean
+---@field envelope? string A key of message/frameworks.lua.
+---@field id_from_envelope? boolean
+---@field decode? function
+---@field numbers? "exact"
+---@field reads? boolean It has `envelope`, `decode` or `numbers`.
+---@field validate? function
+---@field given_handler? function The app's own, if `handler` first calls `validate`.
 ---@field rate? { limit: integer, per: number }
 ---@field breaker? { failures: integer, cooldown: number }
 ---@field trace boolean
@@ -77,6 +87,10 @@ local consumer = record {
   crashes = { integer(3, 1000), default = 5 },
   id = { callable },
   require_id = { boolean, default = false },
+  envelope = { schema.choice("celery", "cloudevents", "masstransit", "nservicebus") },
+  decode = { callable },
+  numbers = { schema.choice "exact" },
+  validate = { callable },
   rate = { record { limit = { integer(1, 1000000), required = "10" }, per = { duration "1ms", default = "1s" } } },
   breaker = {
     record { failures = { integer(1, 1000000), default = 5 }, cooldown = { duration "1ms", default = "30s" } },

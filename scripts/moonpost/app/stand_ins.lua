@@ -34,7 +34,7 @@ function stand_ins.are_handlers(made, app)
   local handlers = { [app.on_failed or false] = true, [app.on_recovered or false] = true }
   for _, specs in ipairs { app.consumers, app.timers } do
     for _, spec in pairs(specs) do
-      handlers[spec.handler] = true
+      handlers[spec.given_handler or spec.handler] = true
     end
   end
   for stand_in in pairs(made) do

@@ -154,7 +154,7 @@ function send.run(loop, args)
   local result = { accepted = 0, refused = 0 }
   local envelope = args.data and envelope_of(worker, args, trimmed(args.data))
   if not envelope then
-    outgoing.envelope(worker, worker.app, args.route, "", { delay = args.delay, headers = args.headers })
+    outgoing.envelope(worker, worker.app, args.route, "", { delay = args.delay, headers = args.headers }, nil, true)
   end
   worker:start()
   if envelope then

@@ -23,7 +23,10 @@ function command.define(parser)
   common.define(parser)
   parser:argument("id", "The message's id."):argname "ID"
   parser
-    :option("--routing-key", "For another sender's message, if app.lua has only a pattern for its key.")
+    :option(
+      "--routing-key",
+      "For another sender's message, if app.lua has only a pattern for its key; or a CloudEvent's source."
+    )
     :argname "KEY"
 end
 

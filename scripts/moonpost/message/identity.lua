@@ -14,9 +14,10 @@ function identity.of(routing_key, id)
 end
 
 ---@param name string What a consumer's `id` function returned.
+---@param source? string A CloudEvent's id is unique only within its source.
 ---@return string digest
-function identity.named(name)
-  return identity.of("\0", name)
+function identity.named(name, source)
+  return source and identity.of("\1", string.pack(">s4", source) .. name) or identity.of("\0", name)
 end
 
 return identity

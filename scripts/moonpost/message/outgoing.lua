@@ -1,6 +1,7 @@
 -- Turns what a user sends into an envelope, and refuses what could not be delivered.
 
 local Headers = require "moonpost.message.headers"
+local content = require "moonpost.message.body"
 local duration = require "moonpost.duration"
 local errors = require "moonpost.errors"
 local native = require "moonpost.native"
@@ -131,6 +132,22 @@ local function properties_of(app, route, id, content_type, options, traceparent)
   return properties or errors.raise("invalid", "the headers and properties cannot be sent: %s", reason)
 end
 
+---A string is checked as the data that a consumer would find in it, or as it is if it holds no JSON.
+---@param app moonpost.AppSpec
+---@param route moonpost.RouteSpec
+---@param data any
+---@param properties string
+local function validate(app, route, data, properties)
+  if type(data) == "string" then
+    local decoded, reason = content.decode(data, properties, app.limits)
+    data = reason and data or decoded
+  end
+  local refusal = route.refusal(data)
+  if refusal then
+    errors.raise("invalid", "route %s refuses the data: %s", text.quote(route.name), refusal)
+  end
+end
+
 ---Raises for anything that is wrong with the arguments.
 ---@param origin moonpost.Origin
 ---@param app moonpost.AppSpec
@@ -138,8 +155,9 @@ end
 ---@param data any
 ---@param options? moonpost.SendOptions
 ---@param traceparent? string
+---@param hollow? boolean The data only stands in for some that is not known yet.
 ---@return moonpost.Envelope
-function outgoing.envelope(origin, app, route_name, data, options, traceparent)
+function outgoing.envelope(origin, app, route_name, data, options, traceparent, hollow)
   local route, delay, due_at = outgoing.route(app, route_name), nil, nil
   if options ~= nil then
     check_keys(options, OPTIONS, "option")
@@ -151,6 +169,10 @@ function outgoing.envelope(origin, app, route_name, data, options, traceparent)
   options = options or NONE
   local id = options.id ~= nil and outgoing.id(app, options.id) or origin.ids:uuid()
   local body, content_type = outgoing.body(app, data)
+  local properties = properties_of(app, route, id, content_type, options, traceparent)
+  if route.refusal and not hollow then
+    validate(app, route, data, properties)
+  end
   -- With more than eight fields the table has room for what the producer adds, and is never rehashed.
   return {
     route = route.name,
@@ -159,7 +181,7 @@ function outgoing.envelope(origin, app, route_name, data, options, traceparent)
     check = route.check,
     id = id,
     at = origin.host.time(),
-    properties = properties_of(app, route, id, content_type, options, traceparent),
+    properties = properties,
     body = body,
     delay = delay,
     due_at = due_at,

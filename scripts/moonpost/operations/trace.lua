@@ -81,9 +81,10 @@ end
 local function consumers_of(worker, id, records, given)
   local keys, found = routing_keys(worker.app, records, given), json.array {}
   for _, name in ipairs(text.keys(keys)) do
-    local custom = worker.app.consumers[name].id
+    local spec = worker.app.consumers[name]
+    local custom, source = spec.id, spec.id_from_envelope and spec.envelope == "cloudevents" and given or nil
     for _, key in ipairs(custom and { false } or text.keys(keys[name])) do
-      local digest = key and identity.of(key, id) or identity.named(id)
+      local digest = key and identity.of(key, id) or identity.named(id, source)
       local state, record = errors.check(Claims.inspect(worker.ledger, name, digest, worker:deadline())), nil
       for _, candidate in ipairs(records) do
         record = candidate.ref == worker.failures.ref(name, digest) and candidate or record

@@ -35,6 +35,7 @@
 ---@field check_after? moonpost.Duration[] The waits between checks. `{ "5m", "10m", "20m" }` by default.
 ---@field expect? string|string[] Whose receipts a check wants, as "app.consumer". By default, this app's consumers of the route.
 ---@field resend? fun(id: string): ...any Returns the message's data again, or `moonpost.ROLLED_BACK`.
+---@field validate? fun(data: any): ...any Refuses a send by raising, or with nil or false and a reason.
 ---@field trace? boolean Keeps a timeline of each message, for `moonpost trace`.
 
 ---@class moonpost.Consumer
@@ -56,6 +57,10 @@
 ---@field crashes? integer Lapsed leases after which a message goes to the failed store. 5 by default.
 ---@field id? fun(msg: moonpost.Message): ...any Returns a text or an integer that replaces the message's identity.
 ---@field require_id? boolean Reject a message that has no id.
+---@field envelope? "celery"|"cloudevents"|"masstransit"|"nservicebus" Takes the id and the data from where that framework puts them.
+---@field decode? fun(msg: moonpost.Message): ...any Makes `msg.data` from `msg.content`, in place of JSON.
+---@field numbers? "exact" A JSON number that is no 64-bit integer comes as a string of its digits.
+---@field validate? fun(data: any): ...any Rejects a message by raising, or with nil or false and a reason.
 ---@field rate? moonpost.ConsumerRate Over all workers.
 ---@field breaker? moonpost.ConsumerBreaker
 ---@field trace? boolean Keeps a timeline of each message, for `moonpost trace`.

@@ -9,6 +9,7 @@ local outgoing = require "moonpost.message.outgoing"
 ---@field consumer string
 ---@field id string
 ---@field name? string What the consumer's `id` function calls it.
+---@field source? string Within what that name is unique, if its envelope says so.
 ---@field digest string Its identity.
 ---@field anonymous? boolean Its id was made up here, and is not yet in the message.
 ---@field pin? moonpost.Envelope The outbox record that keeps that id, in place of the broker's delivery.
@@ -79,9 +80,10 @@ function identify.name(consumer, delivery)
   end
   local sound, result = pcall(outgoing.id, app, name)
   if failure or not sound then
-    delivery.defect = "the consumer's `id` function failed: " .. (failure and failure.text or tostring(result))
+    local cause = consumer.spec.id_from_envelope and "" or "the consumer's `id` function failed: "
+    delivery.defect = cause .. (failure and failure.text or tostring(result))
   else
-    delivery.name, delivery.digest = result, identity.named(result)
+    delivery.name, delivery.digest = result, identity.named(result, delivery.source)
   end
   return true
 end

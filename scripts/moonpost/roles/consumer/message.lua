@@ -9,6 +9,7 @@ local faults = require "moonpost.app.faults"
 local guard = require "moonpost.app.guard"
 local native = require "moonpost.native"
 local outgoing = require "moonpost.message.outgoing"
+local reading = require "moonpost.roles.consumer.reading"
 local steps = require "moonpost.roles.consumer.steps"
 
 -- These bound the work of the commit's script.
@@ -26,7 +27,9 @@ local ATTEMPT = {}
 ---@field routing_key string The original one, on retries too.
 ---@field attempt integer Starts at 1, and again after a replay.
 ---@field body string The exact bytes.
+---@field content string The body, inflated and in UTF-8 where its labels name a compression or a charset.
 ---@field data any The JSON in the body, decoded on first use. A body that won't decode rejects the message.
+---@field envelope? table<string, any> What the framework of the consumer's `envelope` says about the data.
 ---@field headers table<string, any>
 ---@field properties moonpost.Properties
 local Message = {}
@@ -152,18 +155,16 @@ function LAZY.headers(self)
   return self.properties.headers
 end
 
-function LAZY.data(_, attempt)
-  local delivery = attempt.delivery
-  local data, reason = content.decode(delivery.body, delivery.properties, attempt.generation.app.limits)
-  if reason then
-    local err = errors.new("rejected", "rejected: " .. reason, { permanent = true })
-    if attempt.task then
-      stop(attempt, err)
-    end
-    error(err, 0)
+function LAZY.data(self, attempt)
+  local delivery, app = attempt.delivery, attempt.generation.app
+  if app.consumers[delivery.consumer].reads then
+    return reading.data(self, attempt)
   end
-  return data
+  local data, reason = content.decode(delivery.body, delivery.properties, app.limits)
+  return reason and reading.reject(attempt, reason) or data
 end
+
+LAZY.content, LAZY.envelope = reading.content, reading.envelope
 
 local META = {
   __name = "moonpost.Message",

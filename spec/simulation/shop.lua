@@ -386,7 +386,8 @@ return function(given)
     within = "12h", -- Each step back of Redis's clock may hold a retry for an hour.
     seeds = given.seeds,
     faults = given.faults or Faults.KINDS,
-    patience = given.patience or "20s",
+    -- A former queue is emptied 11 s after its last worker was killed, and an idle seed's polls come late.
+    patience = given.patience or "1m",
     leaks = given.leaks ~= false,
     replay = given.replay,
   }

@@ -54,7 +54,7 @@ static amqp_flags_t split(struct mp_cursor *cursor, amqp_bytes_t parts[COUNT]) {
   return flags;
 }
 
-enum { HEADERS = 2, MESSAGE_ID = 8 };
+enum { HEADERS = 2, PRIORITY = 4, MESSAGE_ID = 8 };
 
 static int amqp_peek(lua_State *L) {
   struct mp_cursor cursor = cursor_at(L, 1);
@@ -65,7 +65,8 @@ static int amqp_peek(lua_State *L) {
   } else {
     lua_pushnil(L);
   }
-  lua_pushboolean(L, cursor.bad || parts[HEADERS].len > 0 || (flags & AMQP_BASIC_CONTENT_ENCODING_FLAG));
+  bool urgent = parts[PRIORITY].len > 0 && *(const uint8_t *)parts[PRIORITY].bytes > 0;
+  lua_pushboolean(L, cursor.bad || parts[HEADERS].len > 0 || urgent || (flags & AMQP_BASIC_CONTENT_ENCODING_FLAG));
   return 2;
 }
 

@@ -112,7 +112,8 @@ describe("AMQP properties", function()
       return { amqp.peek(amqp.encode_properties(properties)) }
     end
     assert.same({ nil, false }, peek {})
-    assert.same({ "id", false }, peek { content_type = "text/plain", headers = {}, priority = 1, message_id = "id" })
+    assert.same({ "id", false }, peek { content_type = "text/plain", headers = {}, priority = 0, message_id = "id" })
+    assert.same({ nil, true }, peek { priority = 1 })
     assert.same({ "id", true }, peek { headers = { a = 1 }, message_id = "id" })
     assert.same({ "", true }, peek { content_encoding = "gzip", message_id = "" })
   end)

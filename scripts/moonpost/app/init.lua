@@ -94,6 +94,7 @@ local function settle_consumers(spec)
     consumer.queue_type = consumer.queue_type or spec.queue_type
     consumer.retry_in = consumer.retry_in or spec.retry_in
     consumer.in_order = consumer.concurrency == 1 or (consumer.arguments or {})["x-single-active-consumer"] == true
+    consumer.ignores_priority = consumer.declare and not (consumer.arguments or {})["x-max-priority"]
     -- A new prefetch takes a new subscription, which a single active consumer or another's queue may not stand.
     consumer.fixed_prefetch = consumer.prefetch ~= nil or consumer.in_order or not consumer.declare
     consumer.prefetch = consumer.prefetch or (2 * consumer.concurrency)

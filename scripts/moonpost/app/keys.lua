@@ -50,6 +50,7 @@ local route = record {
 ---@field retry_in "queue"|"ledger"
 ---@field concurrency integer
 ---@field in_order boolean It takes one message at a time, or is its queue's only active consumer.
+---@field ignores_priority boolean We declare its queue, and without `x-max-priority`.
 ---@field prefetch integer
 ---@field fixed_prefetch boolean Otherwise it follows the handlers' pace and the size of the bodies.
 ---@field timeout number

@@ -34,6 +34,9 @@ local FORMAT, RECORD = 1, ">BBI6s1s1s1s4s4"
 
 local Envelope = {}
 
+---The route of a reply. With a route, even a worker that knows no replies gives up on one whose caller has gone.
+Envelope.REPLY = "(reply)"
+
 ---@param list any
 ---@param sound fun(value: any): boolean
 ---@return boolean
@@ -134,6 +137,7 @@ function Envelope.read(record)
     return nil, "the outbox record's properties are corrupt"
   end
   envelope.at, envelope.route = at / 1000, route ~= "" and route or nil
+  envelope.optional = route == Envelope.REPLY or nil
   envelope.id, envelope.body = amqp.peek(properties), record:sub(rest)
   return envelope
 end

@@ -17,6 +17,7 @@ local Notice = require "moonpost.message.notice"
 local errors = require "moonpost.errors"
 local faults = require "moonpost.app.faults"
 local outgoing = require "moonpost.message.outgoing"
+local reply = require "moonpost.message.reply"
 local text = require "moonpost.text"
 
 local HOOK_SECONDS, HOOK_RETRY = 30, { 1, 10, 60, 300, 1800, 3600 }
@@ -107,7 +108,7 @@ end
 ---@return moonpost.Envelope
 function Failed:send_for_route(record, notice)
   local app = self.generation.app
-  local route = app.routes[record.route]
+  local route = app.routes[record.route] or reply.route(record)
   if not route or (notice.hollow and not route.resend) then
     local lack = route and " with a `resend` hook" or ""
     errors.raise("invalid", "the app has no route %s%s", text.quote(record.route), lack)

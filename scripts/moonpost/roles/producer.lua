@@ -211,6 +211,9 @@ function Producer:settle(envelopes, home, outcome, reason)
   if outcome == "confirmed" then
     self.events:emit("confirmed", envelopes)
     home:forget(finished)
+    if reason then
+      self.events:emit("unwanted", envelopes[1])
+    end
   end
 end
 

@@ -1,6 +1,7 @@
 -- The `t` of a spec: what it can do to a running app, and ask about it.
 
 local Crashes = require "moonpost.testing.crashes"
+local Envelope = require "moonpost.message.envelope"
 local Fleet = require "moonpost.testing.fleet"
 local Inspector = require "moonpost.testing.inspector"
 local Stubs = require "moonpost.testing.stubs"
@@ -217,15 +218,29 @@ function Kit:outcome(consumer, id, routing_key)
   return self.inspector:outcome(worker, self:consumer(consumer), outgoing.id(worker.app, id), routing_key)
 end
 
+---@private
+---@param route any Its name, exchange and routing key.
+---@return moonpost.testing.Sent[]
+function Kit:published(route)
+  local ours = list.filter(self.broker.published, function(publish)
+    return self.fleet.machines[publish.machine]
+  end)
+  return Inspector.sent(self:worker().app, route, ours, self.world.epoch)
+end
+
 ---The messages that the app has published on a route, oldest first.
 ---@param route string
 ---@return moonpost.testing.Sent[]
 function Kit:sent(route)
-  local app = self:worker().app
-  local ours = list.filter(self.broker.published, function(publish)
-    return self.fleet.machines[publish.machine]
-  end)
-  return Inspector.sent(app, outgoing.route(app, route), ours, self.world.epoch)
+  return self:published(outgoing.route(self:worker().app, route))
+end
+
+---What the app has answered to the callers that named this `reply_to`, oldest first. No such queue need exist.
+---@param reply_to string
+---@return moonpost.testing.Sent[]
+function Kit:replies(reply_to)
+  local queue = schema.text(1, 255)(reply_to, "t:replies")
+  return self:published { name = Envelope.REPLY, exchange = "", routing_key = queue }
 end
 
 ---The records of the failed store that are not resolved, oldest first.

@@ -40,7 +40,7 @@
 ---@field typed fun(kind: string, value: any): moonpost.Typed
 ---@field encode_properties fun(properties: moonpost.Properties, depth?: integer): string?, string? Flags first, without class, weight and size.
 ---@field decode_properties fun(bytes: string, exact?: boolean, depth?: integer): moonpost.Properties?, string?
----@field peek fun(bytes: string): string?, boolean The `message_id`; and whether only a full decoding can tell more, since there are headers, there is a `content_encoding`, or the bytes are bad.
+---@field peek fun(bytes: string): string?, boolean The `message_id`; and whether only a full decoding can tell more, since there are headers, there is a `content_encoding` or a priority, or the bytes are bad.
 ---@field encode_table fun(fields: table): string?, string? Of any size.
 ---@field decode_table fun(bytes: string): table?, string?
 

@@ -12,6 +12,7 @@ local peek = require("moonpost.native").amqp.peek
 ---@field routing_key string
 ---@field properties string Encoded.
 ---@field body string
+---@field optional? boolean If no queue takes it, it counts as confirmed, with the return as the reason.
 ---@field settled? moonpost.OnSettled
 
 ---Hears of messages that have ended alike.
@@ -52,7 +53,7 @@ function Confirms:confirm(tag, multiple, accepted)
       local returned = returns
         and returns[likeness(message.exchange, message.routing_key, message.properties, message.body)]
       if returned and number <= returned.highest then
-        self.report({ message }, "refused", returned.reason)
+        self.report({ message }, message.optional and "confirmed" or "refused", returned.reason)
       elseif accepted then
         confirmed[#confirmed + 1] = message
       else
@@ -98,6 +99,10 @@ function Confirms.new(channel, report)
   end
   -- A return names no tag, so it counts against each unconfirmed message like it: at worst one is sent twice.
   function channel.on_return(reply, exchange, routing_key, properties, body)
+    -- RabbitMQ returns a direct reply even when it has delivered it.
+    if exchange == "" and routing_key:find "^amq%.rabbitmq%.reply%-to%." then
+      return
+    end
     local reason = ('no queue is bound to exchange "%s" for "%s" (%s)'):format(exchange, routing_key, reply)
     self.returns = self.returns or {}
     self.returns[likeness(exchange, routing_key, properties, body)] = { highest = self.highest, reason = reason }

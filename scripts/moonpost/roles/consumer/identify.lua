@@ -51,6 +51,9 @@ function identify.read(deliveries, spec, limits, needs)
     elseif id and #id > most_id then
       delivery.defect = ("the id has %d bytes, and the limit is %d (limits.id)"):format(#id, most_id)
     end
+    if delivery.decoded and (delivery.decoded.priority or 0) > 0 and spec.ignores_priority then
+      needs.events:emit("prioritised", delivery)
+    end
     if not id or #id > 255 then
       id = needs.origin.ids:uuid()
       delivery.id, delivery.anonymous = id, true

@@ -10,6 +10,7 @@ local guard = require "moonpost.app.guard"
 local native = require "moonpost.native"
 local outgoing = require "moonpost.message.outgoing"
 local reading = require "moonpost.roles.consumer.reading"
+local reply = require "moonpost.message.reply"
 local steps = require "moonpost.roles.consumer.steps"
 
 -- These bound the work of the commit's script.
@@ -21,6 +22,7 @@ local ATTEMPT = {}
 ---@field sends moonpost.Envelope[]
 ---@field writes string[][]
 ---@field bytes integer
+---@field replied? boolean
 
 ---@class moonpost.Message
 ---@field id string The same on every attempt.
@@ -108,6 +110,25 @@ function Message:send(route, data, options)
   needs.outbox:address(envelope)
   table.insert(stage(attempt, "send", #envelope.body + #envelope.properties).sends, envelope)
   return envelope.id
+end
+
+---Stages the answer to the caller that `reply_to` names, with its `correlation_id`.
+---@param data any
+---@return boolean asked False if the message has no `reply_to`, so that nothing is sent.
+function Message:reply(data)
+  local attempt = attempt_of(self, "reply")
+  local needs, delivery = attempt.consumer.needs, attempt.delivery
+  local envelope = reply.envelope(needs.origin, attempt.generation.app, delivery.properties, data, attempt.traceparent)
+  if not envelope then
+    return false
+  elseif attempt.staged and attempt.staged.replied then
+    errors.raise("invalid", "msg:reply was called twice, and a caller gets one answer")
+  end
+  envelope.partition = needs.ledger:partition(delivery.digest)
+  needs.outbox:address(envelope)
+  local staged = stage(attempt, "reply", #envelope.body + #envelope.properties)
+  staged.sends[#staged.sends + 1], staged.replied = envelope, true
+  return true
 end
 
 ---Ends the attempt, even under `pcall`, and sends the message to the failed store.

@@ -7,6 +7,7 @@
 ---@field accepted? fun(envelopes: moonpost.Envelope[]) The sends can no longer be lost.
 ---@field confirmed? fun(envelopes: moonpost.Envelope[])
 ---@field refused? fun(envelope: moonpost.Envelope, refusal: { reason: string, wait: number? }) By the broker.
+---@field unwanted? fun(envelope: moonpost.Envelope) A reply is dropped, since its caller has gone.
 ---@field send_failed? fun(notice: moonpost.Notice)
 ---@field due? fun(seconds: number) A scanner will have an outbox record to publish by then.
 ---@field receipts? fun(receipts: moonpost.Receipt[], consumer: string)
@@ -15,6 +16,7 @@
 ---@field resent? fun(check: moonpost.DueCheck)
 ---@field not_resent? fun(check: moonpost.DueCheck, why: { reason: string, expected: boolean })
 ---@field anonymous? fun(delivery: moonpost.Delivery) It came without an id.
+---@field prioritised? fun(delivery: moonpost.Delivery) It has a priority, and its queue was declared without any.
 ---@field started? fun(delivery: moonpost.Delivery, attempt: integer)
 ---@field step? fun(delivery: moonpost.Delivery, name: string)
 ---@field step_ended? fun(delivery: moonpost.Delivery, name: string)

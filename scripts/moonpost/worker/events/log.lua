@@ -50,6 +50,13 @@ return function(log)
     end
   end
 
+  function on.unwanted(envelope)
+    log:warn(
+      "a reply was dropped, since its caller's queue is gone",
+      { id = envelope.id, queue = envelope.routing_key }
+    )
+  end
+
   function on.send_failed(notice)
     log:error(
       "the send failed for good: " .. notice.error,
@@ -71,6 +78,16 @@ return function(log)
       local message = "a message came without an id, so a duplicate of it would be handled again (have its sender set "
         .. "`message_id`, or give the consumer `id` or `require_id`); further ones are not logged"
       write("warn", message, delivery, { routing_key = delivery.routing_key })
+    end
+  end
+
+  local prioritised = {}
+  function on.prioritised(delivery)
+    if not prioritised[delivery.consumer] then
+      prioritised[delivery.consumer] = true
+      local message = "a message has a `priority`, which RabbitMQ 3 ignores on this queue (use a new queue with "
+        .. '`queue_type = "classic"` and the argument `x-max-priority`); further ones are not logged'
+      write("warn", message, delivery)
     end
   end
 

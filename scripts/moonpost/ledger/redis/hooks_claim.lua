@@ -16,7 +16,7 @@ for _, hook in ipairs { "f", "r" } do
   end
 end
 
-local reply, calls, bytes, left = { -1 }, tonumber(ARGV[2]), tonumber(ARGV[3]), false ---@type any[], number, number, boolean
+local reply, calls, bytes, left = { -1 }, tonumber(ARGV[2]), tonumber(ARGV[3]), false ---@type any[], any, any, boolean
 for _, key in ipairs(call("ZRANGEBYSCORE", owed, "-inf", ledger.whole(ledger.now), "LIMIT", 0, STRETCH)) do
   if calls <= 0 or bytes <= 0 then
     return reply

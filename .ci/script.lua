@@ -13,6 +13,9 @@ local loop, ended, words = task.current().loop, Condition.new(), { table.unpack(
 repeat
   local skipped = table.remove(words, 1)
 until skipped == "--"
+for index, word in ipairs(words) do
+  words[index] = word:gsub("^%+", "") -- See `script` in dev.
+end
 
 local watches = {}
 for name, status in pairs { INT = 130, TERM = 143, HUP = 129 } do

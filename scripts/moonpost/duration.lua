@@ -7,12 +7,34 @@ local LONGEST = 3650 * MILLISECONDS.d
 
 local duration = {}
 
+-- How the names of units begin, as people write them. The first that fits counts.
+local SPELLINGS = {
+  { "^ms", 0.001 },
+  { "^mil", 0.001 },
+  { "^mo", 30 * 86400 },
+  { "^m$", 60 },
+  { "^min", 60 },
+  { "^s?$", 1 },
+  { "^sec", 1 },
+  { "^h", 3600 },
+  { "^d", 86400 },
+  { "^w", 7 * 86400 },
+  { "^y", 365 * 86400 },
+}
+
 ---@param value any
----@return string
+---@return string duration The one that was probably meant, as by "1h30m" or "2 weeks".
 local function advice(value)
-  local amount, unit = tostring(value):sub(1, 40):lower():match "^%s*(%d+%.?%d*)%s*(%a*)"
-  unit = unit and (unit:find "^mil" or unit:find "^ms") and "ms" or unit and unit:sub(1, 1)
-  return (amount or "30") .. (MILLISECONDS[unit] and unit or "s")
+  local written, total = type(value) ~= "table" and tostring(value):sub(1, 40):lower() or "", nil
+  for amount, unit in written:gmatch "(%d*%.?%d+)%s*(%a*)" do
+    local seconds
+    for _, spelling in ipairs(SPELLINGS) do
+      seconds = seconds or unit:find(spelling[1]) and spelling[2]
+    end
+    total = (total or 0) + (tonumber(amount) + 0.0) * (seconds or math.huge)
+  end
+  -- A comma between digits may mark thousands or a fraction.
+  return total and total * 1000 <= LONGEST and not written:find "%d,%d" and duration.format(total) or "30s"
 end
 
 ---@param value any

@@ -7,7 +7,7 @@ describe("the command line", function()
   it("gives help and its version, and status 2 for wrong usage", function()
     local shop = Shop.new()
     assert.matches("^moonpost %d+%.%d+", shop:ok("--version").stdout)
-    for _, command in ipairs { "run", "dev", "send", "exec", "failed", "status", "validate", "declare" } do
+    for _, command in ipairs { "run", "dev", "send", "exec", "failed", "status", "validate", "declare", "test" } do
       assert.matches("Usage: moonpost " .. command .. ".*%-%-json", shop:ok(command, "--help").stdout)
     end
     for _, words in ipairs { { "sned" }, { "send" }, { "run", "--roles", "consumr" }, { "status", "--nope" } } do
@@ -34,6 +34,28 @@ describe("the command line", function()
     assert.matches('did you mean "job"', shop:run("send", "jobs", "{}").stderr)
     shop:start()
     shop:expect("done", { "1", "2" })
+  end)
+
+  it("sends lines that end in CR, and says once what a file is that has no line for each message", function()
+    local shop = Shop.new()
+    local result = shop:run("send", "job", "--json", { input = '{"n":18446744073709551615}\r\r{\r\n{"n":2}\r' })
+    assert.equal(2, json.decode(result.stdout).accepted)
+    assert.matches("^moonpost: line 3: not JSON", result.stderr)
+    local files = { ['\n[\n  "a",\n  "b"\n]\n'] = "jq %-c '%.%[%]'", ["\xFF\xFE1\0\n\0002\0"] = "UTF%-16" }
+    for input, words in pairs(files) do
+      result = shop:run("send", "job", { input = input })
+      assert.same({ 1, "" }, { result.status, result.stdout })
+      assert.matches("^moonpost: the input is [^\n]*" .. words .. "[^\n]*\n$", result.stderr)
+    end
+    assert.equal(2, (shop.broker:depth(shop.name .. ".work")))
+  end)
+
+  it("says how to give an id that begins with a dash", function()
+    local shop = Shop.new()
+    assert.matches("`--id=-4711`", shop:run("send", "job", "{}", "--id", "-4711").stderr, 1, true)
+    assert.matches("`-- -4711`", shop:run("failed", "show", "--json", "-4711").stderr, 1, true)
+    assert.equal("-4711", shop:json("send", "job", "{}", "--id=-4711", "--json").id)
+    assert.equal("-4711", json.decode(shop:run("trace", "--json", "--", "-4711").stdout).id)
   end)
 
   it("shows the progress of a long send on a terminal", function()

@@ -23,7 +23,7 @@ local function properties_of(request, nesting)
     declared = looks_like_json and kind or nil
   end
   if kind:find "[/+]json$" and not encoding then
-    local _, reason = json.decode(request.body, nesting)
+    local _, reason = json.decode(request.body, nesting, true)
     if reason then
       errors.raise("invalid", "the body is not JSON: %s (mend it, or name another Content-Type)", reason)
     end

@@ -8,6 +8,10 @@ local UNITS = { [""] = 1, B = 1, KiB = 1 << 10, MiB = 1 << 20, GiB = 1 << 30 }
 
 ---@alias moonpost.Check fun(value: any, path: string): any
 
+---How to write a list of what a check takes.
+---@type table<moonpost.Check, string>
+local ADVICE = setmetatable({}, { __mode = "k" })
+
 local schema = {}
 
 ---@param path string
@@ -89,7 +93,7 @@ end
 ---@return moonpost.Check seconds
 function schema.duration(least, most)
   local shortest, longest = duration.parse(least), most and duration.parse(most) or math.huge
-  return function(value, path)
+  local function check(value, path)
     local seconds, reason = duration.parse(value)
     if not seconds then
       refuse(path, "%s", reason)
@@ -100,6 +104,8 @@ function schema.duration(least, most)
     end
     return seconds
   end
+  ADVICE[check] = 'list each wait in turn, as in { "1s", "10s", "1m" }'
+  return check
 end
 
 ---@param least integer
@@ -110,7 +116,9 @@ function schema.size(least, most)
     local digits, unit = tostring(value):match "^(%d+) ?(%a*)$"
     local bytes = UNITS[unit] and (tonumber(digits) + 0.0) * UNITS[unit]
     if not bytes then
-      refuse(path, '%s is not a size (try "8MiB", or a number of bytes)', text.quote(value))
+      local letter = (unit or ""):upper():match "^([KMG])I?B?$"
+      local meant = letter and digits .. letter .. "iB" or "8MiB"
+      refuse(path, '%s is not a size (try "%s", or a number of bytes)', text.quote(value), meant)
     end
     return schema.integer(least, most)(bytes, path)
   end
@@ -135,12 +143,23 @@ end
 ---@param single? boolean A string stands for a list of one.
 ---@return moonpost.Check
 function schema.list(check, single)
+  local advice = ADVICE[check] or 'list the values without names, as in { "a", "b" }'
   return function(value, path)
     if single and type(value) == "string" then
       return { check(value, path) }
-    elseif type(value) ~= "table" or #text.keys(value) ~= #value then
-      local example = type(value) == "string" and text.quote(value) or "..."
-      refuse(path, "%s is not a list (try { %s })", text.quote(value), example)
+    elseif type(value) ~= "table" then
+      local fits = type(value) == "string" and pcall(check, value, path)
+      refuse(
+        path,
+        "%s is not a list (%s)",
+        text.quote(value),
+        fits and ("try { %s }"):format(text.quote(value)) or advice
+      )
+    end
+    for _, key in ipairs(text.keys(value)) do
+      if math.type(key) ~= "integer" or key < 1 or key > #value then
+        refuse(path, "takes a list, so the key %s has no place in it (%s)", text.quote(key), advice)
+      end
     end
     local list = {}
     for index = 1, #value do

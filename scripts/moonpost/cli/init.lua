@@ -84,6 +84,26 @@ local function split(words)
   return words[index] and table.remove(rest, index), rest
 end
 
+---An id such as -4711 looks like an option. The advice is a spelling that has been seen to parse.
+---@param parser any
+---@param words string[]
+---@return string? advice
+local function dash_advice(parser, words)
+  for index, word in ipairs(words) do
+    if word:find "^%-%d" or word:find "^%-[^-]." then
+      local others = table.move(words, index + 1, #words, index, table.move(words, 1, index - 1, 1, {}))
+      local joined, before = table.move(others, 1, #others, 1, {}), words[index - 1] or ""
+      joined[math.max(index - 1, 1)] = before .. "=" .. word
+      table.move({ "--", word }, 1, 2, #others + 1, others)
+      if before:find "^%-%-." and parser:pparse(joined) then
+        return ("%s was taken for an option (write `%s=%s`)"):format(text.quote(word), before, word)
+      elseif parser:pparse(others) then
+        return ("%s was taken for an option (give it last, as `-- %s`)"):format(text.quote(word), word)
+      end
+    end
+  end
+end
+
 ---@param loop moonpost.Loop
 ---@param words string[]
 ---@return integer? status
@@ -108,7 +128,8 @@ local function dispatch(loop, words)
   end
   local parsed, args = parser:pparse(command.prepare and command.prepare(rest) or rest)
   if not parsed then
-    errors.raise("usage", "%s (see `moonpost %s --help`)", args, name)
+    local advice = args:find "^unknown option" and dash_advice(parser, rest)
+    errors.raise("usage", "%s", advice or ("%s (see `moonpost %s --help`)"):format(args, name))
   end
   return command.run(loop, args)
 end

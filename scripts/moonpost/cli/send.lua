@@ -27,12 +27,14 @@ function send.define(parser)
   parser:option("--header", "Add a header."):count("*"):argname "NAME=VALUE"
 end
 
----Lines of standard input. One that passes `limit` is given at once, since it may never end, and its rest is dropped.
+---Lines of standard input, which end in LF, CRLF or CR. One that passes `limit` is given at once, since it may never
+---end, and its rest is dropped.
 ---@param loop moonpost.Loop
 ---@param limit integer
 ---@return fun(): string?
 local function lines(loop, limit)
   local waiter, buffer, from, ended, dropping = {}, "", 1, false, false
+  local after_cr = false
   local reader = loop.host.system.stdin(loop:watch(function()
     task.wake(waiter)
   end))
@@ -58,6 +60,10 @@ local function lines(loop, limit)
         task.sleep(0)
       end
       buffer, from, ended = bytes --[[@as string?]] or "", 1, bytes == nil
+      if buffer ~= "" then
+        from, after_cr = after_cr and text.starts(buffer, "\n") and 2 or 1, buffer:sub(-1) == "\r"
+        buffer = buffer:find("\r", 1, true) and buffer:gsub("\r\n?", "\n") or buffer
+      end
     end
   end
 end
@@ -71,8 +77,10 @@ local function envelope_of(worker, args, written)
   local app, id = worker.app, args.id
   local data, reason = json.decode((outgoing.body(app, written)), app.limits.nesting)
   if reason then
-    local advice = written:find "^\xFF\xFE" and " (the input is UTF-16; save it as UTF-8)" or ""
-    errors.raise("invalid", "not JSON: %s%s", reason, advice)
+    data, reason = json.decode(written, app.limits.nesting, true) -- An integer of any size is JSON too.
+  end
+  if reason then
+    errors.raise("invalid", "not JSON: %s", reason)
   elseif args.id_field then
     id = type(data) == "table" and data[args.id_field] or nil
     if id == nil then
@@ -94,12 +102,24 @@ local function trimmed(written)
   return written:sub(first, last)
 end
 
+---Refuses a file whose every line would be wrong, or worse, be sent as a message of its own.
+---@param first string Its first line that is not blank.
+local function check_format(first)
+  if first:find "^\xFF\xFE" or first:find "^\xFE\xFF" then
+    errors.raise("invalid", "the input is UTF-16, so nothing was sent (save it as UTF-8)")
+  elseif first:find "^[%[{]" and (first:find("^[%[{]", -1) or (first:find "^%[" and first:find("^,", -1))) then
+    local advice = first:find "^%[" and "`jq -c '.[]'` to send each item of the array, or `jq -c .` to send it whole"
+    local message = "the input is JSON spread over several lines, and each message needs one line, so nothing was sent"
+    errors.raise("invalid", "%s (pipe it through %s)", message, advice or "`jq -c .`")
+  end
+end
+
 ---A line that is wrong is reported and skipped; the others are sent.
 ---@param worker moonpost.Worker
 ---@param args table
 ---@param result table
 local function send_lines(worker, args, result)
-  local loop, number = worker.loop, 0
+  local loop, number, begun = worker.loop, 0, false
   local pool = Pool.new(loop, AT_ONCE)
   local progress <close> = output.progress(loop, "sent")
   local limit = worker.app.limits.body
@@ -107,6 +127,10 @@ local function send_lines(worker, args, result)
     local too_long = #line > limit + BOM_AND_CR
     number, line = number + 1, too_long and "" or trimmed(line)
     local this = number
+    if not begun and line ~= "" then
+      check_format(line)
+    end
+    begun = begun or too_long or line ~= ""
     ---@type boolean, any
     local ok, envelope = true, nil
     if too_long then

@@ -7,12 +7,16 @@ local text = require "moonpost.text"
 local BAR_WIDTH, BAR_SECONDS = 30, 0.2
 local LEAST = { ["--simulate"] = 1, ["--first-seed"] = 0, ["--replay"] = 0 }
 local HELP = [[
+Usage: moonpost test [FLAG...] [PATH...]
+
+Run the app's specs with busted. Each PATH is a spec, or a folder of them.
+
 Flags for the specs that call simulation.run:
   --simulate N      Run N seeds of each, in place of its own
   --first-seed S    With --simulate, begin at seed S and not at 1
   --replay S        Run seed S alone, and print its whole trace
 
---app FILE runs the specs in that file's folder, and --json reports as JSON. All other flags are busted's.
+--app FILE runs the specs in that file's folder, and --json reports as JSON. All other flags are busted's:
 ]]
 
 ---@param words string[]
@@ -44,6 +48,26 @@ local function split(words)
     errors.raise("usage", "--first-seed needs --simulate N (to run one seed, try --replay)")
   end
   return flags, table.move(words, index, #words, #rest + 1, rest)
+end
+
+---@param words string[]
+---@return boolean
+local function asks_for_help(words)
+  for _, word in ipairs(words) do
+    if word == "--help" or word == "-h" then
+      return true
+    end
+  end
+  return false
+end
+
+---busted gives its usage only as an error.
+---@return string
+local function busted_flags()
+  local parser = require "busted.modules.cli" { standalone = false }
+  parser:set_name "busted"
+  local _, usage = parser:parse { "--help" }
+  return (usage:match "OPTIONS: *\n(.*)\n" or usage) .. "\n"
 end
 
 ---A simulation never lets the loop run, so the bar is drawn between seeds and not by a timer.
@@ -93,14 +117,15 @@ return {
     local found, runner = pcall(require, "busted.runner")
     if not found then
       errors.raise("missing", "busted is not installed for Lua 5.4 (on Debian: apt-get install lua-busted)")
+    elseif asks_for_help(rest) then
+      io.stdout:write(HELP, busted_flags())
+      return 0
     end
     local order = next(flags) and order_of(loop.host, flags)
     if order then
       require("moonpost.simulation").order = order
       -- A seed leaves nothing but garbage, and the heap is small.
       collectgarbage("incremental", 400, 400)
-    elseif rest[1] == "--help" or rest[1] == "-h" then
-      io.stdout:write(HELP, "\n")
     end
     rest[0] = "moonpost test"
     _G.arg = rest

@@ -140,6 +140,9 @@ end
 local function validate(app, route, data, properties)
   if type(data) == "string" then
     local decoded, reason = content.decode(data, properties, app.limits)
+    if reason then
+      decoded, reason = content.decode(data, properties, app.limits, true)
+    end
     data = reason and data or decoded
   end
   local refusal = route.refusal(data)

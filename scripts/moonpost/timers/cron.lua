@@ -135,7 +135,11 @@ local function add_item(set, item, field, spring)
     local names = field.names and (field == WEEKDAY and " or SUN to SAT" or " or JAN to DEC") or ""
     return ("is not a value, range or step of %d to %d%s"):format(field.low, field.high, names)
   elseif step and not to then
-    high = field.high
+    -- For Spring the name SUN is 7, the last day, so a step from there reaches no other.
+    low, high = spring and range == "SUN" and 7 or low, field.high
+  elseif spring and field == WEEKDAY and to and (from == "SUN" or low == 7) then
+    -- At the start of a range it is the first day, so that SUN-SUN is the whole week.
+    low, high = 0, to == "SUN" and 7 or high
   elseif field == WEEKDAY and low > high then
     low, high = low % 7, high == 0 and 7 or high
   end

@@ -49,6 +49,7 @@ add_library(moonpost_pure OBJECT
   runtime/watchdog.c
   bindings/amqp/guard.c
   bindings/amqp/properties.c
+  bindings/amqp/records.c
   bindings/amqp/table.c
   bindings/system/bytes.c
   bindings/system/convert.c

@@ -21,6 +21,7 @@ int luaopen_moonpost_native(lua_State *L) {
 
   lua_newtable(L);
   mp_add_amqp_codec(L);
+  mp_add_records(L);
   lua_setfield(L, -2, "amqp");
 
   mp_push_watchdog(L);

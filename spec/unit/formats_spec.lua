@@ -21,6 +21,16 @@ describe("an outbox record", function()
     assert.equal(stored .. stored .. "\0\0\0\30\0\0\0\30", Envelope.write_bundle { envelope, envelope })
   end)
 
+  it("is not written with a field that is missing, or that it could not give back", function()
+    for name, value in pairs { route = ("r"):rep(256), exchange = 1, body = false, attempts = 256, at = -1 } do
+      local bad = { exchange = "", routing_key = "", properties = PROPERTIES, body = "" }
+      bad[name] = value or nil
+      assert.error_matches(function()
+        Envelope.write(bad)
+      end, ("`%s` does not fit in a record"):format(name))
+    end
+  end)
+
   it("is refused when it is cut off before its body, or of another format", function()
     local stored = Envelope.write(envelope)
     for length = 0, #stored - 3 do

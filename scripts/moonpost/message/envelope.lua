@@ -2,8 +2,7 @@
 
 local amqp = require("moonpost.native").amqp
 
-local pack = string.pack
-
+-- bindings/amqp/records.c writes it: format, attempts, time, route, exchange, routing key, extras, properties, body.
 local FORMAT, RECORD = 1, ">BBI6s1s1s1s4s4"
 
 ---@class moonpost.CheckPlan
@@ -87,41 +86,30 @@ function Envelope.read_extras(stored, into)
   return sound
 end
 
----@param envelope moonpost.Envelope
----@return string head Its record, up to the body.
-local function head_of(envelope)
-  local extras = Envelope.write_extras(envelope)
-  return pack(
-    RECORD,
-    FORMAT,
-    envelope.attempts or 0,
-    ((envelope.at or 0) * 1000 + 0.5) // 1,
-    envelope.route or "",
-    envelope.exchange,
-    envelope.routing_key,
-    extras and assert(amqp.encode_table(extras)) or "",
-    envelope.properties
-  )
+---@param envelopes moonpost.Envelope[]
+---@return table<integer, string> extras Encoded, for those that have any.
+local function encode_extras(envelopes)
+  local encoded, write_extras = {}, Envelope.write_extras
+  for index = 1, #envelopes do
+    local extras = write_extras(envelopes[index])
+    if extras then
+      encoded[index] = assert(amqp.encode_table(extras))
+    end
+  end
+  return encoded
 end
 
 ---@param envelope moonpost.Envelope
 ---@return string record
 function Envelope.write(envelope)
-  return head_of(envelope) .. envelope.body
+  local envelopes = { envelope }
+  return amqp.write_records(envelopes, encode_extras(envelopes))
 end
 
 ---@param envelopes moonpost.Envelope[]
 ---@return string bundle Their records, and then the size of each.
 function Envelope.write_bundle(envelopes)
-  local count, parts, sizes = #envelopes, {}, {}
-  for index = 1, count do
-    local envelope = envelopes[index]
-    local head, body = head_of(envelope), envelope.body
-    parts[2 * index - 1] = head
-    parts[2 * index], sizes[index] = body, #head + #body
-  end
-  parts[2 * count + 1] = pack(">" .. ("I4"):rep(count), table.unpack(sizes))
-  return table.concat(parts)
+  return amqp.write_records(envelopes, encode_extras(envelopes), true)
 end
 
 ---@param record string

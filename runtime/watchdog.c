@@ -141,7 +141,8 @@ static int own_watch(lua_State *L) {
 
 static long long tick_after(double seconds, long long outer) {
   // The tick in progress does not count, so code never gets less than its limit.
-  long long due = ticks + 1 + (long long)fmin(ceil(seconds * TICKS_PER_SECOND), NEVER);
+  double count = ceil(seconds * TICKS_PER_SECOND);
+  long long due = ticks + 1 + (long long)(count < NEVER ? count : NEVER);
   return due < outer ? due : outer;
 }
 
@@ -163,7 +164,7 @@ static int watchdog_enter(lua_State *L) {
   watch->caller = L;
   atomic_store_explicit(&watch->thread, thread, memory_order_relaxed);
   watch->overdue = tick_after(seconds, outer->overdue);
-  watch->fatal = tick_after(fmax(10 * seconds, 1), outer->fatal);
+  watch->fatal = tick_after(seconds > 0.1 ? 10 * seconds : 1, outer->fatal);
   lua_pushvalue(L, 1);
   lua_rawseti(L, lua_upvalueindex(1), index + 1);
   atomic_store_explicit(&depth, index + 1, memory_order_release);
@@ -182,13 +183,42 @@ static int watchdog_switch(lua_State *L) {
   return 0;
 }
 
-static int watchdog_leave(lua_State *L) {
+static bool leave(lua_State *L) {
   int index = own_watch(L);
   bool overdue = index < depth && is_overdue(&watches[index]);
   unwind(L, index);
   hook_if_overdue();
-  lua_pushboolean(L, overdue);
+  return overdue;
+}
+
+static int watchdog_leave(lua_State *L) {
+  lua_pushboolean(L, leave(L));
   return 1;
+}
+
+static int watchdog_resume(lua_State *L) {
+  enum { ARGUMENTS = 2, RESULTS = 4 };
+  lua_State *thread = check_thread(L);
+  lua_settop(L, 2 + ARGUMENTS);
+  if (!lua_checkstack(thread, ARGUMENTS)) {
+    lua_pushboolean(L, false);
+    lua_pushboolean(L, false);
+    lua_pushliteral(L, "not enough memory");
+    return 3;
+  }
+  watchdog_enter(L);
+  lua_xmove(L, thread, ARGUMENTS);
+  int count = 0;
+  bool alive = lua_resume(thread, L, ARGUMENTS, &count) <= LUA_YIELD;
+  lua_pushboolean(L, leave(L));
+  lua_pushboolean(L, alive);
+  count = alive ? count : 1;
+  if (count > RESULTS) {
+    lua_pop(thread, count - RESULTS);
+    count = RESULTS;
+  }
+  lua_xmove(thread, L, count);
+  return 2 + count;
 }
 
 static int watchdog_spare(lua_State *L) {
@@ -213,11 +243,8 @@ bool mp_watchdog_entered(void) {
 
 void mp_push_watchdog(lua_State *L) {
   static const luaL_Reg functions[] = {
-      {"enter", watchdog_enter},
-      {"switch", watchdog_switch},
-      {"leave", watchdog_leave},
-      {"spare", watchdog_spare},
-      {NULL, NULL},
+      {"enter", watchdog_enter}, {"resume", watchdog_resume}, {"switch", watchdog_switch},
+      {"leave", watchdog_leave}, {"spare", watchdog_spare},   {NULL, NULL},
   };
   luaL_newlibtable(L, functions);
   if (lua_rawgetp(L, LUA_REGISTRYINDEX, &ANCHORS) == LUA_TNIL) {

@@ -111,7 +111,7 @@ describe("code that holds the CPU", function()
 
     stop_code(function()
       inherited = coroutine.create(function()
-        burn(2 * CPU)
+        burn(10 * CPU)
         return "whole"
       end)
       guard.coroutine.resume(inherited)

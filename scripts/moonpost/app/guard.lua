@@ -9,7 +9,8 @@ local task = require "moonpost.async.task"
 local watchdog = require("moonpost.native").watchdog
 
 local resume, yield = coroutine.resume, coroutine.yield
-local enter, leave, switch = watchdog.enter, watchdog.leave, watchdog.switch
+local enter, leave, switch, resume_watched = watchdog.enter, watchdog.leave, watchdog.switch, watchdog.resume
+local current, caught = task.current, faults.caught
 -- Not tables, since comparing one with a table that users yield would run its `__eq`.
 local WAIT, STOP, RETURNED = task.WAIT, coroutine.create(print), coroutine.create(print)
 local SPARE_THREADS, LONG_SECONDS = 1024, Shares.LONG_SECONDS
@@ -43,7 +44,7 @@ local spare = {}
 ---@param argument any
 local function work(fn, argument)
   while true do
-    local ok, first, second = xpcall(fn, faults.caught, argument)
+    local ok, first, second = xpcall(fn, caught, argument)
     if not first and second ~= nil then
       second = faults.fault(second) -- It may run a `__tostring` of the user's, so it belongs under the guard.
     end
@@ -109,6 +110,21 @@ local function rest(scope, share, owner)
   owner.thread, owner.first, owner.second = thread, first, second
 end
 
+---Stops code that has passed its CPU limit, perhaps in the middle of starting a wait.
+---@param scope moonpost.Scope
+---@param owner moonpost.Task
+local function stop_overdue(scope, owner)
+  scope.stopped = scope.stopped
+    or errors.new("cpu", ("used the CPU for %gs without a wait"):format(scope.cpu or math.huge))
+  if owner.waiter then
+    owner.waiter.task, owner.waiter = false, false
+  end
+  if owner.timer then
+    owner.timer:cancel()
+    owner.timer = false
+  end
+end
+
 ---Calls `fn(argument)` from a task.
 ---@param scope moonpost.Scope
 ---@param fn function
@@ -117,19 +133,18 @@ end
 ---@return any first Its first result, or a moonpost.Fault.
 ---@return any second A moonpost.Fault, if it returned `nil, err`.
 function guard.call(scope, fn, argument)
-  local owner = task.current() --[[@as moonpost.Task]]
+  local owner, spares = current(), #spare
+  ---@cast owner moonpost.Task
   local outer_scope, outer_thread = owner.scope, owner.thread
-  local thread = spare[#spare] or coroutine.create(work)
-  spare[#spare] = nil
+  local thread = spare[spares] or coroutine.create(work)
+  spare[spares] = nil
   local cpu, share, now, timer = scope.cpu or math.huge, scope.share, owner.loop.now, nil
   scope.task, scope.outer, owner.scope, owner.thread = owner, outer_scope, scope, thread
 
-  local alive, mark, ok, first, second
+  local overdue, alive, mark, ok, first, second
   repeat
     local began = share and now()
-    enter(thread, cpu)
-    alive, mark, ok, first, second = resume(thread, fn, argument)
-    local overdue = leave()
+    overdue, alive, mark, ok, first, second = resume_watched(thread, cpu, fn, argument)
     if share then
       local shares, seconds = share.shares, now() - began
       shares.slices = shares.slices + 1
@@ -138,14 +153,9 @@ function guard.call(scope, fn, argument)
       end
     end
     if overdue then
-      scope.stopped = scope.stopped or errors.new("cpu", ("used the CPU for %gs without a wait"):format(cpu))
-      if owner.waiter then
-        owner.waiter.task, owner.waiter = false, false
-      end
-      if owner.timer then
-        owner.timer:cancel()
-        owner.timer = false
-      end
+      stop_overdue(scope, owner)
+    elseif mark == RETURNED then
+      break
     elseif mark == WAIT then
       -- The timer is set only now, so code that never waits pays for none.
       timer = timer or (scope.timeout and owner.loop:after(scope.timeout, expire, scope))
@@ -158,10 +168,10 @@ function guard.call(scope, fn, argument)
       end
     elseif not alive then
       scope.stopped = errors.new("memory", tostring(mark))
-    elseif mark == STOP and not scope.stopped then
-      yield(STOP) -- It is meant for a call around this one.
-    elseif mark ~= RETURNED and mark ~= STOP then
+    elseif mark ~= STOP then
       scope.stopped = errors.new("invalid", "coroutine.yield was called outside a coroutine (try moonpost.sleep)")
+    elseif not scope.stopped then
+      yield(STOP) -- It is meant for a call around this one.
     end
   until mark ~= WAIT or scope.stopped
 
@@ -182,7 +192,7 @@ end
 ---The scope of the running code.
 ---@return moonpost.Scope
 function guard.scope()
-  local owner = task.current()
+  local owner = current()
   local scope = owner and owner.scope
   if not scope then
     errors.raise("no_app", "this call needs a running app: make it in a handler, or in a spec through t:run(fn)")

@@ -43,6 +43,7 @@
 ---@field peek fun(bytes: string): string?, boolean The `message_id`; and whether only a full decoding can tell more, since there are headers, there is a `content_encoding` or a priority, or the bytes are bad.
 ---@field encode_table fun(fields: table): string?, string? Of any size.
 ---@field decode_table fun(bytes: string): table?, string?
+---@field write_records fun(envelopes: moonpost.Envelope[], extras: table<integer, string>, with_sizes?: boolean): string Their outbox records, end to end; then, if asked for, the size of each in 4 bytes. The envelopes must be plain tables.
 
 ---@class moonpost.Url
 ---@field scheme string
@@ -60,6 +61,7 @@
 ---one long C call, ends the process at ten times the limit, and no sooner than after a second. Calls may nest.
 ---@class moonpost.Watchdog
 ---@field enter fun(thread: thread, seconds: number) `math.huge` sets no CPU limit.
+---@field resume fun(thread: thread, seconds: number, a: any, b: any): boolean, boolean, any, any, any, any `enter`, `coroutine.resume` and `leave` in one: what `leave` returns, then the first five results of `resume`.
 ---@field switch fun(thread: thread) Does nothing outside `enter` and `leave`.
 ---@field leave fun(): boolean Whether the limit was passed.
 ---@field spare fun(source_prefix: string)

@@ -21,42 +21,54 @@ static bool is_small(size_t size) {
 }
 
 static void release(void *block, size_t size) {
-  if (block && is_small(size)) {
+  if (is_small(size)) {
     mp_slab_give(block);
   } else {
     free(block);
   }
 }
 
-static void *resize(void *block, size_t held, size_t size) {
-  if (block && !is_small(held) && !is_small(size)) {
-    return realloc(block, size);
+static void *take(size_t size) {
+  return is_small(size) ? mp_slab_take(size) : malloc(size);
+}
+
+static bool is_refused(size_t more) {
+  return (used > limit || more > limit - used) && mp_watchdog_entered();
+}
+
+// These two stay out of line, so that freeing saves no registers.
+__attribute__((noinline)) static void *create(size_t size) {
+  void *block = is_refused(size) ? NULL : take(size);
+  used += block ? size : 0;
+  return block;
+}
+
+__attribute__((noinline)) static void *resize(void *block, size_t held, size_t size) {
+  if (size > held && is_refused(size - held)) {
+    return NULL;
   }
-  void *moved = is_small(size) ? mp_slab_take(size) : malloc(size);
-  if (moved && block) {
+  bool both_large = !is_small(held) && !is_small(size);
+  void *moved = both_large ? realloc(block, size) : take(size);
+  if (moved && !both_large) {
     memcpy(moved, block, held < size ? held : size);
     release(block, held);
   }
+  used += moved ? size - held : 0;
   return moved;
 }
 
 void *mp_allocate(void *unused, void *block, size_t old_size, size_t new_size) {
   (void)unused;
   // Without a block, Lua passes the kind of the new object as the old size.
-  size_t held = block ? old_size : 0;
-  if (new_size == 0) {
-    release(block, held);
-    used -= held;
-    return NULL;
+  if (!block) {
+    return new_size > 0 ? create(new_size) : NULL;
   }
-  if (new_size > held && (used > limit || new_size - held > limit - used) && mp_watchdog_entered()) {
-    return NULL;
+  if (new_size > 0) {
+    return resize(block, old_size, new_size);
   }
-  void *moved = resize(block, held, new_size);
-  if (moved) {
-    used += new_size - held;
-  }
-  return moved;
+  used -= old_size;
+  release(block, old_size);
+  return NULL;
 }
 
 void mp_limit_memory(size_t bytes) {

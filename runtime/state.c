@@ -13,6 +13,10 @@
 #include <signal.h>
 #include <unistd.h>
 
+// A collection starts when the heap has grown to this percentage of what the last one left. Lua's own 200 costs a
+// seventh more memory at the peak, and saves a hundredth of the CPU.
+#define COLLECT_AT 170
+
 // If a standard descriptor were closed, a socket would take its number and get the log written into it.
 static bool fill_standard_descriptors(void) {
   for (int descriptor = STDIN_FILENO; descriptor <= STDERR_FILENO; descriptor++) {
@@ -39,6 +43,7 @@ void mp_state_prepare(lua_State *L) {
     luaL_error(L, "cannot find share/lua/5.4/moonpost under the program's prefix (install it again)");
   }
   luaL_openlibs(L);
+  lua_gc(L, LUA_GCINC, COLLECT_AT, 0, 0);
 
   lua_getglobal(L, LUA_LOADLIBNAME);
   lua_pushfstring(L, "%s/?.lua;%s/?/init.lua;", paths.scripts, paths.scripts);

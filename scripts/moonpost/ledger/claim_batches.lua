@@ -197,53 +197,54 @@ function ClaimBatches.new(ledger)
   return self
 end
 
----Puts a delivery into its consumer's newest group, or into a new one.
----@param batches table<integer, moonpost.Batch>
----@param newest table<integer, moonpost.ClaimGroup>
----@param partition integer
+---@param batch moonpost.Batch
 ---@param claims moonpost.Claims
----@param delivery moonpost.Delivery
----@param weight integer
 ---@return moonpost.ClaimGroup
-local function join(batches, newest, partition, claims, delivery, weight)
-  local group = newest[partition]
-  if not group or group.sent or group.room < weight then
-    group = { claims = claims, deliveries = {}, room = GROUP_SIZE }
-    newest[partition] = group
-    batches[partition]:add(group)
-  end
-  local members = group.deliveries
-  members[#members + 1], group.room = delivery, group.room - weight
+local function new_group(batch, claims)
+  local group = { claims = claims, deliveries = {}, room = GROUP_SIZE, sent = false, manner = nil, results = nil }
+  batch:add(group)
   return group
 end
 
----Does not wait.
+---Adds deliveries to their consumer's newest groups. Does not wait.
 ---@param claims moonpost.Claims
 ---@param deliveries moonpost.Delivery[]
 ---@param manner? moonpost.ClaimManner
 function ClaimBatches:claim(claims, deliveries, manner)
-  local ledger, batches, newest = self.ledger, self.claims, self.claiming[claims]
-  for index = 1, #deliveries do
-    local delivery = deliveries[index]
-    local group = join(batches, newest, ledger:partition(delivery.digest), claims, delivery, 1)
-    group.manner = manner or group.manner
+  local ledger, newest, first = self.ledger, self.claiming[claims], 1
+  while deliveries[first] do
+    local partition = ledger:partition(deliveries[first].digest)
+    local group = newest[partition]
+    if not group or group.sent or group.room == 0 then
+      group = new_group(self.claims[partition], claims)
+      newest[partition] = group
+    end
+    -- Only with a single partition do those that follow belong to the same one.
+    local count = ledger.partitions == 1 and math.min(#deliveries - first + 1, group.room) or 1
+    table.move(deliveries, first, first + count - 1, #group.deliveries + 1, group.deliveries)
+    first, group.room, group.manner = first + count, group.room - count, manner or group.manner
   end
 end
 
----Does not wait.
+---Adds a delivery to its consumer's newest group. Does not wait.
 ---@param claims moonpost.Claims
 ---@param delivery moonpost.Delivery
 function ClaimBatches:commit(claims, delivery)
-  local staged, partition = delivery.staged, self.ledger:partition(delivery.digest)
-  local large = staged and staged.bytes > LARGE_BYTES
-  join(
-    large and self.large_commits or self.commits,
-    large and {} or self.committing[claims],
-    partition,
-    claims,
-    delivery,
-    staged and 1 + staged.bytes // STAGED_BYTES or 1
-  )
+  local staged, partition, weight = delivery.staged, self.ledger:partition(delivery.digest), 1
+  local newest, batches = self.committing[claims], self.commits
+  if staged then
+    weight = 1 + staged.bytes // STAGED_BYTES
+    if staged.bytes > LARGE_BYTES then
+      newest, batches = {}, self.large_commits
+    end
+  end
+  local group = newest[partition]
+  if not group or group.sent or group.room < weight then
+    group = new_group(batches[partition], claims)
+    newest[partition] = group
+  end
+  local members = group.deliveries
+  members[#members + 1], group.room = delivery, group.room - weight
 end
 
 return ClaimBatches

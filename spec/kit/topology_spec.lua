@@ -427,3 +427,13 @@ it("moves the retries of a consumer's old queue although a sender still runs the
   assert.same({ 5, 1 }, { done(t, 5), logged(t, "no longer has queue shop.work") })
   assert.matches("shop.work", findings(t)[1].message, 1, true)
 end)
+
+it("sends a retry that has waited in the ledger to its consumer's new queue, if the old one is gone", function()
+  local t = shop.start(fail_once, { retry = { "1m" }, retry_in = "ledger" })
+  send(t, 5)
+  t:reload(shop.app(fail_once, { retry = { "1m" }, retry_in = "ledger", queue = "moved" }))
+  t:advance "10s"
+  t.broker:delete_queue "shop.work"
+  t:advance "2m"
+  assert.equal(5, done(t, 5))
+end)

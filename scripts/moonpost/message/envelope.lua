@@ -15,13 +15,13 @@ local FORMAT, RECORD = 1, ">BBI6s1s1s1s4s4"
 ---@field hollow? boolean There is no copy of the data; the route's `resend` hook has it.
 ---@field round? integer How often this send has been replayed.
 ---@field failure? string The failure record that a confirm turns to `success`.
+---@field retry_of? string The consumer whose retry waits in this record.
 
 ---@class moonpost.Envelope: moonpost.Publish, moonpost.Extras
 ---@field route? string Absent on our own hops, which are tried until they succeed.
 ---@field id? string
 ---@field attempts? integer Publishes that the broker refused.
 ---@field source? string The row of a message table that it came from, for the report of its failure.
----@field retry_of? string The consumer whose retry waits in this record.
 ---@field at? number When it was accepted, in Unix seconds.
 ---@field delay? number Seconds until a scanner publishes it. Without this and `due_at`, its sender does at once.
 ---@field due_at? number When a scanner publishes it, in Unix seconds.
@@ -66,8 +66,14 @@ end
 ---@param from moonpost.Extras
 ---@return moonpost.Extras? stored Nil if there is nothing to store.
 function Envelope.write_extras(from)
-  if from.check or from.hollow or from.round or from.failure then
-    return { check = from.check, hollow = from.hollow, round = from.round, failure = from.failure }
+  if from.check or from.hollow or from.round or from.failure or from.retry_of then
+    return {
+      check = from.check,
+      hollow = from.hollow,
+      round = from.round,
+      failure = from.failure,
+      retry_of = from.retry_of,
+    }
   end
 end
 
@@ -77,11 +83,13 @@ end
 function Envelope.read_extras(stored, into)
   local sound = type(stored) == "table"
     and type(stored.failure or "") == "string"
+    and type(stored.retry_of or "") == "string"
     and math.type(stored.round or 0) == "integer"
     and (not stored.check or is_plan(stored.check))
     and amqp.encode_table(stored) ~= nil
   if sound then
     into.check, into.hollow, into.round, into.failure = stored.check, stored.hollow, stored.round, stored.failure
+    into.retry_of = stored.retry_of
   end
   return sound
 end

@@ -225,6 +225,10 @@ function Producer:retry(envelope, home, reason)
   local route, attempts = self.app.routes[envelope.route], (envelope.attempts or 0) + 1
   local wait = (route and route.retry or OWN_RETRY)[attempts] or not envelope.route and OWN_RETRY[#OWN_RETRY] or nil
   envelope.attempts, envelope.delay, envelope.due_at = math.min(attempts, 255), wait, nil
+  local consumer = self.app.consumers[envelope.retry_of]
+  if consumer then
+    envelope.routing_key = consumer.queue -- The queue that it was parked for may have been replaced and deleted.
+  end
   self.events:emit("refused", envelope, { reason = reason, wait = wait })
   if wait then
     home:postpone(envelope, reason)

@@ -28,6 +28,7 @@ end
 ---@field spans moonpost.simulation.Span[] When each was under way.
 ---@field longest_stride number For how long polls may be skipped.
 ---@field discards? boolean The operator discards records soon after replaying them.
+---@field told_to_stop table<moonpost.testing.Member, true>
 ---@field deployed? boolean
 ---@field run moonpost.simulation.Run
 ---@field random moonpost.testing.Random
@@ -106,7 +107,7 @@ Faults.KINDS = { "hold", "doubt", "deploy", "limit", "expires", "discard", table
 function Faults.new(run, allowed)
   local random = run.world.random:fork()
   local self = { run = run, random = random, kinds = {}, fates = {}, weights = {}, asked = {}, struck = {} }
-  self.conditions, self.spans, self.longest_stride = {}, {}, math.huge
+  self.conditions, self.spans, self.told_to_stop, self.longest_stride = {}, {}, {}, math.huge
   local pool = {}
   for _, kind in ipairs(allowed) do
     if not conditions[kind] then

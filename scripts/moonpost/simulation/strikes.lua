@@ -21,7 +21,8 @@ function strikes.crash(faults, member, link)
 end
 
 function strikes.restart(faults, member)
-  if member.started and not member.worker.stopping then
+  if member.started and not faults.told_to_stop[member] then
+    faults.told_to_stop[member] = true
     faults:say("%s is told to stop", member.machine.name)
     member.machine.loop:spawn(function()
       member.worker:stop()

@@ -91,6 +91,21 @@ describe("a circuit breaker", function()
     assert.is_nil(waiting(t))
   end)
 
+  it("is shown as closed by a worker that has had no message since another one closed it", function()
+    local t = shop.start(function(msg)
+      return msg.attempt > 1
+    end, { breaker = { failures = 1, cooldown = "30s" }, retry = { "4m" } })
+    t:send("order", {})
+    t:advance "5s"
+    assert.equal("breaker", waiting(t))
+    t.fleet.members[1].machine:pause()
+    t.fleet:start(2)
+    t:advance "5m"
+    t.fleet.members[1].machine:resume()
+    t:advance "10s"
+    assert.is_nil(waiting(t))
+  end)
+
   it("is not held open by one message that always fails", function()
     local t = start(1)
     local poison = t:send("order", { poison = true })

@@ -5,10 +5,13 @@ local Batch = require "moonpost.async.batch"
 local Condition = require "moonpost.async.condition"
 local task = require "moonpost.async.task"
 
+local WATCH_SECONDS = 5
+
 ---@class moonpost.Gate
 ---@field waiting? "rate"|"breaker"
 ---@field package consumer moonpost.Consumer
 ---@field package outcomes moonpost.Batch
+---@field package watch? moonpost.Timer
 ---@field package asking? boolean
 ---@field package changed moonpost.Condition
 local Gate = {}
@@ -45,6 +48,16 @@ function Gate:show(waiting)
     local message = waiting == "breaker" and "the breaker is open, so messages wait" or "the breaker is closed again"
     needs.log:write(waiting == "breaker" and "warn" or "info", message, { consumer = self.consumer.spec.name })
     needs.announce()
+  end
+  self.watch = self.watch or waiting == "breaker" and needs.loop:poll(WATCH_SECONDS, self.look_again, self) or nil
+end
+
+---Another worker may close the breaker, and one that has no message to admit would never hear of it.
+---@package
+function Gate:look_again()
+  self.watch = nil
+  if self.waiting == "breaker" and not self.consumer.intake.stopped then
+    self.outcomes:add { letter = "" }
   end
 end
 

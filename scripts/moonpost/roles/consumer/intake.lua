@@ -29,7 +29,7 @@ local HOLD_SECONDS, TIDY_SECONDS = 600, 1
 ---@field package twins table<string, moonpost.Delivery> One of these deliveries for each digest.
 ---@field package serial integer
 ---@field package tidier? moonpost.Timer
----@field package stopped? boolean
+---@field stopped? boolean
 local Intake = {}
 Intake.__index = Intake
 

@@ -71,13 +71,15 @@ end
 
 ---@package
 ---@param name string
----@return integer? readers How many workers run a consumer, if none of them holds anything or is held back.
+---@return integer? readers How many workers run a consumer, if none of them holds anything or is paused.
 function Overdue:idle_readers(name)
   local readers = 0
   for _, report in ipairs(self.control:workers(self.deadline())) do
     local own = report.consumers[name]
     -- A worker of 0.1.0 does not say what it holds.
-    if not (report.links.consume.up and report.links.publish.up) or (own and (own.held ~= 0 or own.waiting)) then
+    if
+      not (report.links.consume.up and report.links.publish.up) or (own and (own.held ~= 0 or own.waiting == "paused"))
+    then
       return nil
     end
     readers = readers + (own and 1 or 0)

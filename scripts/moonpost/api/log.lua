@@ -9,7 +9,8 @@ local function writer(level)
     local scope, all = guard.scope(), {}
     local attempt = scope.attempt
     if attempt then
-      all.id, all.consumer = attempt.delivery.name or attempt.delivery.id, attempt.delivery.consumer
+      all.id, all.consumer =
+        not attempt.list and (attempt.delivery.name or attempt.delivery.id) or nil, attempt.delivery.consumer
     end
     for key, value in pairs(type(fields) == "table" and fields or { detail = fields }) do
       all[key] = value

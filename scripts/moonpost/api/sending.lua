@@ -13,6 +13,8 @@ local text = require "moonpost.text"
 ---@field id? string|integer Sends with the same route and id are handled once. A new UUID by default.
 ---@field headers? table<string, any>
 ---@field properties? moonpost.Properties `content_type`, `content_encoding`, `correlation_id`, `reply_to`, `priority`, `timestamp`, `type` and `app_id`.
+---@field key? string|integer Sends with one key enter a queue in the order in which they were accepted.
+---@field debounce? { key?: string|integer, wait: moonpost.Duration, max?: moonpost.Duration } Replaces that key's send that still waits.
 ---@field delay? moonpost.Duration
 ---@field at? number Unix seconds.
 ---@field wait? "confirm" Also wait until the broker has the message.
@@ -44,7 +46,7 @@ function sending.send(route, data, options)
   local scope, worker = running "moonpost.send"
   local envelope = outgoing.envelope(worker, app_of(scope), route, data, options, scope.traceparent)
   local confirm = options and options.wait == "confirm"
-  local direct = envelope.check and not (envelope.delay or envelope.due_at)
+  local direct = envelope.check and not (envelope.delay or envelope.due_at or envelope.intent)
   local _ <close> = scope.attempt and not direct and outage.watch(scope, worker.ledger.redis.link)
   local _ <close> = scope.attempt and (direct or confirm) and outage.watch(scope, worker.publisher.link)
   check(scope, worker.producer:send(envelope, confirm))

@@ -9,6 +9,9 @@ local text = require "moonpost.text"
 
 local refuse, path_of = schema.refuse, schema.path
 
+-- Such a consumer only parks what it reads, whatever its handlers do.
+local KEYED_PREFETCH = 256
+
 local app = {}
 
 ---@param subject string
@@ -71,6 +74,40 @@ local function use_exchange(spec, name)
   end
 end
 
+---How a consumer's messages wait and run: retries, keys, batches and the prefetch.
+---@param spec moonpost.AppSpec
+---@param consumer moonpost.ConsumerSpec
+---@param path string
+local function settle_flow(spec, consumer, path)
+  local retry, per_key, size =
+    consumer.retry, --[[@as table]]
+    consumer.per_key,
+    consumer.batch and consumer.batch.size or 1
+  consumer.jitter, retry.jitter = retry.jitter or 0, nil
+  if consumer.jitter > 0 and consumer.retry_in == "queue" then
+    refuse(
+      path .. ".retry_in",
+      "a wait queue has one delay, so retries with `jitter` wait in the ledger (remove this key)"
+    )
+  elseif consumer.ordered and per_key and (per_key.concurrency or 1) > 1 then
+    refuse(path .. ".per_key.concurrency", "an `ordered` key runs one message at a time (remove one of the two)")
+  elseif per_key and not next(per_key) then
+    refuse(path .. ".per_key", "needs `concurrency` or `rate`")
+  elseif consumer.ordered and (consumer.arguments or {})["x-max-priority"] then
+    refuse(path .. ".ordered", "a queue with `x-max-priority` lets messages pass one another (remove one of the two)")
+  elseif per_key then
+    per_key.concurrency = per_key.concurrency or consumer.ordered and 1 or 30000
+  end
+  consumer.keyed, consumer.slots = consumer.ordered ~= false or per_key ~= nil, consumer.concurrency * size
+  consumer.retry_in = (consumer.keyed or consumer.jitter > 0) and "ledger" or consumer.retry_in or spec.retry_in
+  consumer.in_order = consumer.concurrency == 1 or (consumer.arguments or {})["x-single-active-consumer"] == true
+  -- A new prefetch takes a new subscription, which a single active consumer or another's queue may not stand.
+  consumer.fixed_prefetch = consumer.prefetch ~= nil or consumer.in_order or not consumer.declare
+  local default = consumer.keyed and math.max(KEYED_PREFETCH, 2 * size)
+    or consumer.slots + math.max(consumer.concurrency, size)
+  consumer.prefetch = math.min(math.max(consumer.prefetch or default, size), 65535)
+end
+
 ---@param spec moonpost.AppSpec
 local function settle_consumers(spec)
   local owners = {}
@@ -92,12 +129,8 @@ local function settle_consumers(spec)
     end
     consumer.name, consumer.queue = name, consumer.queue or queues.name(spec.name, name)
     consumer.queue_type = consumer.queue_type or spec.queue_type
-    consumer.retry_in = consumer.retry_in or spec.retry_in
-    consumer.in_order = consumer.concurrency == 1 or (consumer.arguments or {})["x-single-active-consumer"] == true
+    settle_flow(spec, consumer, path)
     consumer.ignores_priority = consumer.declare and not (consumer.arguments or {})["x-max-priority"]
-    -- A new prefetch takes a new subscription, which a single active consumer or another's queue may not stand.
-    consumer.fixed_prefetch = consumer.prefetch ~= nil or consumer.in_order or not consumer.declare
-    consumer.prefetch = consumer.prefetch or (2 * consumer.concurrency)
     if owners[consumer.queue] then
       refuse(path, "its queue %s is used by %s (choose another name)", consumer.queue, owners[consumer.queue])
     end

@@ -48,7 +48,15 @@ local route = record {
 ---@field declare boolean
 ---@field retry number[]
 ---@field retry_in "queue"|"ledger"
+---@field jitter number The share by which each of those waits may be longer or shorter.
 ---@field concurrency integer
+---@field slots integer How many messages its handlers can have at once.
+---@field batch? { size: integer, wait: number }
+---@field key? function
+---@field ordered boolean|"skip_failed"
+---@field per_key? { concurrency: integer, rate: { limit: integer, per: number }? }
+---@field keyed boolean Its messages wait in the ledger, in their keys' lines.
+---@field max_parked { count: integer, bytes: integer }
 ---@field in_order boolean It takes one message at a time, or is its queue's only active consumer.
 ---@field ignores_priority boolean We declare its queue, and without `x-max-priority`.
 ---@field prefetch integer
@@ -70,6 +78,43 @@ local route = record {
 ---@field breaker? { failures: integer, cooldown: number }
 ---@field trace boolean
 
+local rate = record { limit = { integer(1, 1000000), required = "10" }, per = { duration "1ms", default = "1s" } }
+
+---@param least number
+---@param most number
+---@return moonpost.Check
+local function number(least, most)
+  return function(value, path)
+    local sound = type(value) == "number" and value >= least and value <= most
+    return sound and value or schema.refuse(path, "must be a number from %s to %s", least, most)
+  end
+end
+
+local waits = list(duration("0s", LONGEST_WAIT))
+local backoff = record {
+  first = { duration("1ms", LONGEST_WAIT), required = '"1s"' },
+  factor = { number(1, 1000), default = 2 },
+  max = { duration("1ms", LONGEST_WAIT), default = "1h" },
+  attempts = { integer(1, 10000), default = 10 },
+  jitter = { number(0, 1), default = 0 },
+}
+
+---A list of waits, or a rule that makes one. The list then carries the rule's `jitter`.
+---@type moonpost.Check
+local function retry(value, path)
+  if type(value) ~= "table" or value[1] ~= nil or next(value) == nil then
+    return waits(value, path)
+  end
+  local rule = backoff(value, path)
+  local made = { jitter = rule.jitter }
+  for index = 1, rule.attempts - 1 do
+    made[index] = math.floor(
+      math.min(rule.first * rule.factor ^ (index - 1), math.max(rule.max, rule.first)) * 1000 + 0.5
+    ) / 1000
+  end
+  return made
+end
+
 local consumer = record {
   handler = { callable, required = 'require "handlers.name"' },
   exchange = { schema.text(1, 255) },
@@ -78,7 +123,7 @@ local consumer = record {
   queue_type = { queue_type },
   arguments = { schema.of_type "table" },
   declare = { boolean, default = true },
-  retry = { list(duration("0s", LONGEST_WAIT)), default = { "10s", "1m", "5m", "30m", "2h" } },
+  retry = { retry, default = { "10s", "1m", "5m", "30m", "2h" } },
   retry_in = { retry_in },
   concurrency = { integer(1, 30000), default = 32 },
   prefetch = { integer(1, 65535) },
@@ -92,7 +137,17 @@ local consumer = record {
   decode = { callable },
   numbers = { schema.choice "exact" },
   validate = { callable },
-  rate = { record { limit = { integer(1, 1000000), required = "10" }, per = { duration "1ms", default = "1s" } } },
+  rate = { rate },
+  key = { callable },
+  ordered = { schema.boolean_or "skip_failed", default = false },
+  per_key = { record { concurrency = { integer(1, 30000) }, rate = { rate } } },
+  max_parked = {
+    record { count = { integer(1, 1 << 40), default = 1000000 }, bytes = { size(1, 1 << 46), default = "1GiB" } },
+    default = {},
+  },
+  batch = {
+    record { size = { integer(1, 10000), required = "500" }, wait = { duration("0s", "5m"), default = "1s" } },
+  },
   breaker = {
     record { failures = { integer(1, 1000000), default = 5 }, cooldown = { duration "1ms", default = "30s" } },
   },

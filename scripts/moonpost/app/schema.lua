@@ -108,6 +108,17 @@ function schema.duration(least, most)
   return check
 end
 
+---@param word string
+---@return moonpost.Check
+function schema.boolean_or(word)
+  return function(value, path)
+    if type(value) ~= "boolean" and value ~= word then
+      refuse(path, 'must be true, false or "%s", not %s', word, text.quote(value))
+    end
+    return value
+  end
+end
+
 ---@param least integer
 ---@param most integer
 ---@return moonpost.Check bytes

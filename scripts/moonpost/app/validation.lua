@@ -37,12 +37,24 @@ end
 local function check_before_handler(consumer)
   local handler, validate = consumer.handler, consumer.validate --[[@as function]]
   consumer.given_handler = handler
-  function consumer.handler(msg)
+  local function is_valid(msg)
     local refusal = verdict(pcall(validate, msg.data))
     if refusal then
-      msg:reject(refusal)
+      msg:reject(refusal) -- It returns only in a batch.
     end
-    return handler(msg)
+    return not refusal
+  end
+  function consumer.handler(given)
+    if not consumer.batch then
+      return is_valid(given) and handler(given)
+    end
+    local valid = setmetatable({}, getmetatable(given))
+    for _, msg in ipairs(given) do
+      valid[#valid + 1] = is_valid(msg) and msg or nil
+    end
+    if valid[1] then
+      return handler(valid)
+    end
   end
 end
 

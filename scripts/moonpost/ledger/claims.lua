@@ -26,6 +26,7 @@ local BUSY = { verdict = "busy", number = 0 }
 ---@field attempts integer
 ---@field lapses integer
 ---@field retry_in number
+---@field deferred? { count: integer, since: number, reason: string } `since` is its first deferral, in Unix seconds.
 ---@field lost boolean The scanner has found that it never came back.
 
 ---Hears how claims and commits ended. Neither may wait. The second argument has the exceptions, by place in the list.
@@ -165,7 +166,7 @@ function Claims:committed(deliveries, outcomes)
 end
 
 ---@param delivery moonpost.Delivery
----@param kind "retry"|"final"|"free"
+---@param kind "retry"|"final"|"free"|"defer"
 ---@param wait number Seconds until the message may run again.
 ---@param reason string
 ---@return boolean ours False if the lease had passed to another.
@@ -217,6 +218,10 @@ function Claims.inspect(ledger, consumer, digest, deadline)
     local round, attempt, time, reason = notes[at + 1]:match "^(%d+) (%d+) (%d+) (.*)$"
     if kind == "step" then
       state.steps[name] = notes[at + 1]
+    elseif kind == "deferred" then
+      local value = notes[at + 1]
+      state.deferred = state.deferred or {}
+      state.deferred[name] = name == "reason" and value:sub(2) or name == "since" and value / 1000 or tonumber(value)
     elseif kind == "started" then
       state.uncertain = name
     elseif tonumber(round) == state.round then

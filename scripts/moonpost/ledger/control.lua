@@ -56,12 +56,12 @@ end
 ---@param report table? Nil to leave.
 ---@param lasts number
 ---@param deadline? number
----@return { reload: table?, paused: string[] }?
+---@return { reload: table?, paused: string[], lines: string[] }?
 function Control:announce(id, report, lasts, deadline)
   local command =
     self.ledger:command("presence", 0, id, report and assert(json.encode(report)) or "", milliseconds(lasts))
   local reply = self.ledger:send(command, deadline)
-  return reply and { reload = reply[1] and json.decode(reply[1]) or nil, paused = reply[2] }
+  return reply and { reload = reply[1] and json.decode(reply[1]) or nil, paused = reply[2], lines = reply[3] }
 end
 
 ---@param deadline number

@@ -270,15 +270,19 @@ end
 
 ---@param route string
 ---@param id string
----@param deadline number
+---@param deadline? number
+---@param before? { at: number, token: string } Only those that were made before this, since the cancel may be late.
 ---@return integer? count
 ---@return moonpost.Error?
-function Outbox:cancel(route, id, deadline)
+function Outbox:cancel(route, id, deadline, before)
   local ledger, digest, total = self.ledger, identity.of(route, id), 0
   -- A staged send is recorded in its consumer's partition, so each one is asked.
   for partition = 0, ledger.partitions - 1 do
     repeat
       local command = ledger:command("outbox_cancel", partition, native.hex(ledger.ids:token()), digest)
+      if before then
+        table.move({ (before.at * 1000 + 0.5) // 1, before.token }, 1, 2, #command + 1, command)
+      end
       local count, err = ledger:send(command, deadline)
       if not count then
         return nil, err
@@ -287,6 +291,84 @@ function Outbox:cancel(route, id, deadline)
     until count < 1000
   end
   return total
+end
+
+---Records a debounced send as a delayed one, in place of the one of its burst that still waits.
+---@param envelope moonpost.Envelope
+---@param record string
+---@param call string A token that is the same if this call is repeated.
+---@param deadline? number For a new send. Without it the send was accepted before, and is not refused.
+---@return boolean? accepted False if the outbox is full.
+---@return moonpost.Error?
+function Outbox:debounce(envelope, record, call, deadline)
+  local ledger, debounce, route = self.ledger, assert(envelope.intent.debounce), envelope.route or ""
+  local burst, milliseconds = identity.of(route, debounce.key), duration.milliseconds
+  local reply, err = ledger:send(
+    ledger:command(
+      "outbox_debounce",
+      ledger:partition(burst),
+      burst,
+      call,
+      deadline and 0 or 1,
+      math.floor(envelope.at * 1000),
+      milliseconds(debounce.wait),
+      milliseconds(debounce.max),
+      deadline and -(-self.limit // ledger.partitions) or 0,
+      identity.of(route, envelope.id or "") .. call,
+      record
+    ),
+    deadline
+  )
+  return reply and reply == 1, err
+end
+
+---@package
+---@param consumer string
+---@param digest string
+---@return string key
+---@return integer partition
+function Outbox:follow_up_key(consumer, digest)
+  local partition = self.ledger:partition(digest)
+  return ("%sfollow-up:%s:"):format(self.ledger:prefix(partition), consumer) .. digest, partition
+end
+
+---Has a commit note which of its staged sends have an intent, so that another worker can finish forwarding them.
+---@param consumer string
+---@param digest string
+---@param staged moonpost.Staged
+---@return boolean any
+function Outbox:stage_follow_up(consumer, digest, staged)
+  local tokens = {}
+  for _, envelope in ipairs(staged.sends) do
+    tokens[#tokens + 1] = envelope.intent and not (envelope.delay or envelope.due_at) and envelope.token or nil
+  end
+  if tokens[1] then
+    table.insert(staged.writes, { "SET", self:follow_up_key(consumer, digest), table.concat(tokens), "EX", "86400" })
+  end
+  return tokens[1] ~= nil
+end
+
+---@param consumer string
+---@param digest string
+---@return moonpost.Envelope[] envelopes Those of them that are still in the outbox, in their order.
+function Outbox:follow_up(consumer, digest)
+  local ledger, envelopes, key, partition = self.ledger, {}, self:follow_up_key(consumer, digest)
+  for token in (ledger:send { "GET", key } or ""):gmatch(("."):rep(16)) do
+    local envelope = Envelope.read(ledger:send { "HGET", ledger:prefix(partition) .. "outbox", token } or "")
+    if envelope and envelope.intent then
+      envelope.token, envelope.partition, envelopes[#envelopes + 1] = token, partition, envelope
+    end
+  end
+  return envelopes
+end
+
+---Does not wait.
+---@param consumer string
+---@param digest string
+function Outbox:drop_follow_up(consumer, digest)
+  self.ledger.loop:spawn(function()
+    self.ledger:send { "UNLINK", (self:follow_up_key(consumer, digest)) }
+  end)
 end
 
 ---A place in the order of due times, as a text that sorts the same way.

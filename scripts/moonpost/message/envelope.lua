@@ -9,10 +9,19 @@ local FORMAT, RECORD = 1, ">BBI6s1s1s1s4s4"
 ---@field after number[] The seconds before each check.
 ---@field expect string[] The consumers whose receipts are expected.
 
+---A step that a send takes in the ledger before any publish: see roles/producer/intents.lua.
+---@class moonpost.Intent
+---@field key? string It waits in this key's line: that of sends, or that of `consumer`.
+---@field consumer? string For a replay.
+---@field name? string For a replay: the digest of its failure record.
+---@field debounce? { key: string, wait: number, max: number }
+---@field cancel? { route: string, id: string } It is no message, but withdraws these delayed sends.
+
 ---What a send carries beyond its message. Records, checks and notices store it under the name `extras`.
 ---@class moonpost.Extras
 ---@field check? moonpost.CheckPlan Check delivery, as the route stood at the send.
 ---@field hollow? boolean There is no copy of the data; the route's `resend` hook has it.
+---@field intent? moonpost.Intent
 ---@field round? integer How often this send has been replayed.
 ---@field failure? string The failure record that a confirm turns to `success`.
 ---@field retry_of? string The consumer whose retry waits in this record.
@@ -28,6 +37,8 @@ local FORMAT, RECORD = 1, ">BBI6s1s1s1s4s4"
 ---@field token? string Names its outbox record, unless it is in a bundle.
 ---@field bundle? moonpost.Bundle The record that it shares with others.
 ---@field partition? integer
+---@field taken? moonpost.Taken Its place in its key's line, in place of an outbox record.
+---@field forwarding? moonpost.Waiter This process is carrying out its intent; `done` says that it has.
 ---@field deadline? number Until when its sender waits.
 ---@field confirming? moonpost.Waiter Its sender also waits for the broker.
 
@@ -51,28 +62,55 @@ local function is_list_of(list, sound)
   return true
 end
 
+---@param seconds any
+---@return boolean
+local function is_span(seconds)
+  return type(seconds) == "number" and seconds > 0 and seconds < 1e9
+end
+
 ---@param plan any
 ---@return boolean
 local function is_plan(plan)
   return type(plan) == "table"
-    and is_list_of(plan.after, function(seconds)
-      return type(seconds) == "number" and seconds > 0 and seconds < 1e9
-    end)
+    and is_list_of(plan.after, is_span)
     and is_list_of(plan.expect, function(name)
       return type(name) == "string"
     end)
 end
 
+---@param value any
+---@return boolean
+local function is_short(value)
+  return type(value) == "string" and #value <= 255
+end
+
+---@param intent any
+---@return boolean
+local function is_intent(intent)
+  if type(intent) ~= "table" or not (intent.key == nil or is_short(intent.key)) then
+    return false
+  end
+  local cancel, debounce = intent.cancel, intent.debounce
+  if cancel then
+    return type(cancel) == "table" and is_short(cancel.route) and is_short(cancel.id)
+  elseif debounce then
+    return type(debounce) == "table" and is_short(debounce.key) and is_span(debounce.wait) and is_span(debounce.max)
+  end
+  return intent.key ~= nil
+    and (not intent.consumer or (is_short(intent.consumer) and is_short(intent.name) and #intent.name == 14))
+end
+
 ---@param from moonpost.Extras
 ---@return moonpost.Extras? stored Nil if there is nothing to store.
 function Envelope.write_extras(from)
-  if from.check or from.hollow or from.round or from.failure or from.retry_of then
+  if from.check or from.hollow or from.round or from.failure or from.retry_of or from.intent then
     return {
       check = from.check,
       hollow = from.hollow,
       round = from.round,
       failure = from.failure,
       retry_of = from.retry_of,
+      intent = from.intent,
     }
   end
 end
@@ -86,10 +124,11 @@ function Envelope.read_extras(stored, into)
     and type(stored.retry_of or "") == "string"
     and math.type(stored.round or 0) == "integer"
     and (not stored.check or is_plan(stored.check))
+    and (not stored.intent or is_intent(stored.intent))
     and amqp.encode_table(stored) ~= nil
   if sound then
     into.check, into.hollow, into.round, into.failure = stored.check, stored.hollow, stored.round, stored.failure
-    into.retry_of = stored.retry_of
+    into.retry_of, into.intent = stored.retry_of, stored.intent
   end
   return sound
 end

@@ -13,6 +13,7 @@ local MAX_PROPERTIES = 120000
 local OURS = "x-moonpost-"
 local ROUTING_KEY, ROUND, REPLAY_OF = OURS .. "routing-key", OURS .. "round", OURS .. "replay-of"
 local WRAPPED, RECEIPT_TO, ROUTE = OURS .. "wrapped", OURS .. "receipt-to", OURS .. "route"
+local KEY = OURS .. "key"
 local SPRING_ID = "spring_returned_message_correlation"
 
 local Headers = {}
@@ -70,12 +71,13 @@ end
 ---@param traceparent? string
 ---@param route string
 ---@param receipt_to? string
+---@param key? string
 ---@return table?
-function Headers.of_send(given, traceparent, route, receipt_to)
-  if not (given or traceparent or receipt_to) then
+function Headers.of_send(given, traceparent, route, receipt_to, key)
+  if not (given or traceparent or receipt_to or key) then
     return nil
   end
-  local headers = { traceparent = traceparent, [RECEIPT_TO] = receipt_to, [ROUTE] = receipt_to and route }
+  local headers = { traceparent = traceparent, [RECEIPT_TO] = receipt_to, [ROUTE] = receipt_to and route, [KEY] = key }
   for name, value in pairs(given or {}) do
     if type(name) ~= "string" or not transient(name) then
       headers[name] = value
@@ -120,6 +122,8 @@ function Headers.read(delivery, depth)
   local spring_id = headers[SPRING_ID]
   delivery.id = delivery.id or (spring_id ~= "" and type(spring_id) == "string" and spring_id or nil)
   delivery.receipt_to, delivery.route = short(headers[RECEIPT_TO]), short(headers[ROUTE])
+  delivery.key = headers[KEY] ~= "" and headers[KEY] or nil
+  delivery.key = math.type(delivery.key) == "integer" and tostring(delivery.key) or delivery.key
   local traceparent = short(headers.traceparent)
   delivery.traceparent = traceparent and #traceparent == 55 and traceparent:match "^%x%x%-%x+%-%x+%-%x%x$" or nil
   delivery.decoded = properties
@@ -153,7 +157,7 @@ function Headers.copy(message, queue)
   if properties then
     local headers = {}
     for name, value in pairs(properties.headers or {}) do
-      if name == RECEIPT_TO or name == ROUTE or not transient(name) then
+      if name == RECEIPT_TO or name == ROUTE or name == KEY or not transient(name) then
         headers[name] = value
       end
     end
@@ -172,6 +176,12 @@ function Headers.copy(message, queue)
     body = Parcel.write({}, message.properties, body)
   end
   return { exchange = "", routing_key = queue, properties = encoded, body = body }
+end
+
+---@param properties moonpost.Properties
+---@return string? key That it was sent with.
+function Headers.key(properties)
+  return short((properties.headers or {})[KEY])
 end
 
 ---@param properties moonpost.Properties

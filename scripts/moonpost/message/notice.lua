@@ -31,6 +31,7 @@ local FIELDS = {
   route = "string",
   exchange = "string",
   resend = "string",
+  key = "string",
 }
 
 ---@class moonpost.Notice: moonpost.Extras
@@ -50,6 +51,7 @@ local FIELDS = {
 ---@field uncertain? string
 ---@field route? string
 ---@field exchange? string
+---@field key? string The key in whose line it was parked; empty for the line of messages without one.
 ---@field resend? string Marks a delivery that came anew from its sender and did not run, so that it is counted once.
 
 ---@class moonpost.StoredMessage
@@ -75,6 +77,7 @@ function Notice.of_delivery(delivery, queue, state, reason)
     digest = delivery.digest,
     consumer = delivery.consumer,
     queue = queue,
+    key = delivery.taken and not delivery.defect and delivery.taken.key or delivery.taken and delivery.key or nil,
     routing_key = delivery.routing_key,
     round = delivery.round,
     error = reason,

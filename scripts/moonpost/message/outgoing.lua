@@ -10,7 +10,10 @@ local text = require "moonpost.text"
 local encode = native.json.encode
 local LATEST = 1e11
 local NONE = {}
-local OPTIONS = { id = true, headers = true, delay = true, at = true, wait = true, properties = true }
+local OPTIONS =
+  { id = true, headers = true, delay = true, at = true, wait = true, properties = true, key = true, debounce = true }
+local DEBOUNCE = { key = true, wait = true, max = true }
+local MAX_KEY, LONGEST_BURST = 255, 365 * 86400
 local PROPERTIES = {
   content_type = true,
   content_encoding = true,
@@ -59,6 +62,18 @@ function outgoing.id(app, value)
     errors.raise("limit", "the id has %d bytes, and the limit is %d (limits.id)", #id, app.limits.id)
   end
   return id
+end
+
+---@param value any A string, or a whole number.
+---@return string key
+function outgoing.key(value)
+  local key = type(value) == "number" and math.tointeger(value) and ("%d"):format(value) or value
+  if type(key) ~= "string" or key == "" then
+    errors.raise("invalid", "%s is not a key (use a string that is not empty, or a whole number)", text.quote(value))
+  elseif #key > MAX_KEY then
+    errors.raise("limit", "the key has %d bytes, and the limit is %d", #key, MAX_KEY)
+  end
+  return key
 end
 
 ---@param app moonpost.AppSpec
@@ -116,6 +131,44 @@ local function timing_of(options)
   end
 end
 
+---@param options moonpost.SendOptions
+---@return { key: string, wait: number, max: number }
+local function debounce_of(options)
+  local given, spans =
+    options.debounce, --[[@as table]]
+    {}
+  check_keys(given, DEBOUNCE, "debounce option")
+  if options.id ~= nil then
+    errors.raise("invalid", "`id` cannot be given with `debounce`: later bursts would be dropped as duplicates")
+  elseif options.delay or options.at then
+    errors.raise("invalid", "`debounce` decides when the message goes, so it takes no `delay` or `at`")
+  elseif given.key == nil and options.key == nil then
+    errors.raise("invalid", 'debounce: `key` is missing (try `debounce = { key = doc.id, wait = "5s" }`)')
+  end
+  for _, name in ipairs { "wait", given.max and "max" } do
+    local seconds, reason = duration.parse(given[name])
+    if not (seconds and seconds > 0 and seconds <= LONGEST_BURST) then
+      errors.raise("invalid", "debounce: %s: %s", name, reason or "it must be longer than zero, and at most a year")
+    end
+    spans[name] = seconds
+  end
+  return { key = outgoing.key(given.key or options.key), wait = spans.wait, max = spans.max or LONGEST_BURST }
+end
+
+---@param options moonpost.SendOptions
+---@return moonpost.Intent?
+local function intent_of(options)
+  if options.key == nil and options.debounce == nil then
+    return nil
+  elseif options.wait then
+    errors.raise("invalid", "a send with `key` or `debounce` waits its turn in the ledger, so it takes no `wait`")
+  end
+  return {
+    key = options.key ~= nil and outgoing.key(options.key) or nil,
+    debounce = options.debounce ~= nil and debounce_of(options) or nil,
+  }
+end
+
 ---@param app moonpost.AppSpec
 ---@param route moonpost.RouteSpec
 ---@param id string
@@ -127,7 +180,8 @@ local function properties_of(app, route, id, content_type, options, traceparent)
   if options.headers ~= nil and type(options.headers) ~= "table" then
     errors.raise("invalid", "the headers must be a table, not %s", text.quote(options.headers))
   end
-  local headers = Headers.of_send(options.headers, traceparent, route.name, route.receipt_to)
+  local key = options.key and outgoing.key(options.key)
+  local headers = Headers.of_send(options.headers, traceparent, route.name, route.receipt_to, key)
   local properties, reason = Headers.encode(id, content_type, headers, options.properties, app.limits.nesting)
   return properties or errors.raise("invalid", "the headers and properties cannot be sent: %s", reason)
 end
@@ -161,13 +215,13 @@ end
 ---@param hollow? boolean The data only stands in for some that is not known yet.
 ---@return moonpost.Envelope
 function outgoing.envelope(origin, app, route_name, data, options, traceparent, hollow)
-  local route, delay, due_at = outgoing.route(app, route_name), nil, nil
+  local route, delay, due_at, intent = outgoing.route(app, route_name), nil, nil, nil
   if options ~= nil then
     check_keys(options, OPTIONS, "option")
     if options.properties ~= nil then
       check_keys(options.properties, PROPERTIES, "property")
     end
-    delay, due_at = timing_of(options)
+    intent, delay, due_at = intent_of(options), timing_of(options)
   end
   options = options or NONE
   local id = options.id ~= nil and outgoing.id(app, options.id) or origin.ids:uuid()
@@ -188,7 +242,21 @@ function outgoing.envelope(origin, app, route_name, data, options, traceparent, 
     body = body,
     delay = delay,
     due_at = due_at,
+    intent = intent,
   }
+end
+
+---A cancel that is staged with a commit. It is addressed to no queue, so a scanner of 0.1.0 cannot deliver it.
+---@param origin moonpost.Origin
+---@param app moonpost.AppSpec
+---@param route_name any
+---@param id any
+---@return moonpost.Envelope
+function outgoing.cancel(origin, app, route_name, id)
+  local cancel = { route = outgoing.route(app, route_name).name, id = outgoing.id(app, id) }
+  local envelope = { exchange = "", routing_key = "", properties = assert(Headers.encode("", "text/plain")), body = "" }
+  envelope.at, envelope.intent = origin.host.time(), { cancel = cancel }
+  return envelope
 end
 
 ---A stored message as a fresh send on its route, as that route stands now.
@@ -202,7 +270,7 @@ end
 ---@return moonpost.Envelope
 function outgoing.again(origin, app, route, id, properties, body, content_type)
   local old = native.amqp.decode_properties(properties, true, 255) or {}
-  local options = { headers = old.headers, properties = {} }
+  local options = { headers = old.headers, properties = {}, key = Headers.key(old) }
   for name in pairs(PROPERTIES) do
     options.properties[name] = old[name]
   end

@@ -21,4 +21,10 @@ function queues.wait(queue, seconds)
   return queue .. ".wait." .. duration.format(seconds)
 end
 
+---@param queue string
+---@return string name Of the exclusive queue that its sole reader holds as a lock.
+function queues.reader(queue)
+  return queue .. ".reader"
+end
+
 return queues

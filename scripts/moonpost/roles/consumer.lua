@@ -3,9 +3,10 @@
 -- Deliveries pass through these stages, a list at a time:
 --
 --   identify   read the id and our headers, and make the digest by which the ledger knows the message
+--              (with `ordered` or `per_key`, it then waits in its key's line in the ledger: see consumer/keys.lua)
 --   admit      wait in line for a slot, and for the rate limit and the breaker
 --   claim      ask the ledger, which leases the message to us or gives a verdict on why it must not run
---   run        call the handler
+--   run        call the handler, with one message or with a list (consumer/batches.lua)
 --   settle     commit; or count the failed attempt, and pass the message on to its retry or to the failed queue
 --   ack        let the broker forget it
 --
@@ -13,11 +14,13 @@
 -- Attempts are counted in the ledger, per round. A retry, and a replay from roles/failed.lua, is a copy of the message
 -- that arrives here like any other; a replay carries the next round, which starts the count again.
 
+local Batches = require "moonpost.roles.consumer.batches"
 local Claims = require "moonpost.ledger.claims"
 local Failures = require "moonpost.ledger.failures"
 local Gate = require "moonpost.roles.consumer.gate"
 local Handoff = require "moonpost.roles.consumer.handoff"
 local Intake = require "moonpost.roles.consumer.intake"
+local Keys = require "moonpost.roles.consumer.keys"
 local Notice = require "moonpost.message.notice"
 local Queue = require "moonpost.async.queue"
 local Stage = require "moonpost.async.stage"
@@ -27,6 +30,8 @@ local identify = require "moonpost.roles.consumer.identify"
 -- How long a delivery is set aside here. A retry that is due later than the first of these waits in the ledger.
 local NEARLY_DUE_SECONDS, BUSY_SECONDS, OUTAGE_SECONDS, SUSPECT_SECONDS = 1, 1, 1, 0.1
 
+local EVENTS = { retry = "retried", defer = "deferred", free = "excused" }
+
 ---@class moonpost.Consumer: moonpost.ClaimListener
 ---@field needs moonpost.ConsumerNeeds
 ---@field spec moonpost.ConsumerSpec
@@ -35,10 +40,12 @@ local NEARLY_DUE_SECONDS, BUSY_SECONDS, OUTAGE_SECONDS, SUSPECT_SECONDS = 1, 1, 
 ---@field gate moonpost.Gate
 ---@field handoff moonpost.Handoff
 ---@field intake moonpost.Intake
+---@field keys? moonpost.Keys Once it has lines.
 ---@field share moonpost.Share Its share of the CPU.
 ---@field admitted integer Deliveries between their admission and the end of their lease.
----@field running integer Those of them whose handler runs.
+---@field running integer Calls of its handler.
 ---@field aborted? boolean
+---@field package batches moonpost.Batches
 ---@field package turns moonpost.Turns
 ---@field package unnamed moonpost.Queue
 ---@field package naming moonpost.Stage
@@ -53,6 +60,9 @@ Consumer.__index = Consumer
 function Consumer:identify(deliveries)
   local spec, line = self.spec, self.intake.line
   identify.read(deliveries, spec, self.generation.app.limits, self.needs)
+  if spec.keyed then
+    return self.keys:park(deliveries)
+  end
   for index = 1, #deliveries do
     local delivery = deliveries[index]
     if delivery.anonymous and delivery.redelivered and not spec.id then
@@ -65,12 +75,33 @@ function Consumer:identify(deliveries)
   self:admit()
 end
 
+---Its key's line has it now. For a sender that uses check delivery, that counts as received.
+---@param delivery moonpost.Delivery
+---@param status string
+function Consumer:parked(delivery, status)
+  if status == "holding" then
+    return self:aside(self.give_up, delivery) -- Its id has failed for good, and this may be a resend.
+  elseif status == "known" then
+    self.needs.events:emit("duplicate", delivery, true)
+  end
+  self:conclude(delivery)
+end
+
+---@param deliveries moonpost.Delivery[] Taken from their keys' lines.
+function Consumer:woken(deliveries)
+  self.intake:count_in(#deliveries)
+  for _, delivery in ipairs(deliveries) do
+    self.intake.line:push(delivery)
+  end
+  self:admit()
+end
+
 -- Admit --------------------------------------------------------------------------------------------------------------
 
 ---@return integer count How many of the line could have a slot now.
 function Consumer:admissible()
   local intake = self.intake
-  return intake.taking and self.turns.open and math.min(self.spec.concurrency - self.admitted, intake.line.size) or 0
+  return intake.taking and self.turns.open and math.min(self.spec.slots - self.admitted, intake.line.size) or 0
 end
 
 ---Called whenever the line may be able to move.
@@ -82,7 +113,7 @@ function Consumer:admit()
     self.gate:ask()
   elseif self.turns.open then
     -- While handlers are quick, more are claimed than can run, so that no slot waits for a round trip to Redis.
-    local slots = spec.concurrency - self.admitted
+    local slots = spec.slots - self.admitted
     self:claim(intake:take(slots, intake:lead() - self.admitted))
   end
 end
@@ -160,6 +191,7 @@ function Consumer:follow_verdict(delivery, finding)
   local verdict, seconds = finding.verdict, finding.number / 1000
   if verdict == "done" then
     self.needs.events:emit("duplicate", delivery)
+    delivery.follow_up = true
     self:succeed(delivery)
   elseif verdict == "stale" and delivery.round then
     -- A copy from an earlier round: a replay has taken its place.
@@ -182,8 +214,7 @@ function Consumer:follow_verdict(delivery, finding)
   elseif seconds <= NEARLY_DUE_SECONDS then
     self:later(delivery, seconds) -- "early": its retry is not due.
   else
-    self.handoff:park(delivery, seconds)
-    self:ack(delivery)
+    self:send_retry(delivery, seconds, true)
   end
 end
 
@@ -214,26 +245,41 @@ end
 -- Run ----------------------------------------------------------------------------------------------------------------
 
 ---@package
----@return moonpost.Delivery? delivery The next one that is leased and can start.
+---@return any work The next delivery that is leased and can start, or a list of them for a batch handler.
 function Consumer:next_to_run()
-  return self.running < self.spec.concurrency and not self.share.resting and self.intake.ready:pop() or nil
+  local spec, ready = self.spec, self.intake.ready
+  if self.running < spec.concurrency and not self.share.resting then
+    return spec.batch and self.batches:take(ready, spec.batch) or not spec.batch and ready:pop() or nil
+  end
 end
 
 ---May wait.
 ---@package
----@param delivery moonpost.Delivery
-function Consumer:run(delivery)
+---@param work any
+function Consumer:run(work)
   self.running = self.running + 1
-  local failure = attempts.run(self, delivery)
+  if work[1] then
+    self.batches:run(work, function(delivery, failure)
+      self:settle(delivery, failure)
+    end)
+  else
+    self:settle(work, attempts.run(self, work))
+  end
   self.running = self.running - 1
+end
+
+-- Settle -------------------------------------------------------------------------------------------------------------
+
+---@package
+---@param delivery moonpost.Delivery
+---@param failure? moonpost.AttemptFailure
+function Consumer:settle(delivery, failure)
   if failure then
     self:aside(self.fail, delivery, failure)
   else
     self.claims:commit(delivery)
   end
 end
-
--- Settle -------------------------------------------------------------------------------------------------------------
 
 ---The done mark, the staged writes and the staged sends are stored, unless another run of the message was first.
 ---@param deliveries moonpost.Delivery[]
@@ -247,6 +293,7 @@ function Consumer:committed(deliveries, outcomes)
     local delivery, outcome = deliveries[index], outcomes[index]
     local staged = delivery.staged
     if outcome and outcome.duplicate then
+      delivery.follow_up = true
       events:emit("duplicate", delivery)
     else
       done[#done + 1], hook_owed = delivery, hook_owed or outcome ~= nil or delivery.spent ~= nil
@@ -300,7 +347,7 @@ end
 ---@param delivery moonpost.Delivery
 ---@param failure moonpost.AttemptFailure
 function Consumer:fail(delivery, failure)
-  local ours = self.claims:fail(delivery, failure.kind, failure.kind == "retry" and failure.wait or 0, failure.text)
+  local ours = self.claims:fail(delivery, failure.kind, failure.wait or 0, failure.text)
   self:release(1, delivery.alone)
   delivery.alone, delivery.staged = failure.alone, nil
   if not ours then
@@ -309,7 +356,7 @@ function Consumer:fail(delivery, failure)
     self.needs.events:emit("failed", delivery, failure)
     self:give_up(delivery)
   elseif failure.wait then
-    self.needs.events:emit(failure.kind == "retry" and "retried" or "excused", delivery, failure)
+    self.needs.events:emit(EVENTS[failure.kind], delivery, failure)
     self:send_retry(delivery, failure.wait, failure.chosen)
   else
     self.needs.events:emit("excused", delivery, failure)
@@ -318,13 +365,15 @@ function Consumer:fail(delivery, failure)
   end
 end
 
----Has a copy come back after a while: through a wait queue, or through the ledger. May wait.
+---Has it come back after a while: through its key's line, the outbox or a wait queue. May wait.
 ---@package
 ---@param delivery moonpost.Delivery
 ---@param seconds number
 ---@param chosen? boolean By the handler, so that no wait queue has this delay.
 function Consumer:send_retry(delivery, seconds, chosen)
-  if chosen or (seconds > 0 and self.spec.retry_in == "ledger") then
+  if delivery.taken then
+    self.keys:put_back(delivery, seconds)
+  elseif chosen or (seconds > 0 and self.spec.retry_in == "ledger") then
     self.handoff:park(delivery, seconds)
   else
     self.handoff:republish(delivery, seconds)
@@ -351,6 +400,9 @@ function Consumer:give_up(delivery, crashed)
   if superseded and superseded.round == delivery.round and superseded.status ~= "success" then
     needs.failures:supersede(superseded)
   end
+  if delivery.taken then
+    self.keys:hold(delivery)
+  end
   self:conclude(delivery)
 end
 
@@ -362,6 +414,9 @@ function Consumer:hand_back(delivery, leased)
   if leased then
     self.claims:fail(delivery, "free", 0, "")
     self:release(1, delivery.alone)
+  end
+  if delivery.taken then
+    return self:send_retry(delivery, 0)
   end
   self.intake.subscription:await_cancel()
   self.handoff:give_back(delivery, self.spec.in_order)
@@ -427,9 +482,10 @@ function Consumer.new(needs, turns, generation, spec, paused)
   self.naming = Stage.new(needs.loop, self, function()
     return self.unnamed:pop()
   end, self.name)
-  self.share = needs.shares:new_share(function()
+  local function wake()
     self.handling:wake()
-  end)
+  end
+  self.share, self.batches = needs.shares:new_share(wake), Batches.new(self, wake)
   self.claims, self.gate = Claims.new(needs.ledger, needs.claim_batches, spec, self), Gate.new(self)
   self.handoff = Handoff.new(needs, spec, generation.app.name, bound(self.ack))
   self.intake = Intake.new(needs, spec, self.share, paused, {
@@ -439,7 +495,17 @@ function Consumer.new(needs, turns, generation, spec, paused)
       self:aside(self.hand_back, delivery, leased)
     end,
   })
+  self:review_lines()
   return self
+end
+
+---Lines that an earlier version of the app has left are emptied too.
+function Consumer:review_lines()
+  if self.keys then
+    self.keys:review()
+  elseif self.spec.keyed or self.needs.lines.owners[self.spec.name] then
+    self.keys = Keys.start(self)
+  end
 end
 
 ---Takes up a reloaded app. Attempts that are running end on their own generation.
@@ -450,6 +516,7 @@ function Consumer:apply(generation, spec)
   self.claims:apply(spec)
   self.intake:apply(spec)
   self.gate:review()
+  self:review_lines()
   self.handling:wake()
   self:admit()
 end

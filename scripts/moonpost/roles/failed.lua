@@ -29,6 +29,7 @@ local HOOK_SECONDS, HOOK_RETRY = 30, { 1, 10, 60, 300, 1800, 3600 }
 ---@field partitions integer
 ---@field failures moonpost.Failures
 ---@field control moonpost.Control
+---@field lines moonpost.Lines
 ---@field publisher moonpost.Publisher
 ---@field take_queue moonpost.TakeQueue
 ---@field hand_on fun(envelopes: moonpost.Envelope[]) The producer's.
@@ -98,7 +99,10 @@ function Failed:copy_for_consumer(record, notice)
   local message = { id = notice.message_id, routing_key = notice.routing_key or "" }
   message.properties, message.body = notice.properties, notice.body
   message.round, message.replay_of = record.round + 1, record.ref
-  return Headers.copy(message, spec.queue)
+  local copy = Headers.copy(message, spec.queue)
+  -- It goes straight to its place in its key's line. The queue may not be read while that line is full.
+  copy.intent = spec.keyed and notice.key and { consumer = spec.name, key = notice.key, name = notice.digest } or nil
+  return copy
 end
 
 ---A send that never got through goes out anew on its route, as that route stands now.
@@ -152,7 +156,8 @@ function Failed:replay(record, step, dry_run)
   elseif dry_run then
     return true
   end
-  envelope.at, envelope.delay = self.origin.host.time(), not self.publisher:await_room() and 0 or nil
+  envelope.at = self.origin.host.time()
+  envelope.delay = not (envelope.intent or self.publisher:await_room()) and 0 or nil
   if not self.failures:replay(record, envelope, step, self.deadline()) then
     return nil, errors.new("conflict", "it has changed meanwhile")
   end
@@ -184,8 +189,15 @@ function Failed:discard(record, dry_run)
   if record.status == "replaying" and not (record.consumer and self:is_removed(record.consumer)) then
     local reason = "it is being replayed, and that cannot be called back (wait until it has succeeded or failed again)"
     return nil, errors.new("conflict", reason)
-  elseif not (dry_run or self.failures:discard(record, self.deadline())) then
+  elseif dry_run then
+    return true
+  end
+  local spec = self.generation.app.consumers[record.consumer]
+  local notice = spec and spec.ordered and self.failures:notice(record.ref, "notice", self.deadline())
+  if not self.failures:discard(record, self.deadline()) then
     return nil, errors.new("conflict", "it has changed meanwhile")
+  elseif notice and notice.key then
+    self.lines:release(spec.name, notice.key, notice.digest, self.deadline())
   end
   return true
 end

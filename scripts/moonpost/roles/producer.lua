@@ -7,7 +7,9 @@
 --   fail      when the route's retries are used up, reports it to the failed queue, and then forgets the record.
 --
 -- A scanner and a message table enter at `publish`. A route with check delivery needs no record: see producer/checks.lua.
+-- A send with `key` or `debounce` first takes a step in the ledger: see producer/intents.lua.
 
+local Intents = require "moonpost.roles.producer.intents"
 local Notice = require "moonpost.message.notice"
 local Outbox = require "moonpost.ledger.outbox"
 local Parcel = require "moonpost.message.parcel"
@@ -31,12 +33,14 @@ local OWN_RETRY = { 1, 3, 10 }
 ---@field events moonpost.Events
 ---@field ledger moonpost.Ledger
 ---@field failures moonpost.Failures
+---@field lines moonpost.Lines
 ---@field publisher moonpost.Publisher
 ---@field checks moonpost.Checks
 ---@field deadline fun(): number When a call that starts now should stop waiting for a server.
 
 ---@class moonpost.Producer: moonpost.ProducerNeeds
 ---@field outbox moonpost.Outbox
+---@field intents moonpost.Intents
 ---@field package app moonpost.AppSpec
 ---@field package chores integer
 local Producer = {}
@@ -56,6 +60,19 @@ function Producer.new(needs, app)
       self:recorded(envelopes, err)
     end,
   })
+  self.intents = Intents.new {
+    loop = self.loop,
+    events = self.events,
+    lines = self.lines,
+    outbox = self.outbox,
+    publisher = self.publisher,
+    publish = function(envelopes, home)
+      self:publish(envelopes, home)
+    end,
+    fail = function(envelope, stage, reason)
+      self:fail(envelope, stage, reason)
+    end,
+  }
   return self
 end
 
@@ -81,13 +98,8 @@ end
 ---@return true?
 ---@return moonpost.Error?
 function Producer:send(envelope, confirm)
-  if envelope.check and not (envelope.delay or envelope.due_at) then
-    local sent, err = self.checks:send(envelope, self.deadline())
-    if sent then
-      self.events:emit("accepted", { envelope })
-      self.events:emit("confirmed", { envelope })
-    end
-    return sent, err
+  if (envelope.intent or envelope.check) and not (envelope.delay or envelope.due_at) then
+    return self:send_unrecorded(envelope)
   end
   envelope.deadline, envelope.confirming = self.deadline(), confirm and {} or nil
   self.outbox:put(envelope)
@@ -96,6 +108,27 @@ function Producer:send(envelope, confirm)
     return self:await_confirm(envelope)
   end
   return accepted, err
+end
+
+---For a send that needs no outbox record, since its intent or its check keeps it safe.
+---@package
+---@param envelope moonpost.Envelope
+---@return true?
+---@return moonpost.Error?
+function Producer:send_unrecorded(envelope)
+  local sent, err
+  if envelope.intent then
+    sent, err = self.intents:forward(envelope, self.deadline())
+  else
+    sent, err = self.checks:send(envelope, self.deadline())
+  end
+  if sent then
+    self.events:emit("accepted", { envelope })
+  end
+  if sent and not envelope.intent then
+    self.events:emit("confirmed", { envelope })
+  end
+  return sent, err
 end
 
 ---Holds new sends back while the broker is behind. If it is away or stalled they are left to the scanners instead.
@@ -133,7 +166,7 @@ function Producer:hand_on(envelopes, paced)
   for index = 1, #envelopes do
     local envelope = envelopes[index]
     local wait = envelope.due_at and envelope.due_at - self.loop.host.time() or envelope.delay
-    if not wait and room then
+    if not wait and (room or envelope.intent) then
       due[#due + 1] = envelope
     else
       soonest = math.min(soonest, wait or Outbox.GRACE_SECONDS)
@@ -163,7 +196,16 @@ function Producer:publish(envelopes, home)
   local plain = {}
   for index = 1, #envelopes do
     local envelope = envelopes[index]
-    if envelope.check then
+    if envelope.intent then
+      local forwarding = {}
+      envelope.forwarding = forwarding
+      self:chore(function()
+        self.intents:forward(envelope)
+        home:forget { envelope }
+        forwarding.done = true
+        task.wake(forwarding)
+      end)
+    elseif envelope.check then
       self:chore(function()
         local _, err = self.checks:send(envelope, self.deadline())
         settle(
@@ -240,6 +282,26 @@ function Producer:retry(envelope, home, reason)
   end
 end
 
+---Waits until the sends with a key that a commit has staged are in their lines, whoever made that commit.
+---@param consumer string
+---@param digest string
+---@param sends? moonpost.Envelope[] What this process has staged for it.
+function Producer:await_follow_up(consumer, digest, sends)
+  local ours = false
+  for _, envelope in ipairs(sends or {}) do
+    local forwarding = envelope.forwarding
+    if forwarding and not forwarding.done then
+      task.wait(forwarding)
+    end
+    ours = ours or forwarding ~= nil
+  end
+  for _, envelope in ipairs(ours and {} or self.outbox:follow_up(consumer, digest)) do
+    self.intents:forward(envelope)
+    self.outbox:forget { envelope }
+  end
+  self.outbox:drop_follow_up(consumer, digest)
+end
+
 ---Gives up on a send, and waits until its failure is reported.
 ---@param envelope moonpost.Envelope With an id.
 ---@param stage "publish"|"check"
@@ -292,8 +354,8 @@ function Producer:flushed()
   if publisher.count > 0 and publisher:usable() then
     return false
   end
-  return self.outbox.forgetting + (publisher:usable() and self.chores or 0) == 0
-    or self.ledger.redis.link.trouble ~= nil
+  local busy = publisher:usable() and (self.chores > 0 or not self.intents:idle())
+  return (self.outbox.forgetting == 0 and not busy) or self.ledger.redis.link.trouble ~= nil
 end
 
 return Producer

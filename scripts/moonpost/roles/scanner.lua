@@ -17,6 +17,7 @@ local BATCH = 500
 ---@field partitions integer
 ---@field outbox moonpost.Outbox
 ---@field publisher moonpost.Publisher
+---@field scan_lines fun() Has the producer publish the sends with a key that other processes have left.
 ---@field publish fun(envelopes: moonpost.Envelope[], home: moonpost.Home) The producer's.
 ---@field fail fun(envelope: moonpost.Envelope, stage: string, reason: string) The producer's.
 
@@ -57,6 +58,7 @@ end
 ---@return number? next_due
 function Scanner:scan()
   local soonest
+  self.scan_lines()
   for partition = 0, self.partitions - 1 do
     -- It claims nothing that it cannot publish at once, since a claim holds the record back from other scanners.
     if self.stopped or not self.publisher:await_room() then

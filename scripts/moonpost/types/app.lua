@@ -47,7 +47,7 @@
 ---@field queue_type? "quorum"|"classic" The app's by default.
 ---@field arguments? table<string, any> Further arguments of the queue.
 ---@field declare? boolean False uses a queue that someone else owns.
----@field retry? moonpost.Duration[] The waits between attempts; `{}` means one attempt. `{ "10s", "1m", "5m", "30m", "2h" }` by default.
+---@field retry? moonpost.Duration[]|{ first: moonpost.Duration, factor?: number, max?: moonpost.Duration, attempts?: integer, jitter?: number } The waits between attempts, or a rule for them; `{}` means one attempt. `{ "10s", "1m", "5m", "30m", "2h" }` by default.
 ---@field concurrency? integer Handlers at once in each process. 32 by default.
 ---@field retry_in? "queue"|"ledger" The app's by default.
 ---@field prefetch? integer By default twice the concurrency; more while handlers are quick, and less for large bodies.
@@ -56,6 +56,11 @@
 ---@field dedupe? moonpost.Duration How long a message is known to be done. "24h" by default.
 ---@field crashes? integer Lapsed leases after which a message goes to the failed store. 5 by default.
 ---@field id? fun(msg: moonpost.Message): ...any Returns a text or an integer that replaces the message's identity.
+---@field key? fun(msg: moonpost.Message): ...any Returns a text, an integer, or nil for none. By default the key that the message was sent with.
+---@field ordered? boolean|"skip_failed" One key's messages run one at a time, in order. With `true`, a failure for good holds its key.
+---@field per_key? { concurrency?: integer, rate?: { limit: integer, per?: moonpost.Duration } } Limits for each key, across all workers.
+---@field max_parked? { count?: integer, bytes?: moonpost.Size } Past these, messages stay in the queue. 1,000,000 and "1GiB" by default.
+---@field batch? { size: integer, wait?: moonpost.Duration } The handler gets a list of messages.
 ---@field require_id? boolean Reject a message that has no id.
 ---@field envelope? "celery"|"cloudevents"|"masstransit"|"nservicebus" Takes the id and the data from where that framework puts them.
 ---@field decode? fun(msg: moonpost.Message): ...any Makes `msg.data` from `msg.content`, in place of JSON.

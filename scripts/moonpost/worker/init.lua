@@ -9,6 +9,7 @@ local Generation = require "moonpost.app.generation"
 local Ids = require "moonpost.ids"
 local Inventory = require "moonpost.ledger.inventory"
 local Ledger = require "moonpost.ledger"
+local Lines = require "moonpost.ledger.lines"
 local Log = require "moonpost.log"
 local Presence = require "moonpost.worker.presence"
 local Producer = require "moonpost.roles.producer"
@@ -59,6 +60,7 @@ local LOOK_SECONDS, FIRST_TRY_SECONDS, FLUSH_SECONDS = 0.01, 2, 5
 ---@field ledger moonpost.Ledger
 ---@field failures moonpost.Failures
 ---@field control moonpost.Control
+---@field lines moonpost.Lines
 ---@field timeline moonpost.Timeline
 ---@field producer moonpost.Producer
 ---@field presence moonpost.Presence
@@ -159,6 +161,7 @@ function Worker:connect()
   self.failures, self.control, self.timeline =
     Failures.new(self.ledger), Control.new(self.ledger), Timeline.new(self.ledger)
   self.events:subscribe("timeline", timeline_events(self.timeline, self.app, self.id))
+  self.lines = Lines.new(self.ledger)
   self.checks = Checks.new {
     app_name = self.app.name,
     log = log,
@@ -171,6 +174,7 @@ function Worker:connect()
     ledger = self.ledger,
     failures = self.failures,
     publisher = self.publisher,
+    lines = self.lines,
     checks = self.checks,
     deadline = function()
       return self:deadline()
@@ -269,6 +273,25 @@ function Worker:await(condition, seconds)
   return true
 end
 
+---A worker of 0.1.0 would read a keyed consumer's queue too, and run its messages in any order.
+---@param app moonpost.AppSpec
+---@return moonpost.Error? refusal
+function Worker:refuse_beside_old(app)
+  local function reports()
+    local answered, found = pcall(self.control.workers, self.control, self.loop.now() + FIRST_TRY_SECONDS)
+    return answered and found
+  end
+  for _, name in ipairs(text.keys(app.consumers)) do
+    local spec = app.consumers[name]
+    for _, report in ipairs(spec.keyed and reports() or {}) do
+      if report.consumers[name] and not report.declares then
+        local message = "consumers.%s: `%s` cannot work while %s runs Moonpost 0.1 (upgrade or stop that worker first)"
+        return errors.new("refused", message:format(name, spec.ordered and "ordered" or "per_key", report.id))
+      end
+    end
+  end
+end
+
 ---Tries each server once and starts the roles. A server that is away is waited for in the background; one that
 ---refuses our login, our queues or our data makes this raise.
 function Worker:start()
@@ -279,7 +302,7 @@ function Worker:start()
   end, FLUSH_SECONDS)
   raise_refusal(self.publisher.link.trouble)
   local opened, err = self.ledger:open(self.loop.now() + FIRST_TRY_SECONDS, true)
-  raise_refusal(err)
+  raise_refusal(err or self.roles[1] and self:refuse_beside_old(self.app))
   self.started = true
   if self.stopping or not self.roles[1] then
     return

@@ -118,8 +118,9 @@ function Presence:beat(deadline)
     self:take_reload(request)
   end
   self.paused, self.heard = paused, true
+  worker.lines:hear(news.lines)
   if worker.parts.consumers then
-    worker.parts.consumers:review_pauses()
+    worker.parts.consumers:review()
   end
 end
 

@@ -78,7 +78,7 @@ local function attempt(worker, test)
       return nil, err
     end
   end
-  local refusal = prepare_broker(worker.topology, old, new)
+  local refusal = worker:refuse_beside_old(new) or prepare_broker(worker.topology, old, new)
   if refusal then
     return nil, refusal
   elseif worker.stopping then

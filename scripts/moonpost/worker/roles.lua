@@ -70,6 +70,9 @@ function start.consumers(worker)
     claim_batches = ClaimBatches.new(worker.ledger),
     control = worker.control,
     failures = worker.failures,
+    lines = worker.lines,
+    amqp = worker.amqp,
+    depth = bound(worker.topology, "depth"),
     outbox = producer.outbox,
     publisher = worker.publisher,
     subscribe = bound(worker, "subscribe"),
@@ -77,6 +80,7 @@ function start.consumers(worker)
     hand_on = bound(producer, "hand_on"),
     park = bound(producer, "park"),
     report = bound(producer, "report"),
+    await_follow_up = bound(producer, "await_follow_up"),
     announce = bound(presence, "refresh"),
     is_paused = function(consumer)
       -- Until Redis has said what is paused, every consumer is.
@@ -92,6 +96,7 @@ function start.scanner(worker)
     partitions = worker.ledger.partitions,
     outbox = worker.producer.outbox,
     publisher = worker.publisher,
+    scan_lines = bound(worker.producer.intents, "scan"),
     publish = bound(worker.producer, "publish"),
     fail = bound(worker.producer, "fail"),
   }
@@ -104,6 +109,7 @@ function start.overdue(worker)
     store = require("moonpost.ledger.overdue").new(worker.ledger),
     control = worker.control,
     inventory = worker.inventory,
+    lines = worker.lines,
     depth = bound(worker.topology, "depth"),
     deadline = bound(worker, "deadline"),
     -- Five minutes by default, which outlasts the three that RabbitMQ takes to try a dead letter again.
@@ -177,6 +183,7 @@ function roles.failed(worker)
     control = worker.control,
     publisher = worker.publisher,
     take_queue = queue_taker(worker),
+    lines = worker.lines,
     hand_on = bound(worker.producer, "hand_on"),
     deadline = bound(worker, "deadline"),
   }, worker.generation)

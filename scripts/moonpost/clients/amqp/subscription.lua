@@ -4,7 +4,7 @@ local Condition = require "moonpost.async.condition"
 local Window = require "moonpost.clients.amqp.window"
 
 local ACCESS_REFUSED = 403
-local QUIET_SECONDS, LONGEST_QUIET_WAIT, CANCEL_SECONDS = 0.05, 0.5, 3
+local QUIET_SECONDS, LONGEST_QUIET_WAIT, CANCEL_SECONDS, STAND_BY_SECONDS = 0.05, 0.5, 3, 1
 
 ---What a subscription needs of its process.
 ---@class moonpost.SubscriptionNeeds
@@ -20,6 +20,7 @@ local QUIET_SECONDS, LONGEST_QUIET_WAIT, CANCEL_SECONDS = 0.05, 0.5, 3
 ---@field prefetch integer
 ---@field fixed? boolean Keep to that prefetch, whatever the pace of the work and the size of the bodies.
 ---@field wanted? boolean False starts it suspended.
+---@field may_read? fun(lost: boolean): boolean Asked before each start, and again while it says no. `lost`: the last channel was closed while deliveries could be in hand.
 ---@field on_deliver fun(deliveries: moonpost.Delivery[]) Must not wait. It may still be called after `want(false)`.
 
 ---@alias moonpost.Subscribe fun(options: moonpost.SubscriptionOptions): moonpost.Subscription
@@ -37,6 +38,9 @@ local QUIET_SECONDS, LONGEST_QUIET_WAIT, CANCEL_SECONDS = 0.05, 0.5, 3
 ---@field package on_deliver fun(deliveries: moonpost.Delivery[])
 ---@field package channel? moonpost.Channel
 ---@field package tag? string
+---@field package may_read? fun(lost: boolean): boolean
+---@field package lost? boolean
+---@field package standing_by? boolean
 ---@field package first integer The first delivery tag under this consumer tag.
 ---@field package arrived_at number
 ---@field package settled integer The channel's count at the last review.
@@ -89,7 +93,7 @@ end
 ---Runs once a period while there is work, and until the prefetch has come back to rest.
 ---@package
 function Subscription:review()
-  local window, settled = self.window, self.channel.settled
+  local window, settled = self.window, self.channel and self.channel.settled or 0
   window:end_period(math.max(0, settled - self.settled))
   self.reviewer, self.settled = nil, settled
   if self.consuming and window:outgrows(self.prefetch) then
@@ -150,7 +154,7 @@ function Subscription:open()
         { queue = self.queue }
       )
     end
-    self.consuming = false
+    self.lost, self.consuming = self.consuming or channel.highest > channel.settled, false
     self.changed:notify_all()
   end
   function channel.on_cancel()
@@ -172,6 +176,7 @@ function Subscription:subscribe()
     local answer
     answer, err = channel:call("basic.consume", { queue = self.queue, consumer_tag = self.tag })
     self.consuming = answer ~= nil and not channel.closed
+    self.lost = self.lost and not self.consuming
   end
   return err
 end
@@ -202,7 +207,8 @@ function Subscription:maintain()
       break
     elseif self.wanted and not self.consuming then
       needs.prepare(self, failures)
-      local err = self:subscribe()
+      self.standing_by = self.may_read and not self.may_read(self.lost == true)
+      local err = not self.standing_by and self:subscribe() or nil
       failures, self.renewing = err and failures + 1 or 0, nil
       -- A queue that is gone is declared again, and one without a leader gets one; only a ban is lasting.
       self.obstacle = err and err.reply_code == ACCESS_REFUSED and err or nil
@@ -212,6 +218,8 @@ function Subscription:maintain()
       self.changed:notify_all()
       if err then
         needs.amqp.link:back_off(failures)
+      elseif self.standing_by then
+        self.changed:wait(STAND_BY_SECONDS, true)
       end
     elseif self.consuming and (self.resizing or not self.wanted) then
       self:cancel()
@@ -233,6 +241,7 @@ function Subscription.new(needs, options)
     needs = needs,
     queue = options.queue,
     on_deliver = options.on_deliver,
+    may_read = options.may_read,
     window = Window.new(needs.limits().body),
     wanted = options.wanted ~= false,
     consuming = false,
@@ -283,7 +292,7 @@ end
 ---@return moonpost.Error? obstacle
 function Subscription:ready()
   local resubscribing = self.renewing ~= nil or (self.resizing and self.channel and not self.channel.closed)
-  return self.consuming or resubscribing or not self.wanted, self.wanted and self.obstacle or nil
+  return self.consuming or resubscribing or self.standing_by or not self.wanted, self.wanted and self.obstacle or nil
 end
 
 ---The broker takes back whatever is not yet acked.

@@ -1,5 +1,5 @@
 -- Ends attempts that did not succeed, and lets their leases go.
--- ARGV: consumer, then for each: digest, token, kind ("retry", "final", or "free" of charge), wait ms, error, id.
+-- ARGV: consumer, then for each: digest, token, kind ("retry", "final", or "free" or "defer" at no charge), wait ms, error, id.
 -- Returns: for each, 1, or 0 if the lease is another's.
 local ledger = ...
 local consumer = ARGV[1]
@@ -12,12 +12,17 @@ for at = 2, #ARGV, 6 do
   local ours = state.token == ARGV[at + 1]
   if ours and state.lease > 0 then
     state.lease, state.due = 0, ledger.now + tonumber(ARGV[at + 3])
-    if kind ~= "free" then
+    local notes = ledger.prefix .. "notes:" .. consumer .. ":" .. digest
+    if kind == "defer" then
+      redis.call("HINCRBY", notes, "deferred:count", 1)
+      redis.call("HSETNX", notes, "deferred:since", ledger.whole(ledger.now))
+      redis.call("HSET", notes, "deferred:reason", "=" .. ARGV[at + 4], "id", "=" .. ARGV[at + 5])
+    elseif kind ~= "free" then
       state.attempts, state.final = state.attempts + 1, kind == "final" and 1 or 0
       local note = string.format("%d %d %d ", state.round, state.attempts, ledger.now) .. ARGV[at + 4]
       local field = "error:" .. ledger.whole(math.min(state.attempts, KEPT_ERRORS))
       -- The id is for the report if the retry is lost. The "=" keeps it from being read as an error's note.
-      redis.call("HSET", ledger.prefix .. "notes:" .. consumer .. ":" .. digest, field, note, "id", "=" .. ARGV[at + 5])
+      redis.call("HSET", notes, field, note, "id", "=" .. ARGV[at + 5])
       ledger.count((kind == "final" and "failed:" or "retried:") .. consumer, 1)
     end
     ledger.save_state(consumer, digest, state)

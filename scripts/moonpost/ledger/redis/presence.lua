@@ -1,6 +1,6 @@
 -- Announces a worker, forgets those that have fallen silent, and reads what operators have asked for.
 -- ARGV: worker id, its report (empty to leave), milliseconds that it lasts.
--- Returns: the newest reload request, and the paused consumers.
+-- Returns: the newest reload request, the paused consumers, and the owners of lines.
 local ledger = ...
 local workers, seen = ledger.prefix .. "workers", ledger.prefix .. "workers:until"
 
@@ -12,4 +12,8 @@ if ARGV[2] ~= "" then
   redis.call("HSET", workers, ARGV[1], ARGV[2])
   redis.call("ZADD", seen, ledger.due(ARGV[3]), ARGV[1])
 end
-return { redis.call("GET", ledger.prefix .. "reload"), redis.call("SMEMBERS", ledger.prefix .. "paused") }
+return {
+  redis.call("GET", ledger.prefix .. "reload"),
+  redis.call("SMEMBERS", ledger.prefix .. "paused"),
+  redis.call("SMEMBERS", ledger.prefix .. "lines"),
+}

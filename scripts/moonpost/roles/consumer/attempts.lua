@@ -21,12 +21,15 @@ local text = require "moonpost.text"
 ---@field staged? moonpost.Staged
 ---@field steps? moonpost.Steps
 ---@field ended? boolean
+---@field batch? moonpost.Attempt The scope of the list that it is in, for a batch handler.
+---@field list? moonpost.Attempt[] In that scope.
+---@field verdict? moonpost.Fault How it has ended by itself, while its list goes on.
 ---@field crowded? boolean Other handlers were running when it failed.
 ---@field outage? boolean RabbitMQ or Redis was away while it used them.
 ---@field stalled? boolean One of them was slow to answer it.
 
 ---@class moonpost.AttemptFailure
----@field kind "retry"|"final"|"free" A free one is not counted.
+---@field kind "retry"|"final"|"free"|"defer" The last two are not counted.
 ---@field text string
 ---@field trace string[]
 ---@field wait? number Absent if the message is to stay here.
@@ -39,7 +42,7 @@ local attempts = {}
 ---@param delivery moonpost.Delivery
 ---@param number integer
 ---@return moonpost.Attempt
-local function begin(consumer, delivery, number)
+function attempts.begin(consumer, delivery, number)
   local generation, share = consumer.generation, consumer.share
   local attempt = {
     worker = generation.worker,
@@ -60,9 +63,10 @@ local function begin(consumer, delivery, number)
 end
 
 ---@param attempt moonpost.Attempt
----@param err table
+---@param fault moonpost.Fault
 ---@return boolean excused Whether it failed through a server's outage, a stop, or other code that held the CPU.
-local function excused(attempt, err)
+function attempts.excused(attempt, fault)
+  local err = errors.is(fault.value) and fault.value or {}
   if err.code == "unavailable" and not err.uncertain then
     effect.excuse_shortage(attempt) -- A mail or SQL server cannot be reached without a descriptor either.
   end
@@ -75,9 +79,17 @@ end
 
 ---@param attempt moonpost.Attempt
 ---@param spec moonpost.ConsumerSpec
+---@return number seconds
+local function scheduled_wait(attempt, spec)
+  local chance = spec.jitter > 0 and string.unpack("I2", attempt.consumer.needs.origin.host.random(2)) / 0xFFFF or 0.5
+  return spec.retry[attempt.number] * (1 + spec.jitter * (2 * chance - 1))
+end
+
+---@param attempt moonpost.Attempt
+---@param spec moonpost.ConsumerSpec
 ---@param fault moonpost.Fault
 ---@return moonpost.AttemptFailure
-local function judge(attempt, spec, fault)
+local function failure_of(attempt, spec, fault)
   local err, delivery = errors.is(fault.value) and fault.value or {}, attempt.delivery
   local failure = { kind = "final", text = fault.text, trace = fault.trace }
   local doubt = attempt.steps and attempt.steps.doubt
@@ -85,7 +97,9 @@ local function judge(attempt, spec, fault)
     failure.text = ("uncertain: step %s may or may not have happened: %s"):format(text.quote(doubt), fault.text)
   elseif err.permanent then
     return failure
-  elseif excused(attempt, err) then
+  elseif err.code == "deferred" then
+    failure.kind, failure.wait, failure.chosen = "defer", err.retry_after, true
+  elseif attempts.excused(attempt.batch or attempt, fault) then
     failure.kind = "free"
   elseif faults.is_memory(fault) and not delivery.alone and attempt.crowded then
     -- All handlers share one memory limit, so only a run with nothing beside it shows whose fault this is.
@@ -95,7 +109,7 @@ local function judge(attempt, spec, fault)
     failure.kind, failure.wait = "free", 0
   elseif spec.retry[attempt.number] then
     local chosen = type(err.retry_after) == "number" and err.retry_after >= 0 and math.min(err.retry_after, 3e8) or nil
-    failure.kind, failure.wait, failure.chosen = "retry", chosen or spec.retry[attempt.number], chosen ~= nil
+    failure.kind, failure.wait, failure.chosen = "retry", chosen or scheduled_wait(attempt, spec), chosen ~= nil
   end
   return failure
 end
@@ -107,13 +121,13 @@ end
 ---@return any result
 ---@return moonpost.AttemptFailure? failure
 function attempts.ask(consumer, delivery, fn)
-  local attempt = begin(consumer, delivery, 1)
+  local attempt = attempts.begin(consumer, delivery, 1)
   local msg = Message.new(attempt)
-  attempt.ended, msg.id = true, not delivery.anonymous and delivery.id or nil --[[@as any]]
+  attempt.ended, msg.id = true, delivery.name or not delivery.anonymous and delivery.id or nil --[[@as any]]
   local ok, result, err = attempt.generation:call(attempt, fn, msg)
   local fault = faults.outcome(ok, result, err)
   if fault then
-    local free = excused(attempt, errors.is(fault.value) and fault.value or {})
+    local free = attempts.excused(attempt, fault)
     return nil, { kind = free and "free" or "final", text = fault.text, trace = fault.trace }
   end
   return result
@@ -138,42 +152,78 @@ local function obstacle(consumer, delivery, history)
   end
 end
 
----On success the delivery has what the handler staged.
+---May wait.
 ---@param consumer moonpost.Consumer
 ---@param delivery moonpost.Delivery
----@return moonpost.AttemptFailure? failure
-function attempts.run(consumer, delivery)
-  local needs, spent = consumer.needs, delivery.spent
-  local history = spent and Claims.inspect(needs.ledger, delivery.consumer, delivery.digest)
+---@return moonpost.Attempt?
+---@return moonpost.AttemptFailure? failure If the handler must not run.
+function attempts.prepare(consumer, delivery)
+  local spent, earlier = delivery.spent, delivery.attempt
+  local known = spent or (earlier and earlier.steps)
+  local history = known and Claims.inspect(consumer.needs.ledger, delivery.consumer, delivery.digest)
   local kind, reason = obstacle(consumer, delivery, history)
   if kind then
-    return { kind = kind, text = reason or "", trace = {} }
-  end
-
-  if delivery.alone and delivery.attempt then
+    return nil, { kind = kind, text = reason or "", trace = {} }
+  elseif earlier and delivery.alone then
     -- It has run out of memory here, and Lua's string functions ask for more without collecting first.
     collectgarbage()
   end
-  local attempt, spec, events = begin(consumer, delivery, (spent or 0) + 1), consumer.spec, needs.events
+  local attempt = attempts.begin(consumer, delivery, (spent or 0) + 1)
   attempt.history, delivery.attempt = history, attempt
-  events:emit("started", delivery, attempt.number)
-  local fault = faults.outcome(attempt.generation:call(attempt, spec.handler, Message.new(attempt)))
-  attempt.ended = true
-  if fault then
-    attempt.crowded = needs.shares.running > 0
-  end
-  events:emit("ended", delivery, needs.loop.now() - attempt.began)
+  return attempt
+end
+
+---After the handler has ended. May wait.
+---@param attempt moonpost.Attempt
+function attempts.finish(attempt)
+  local needs = attempt.consumer.needs
+  attempt.ended, attempt.crowded = true, needs.shares.running > 0 or nil
+  needs.events:emit("ended", attempt.delivery, needs.loop.now() - attempt.began)
   if attempt.steps then
     steps.finish(attempt)
   end
-  local failure = fault and judge(attempt, spec, fault)
-  if spec.breaker then
-    local neutral = fault
-      and failure
-      and (failure.kind == "free" and not failure.wait or errors.is(fault.value) and fault.value.permanent)
-    consumer.gate:feed(delivery, not fault and "s" or neutral and "n" or "f")
+end
+
+---On success the delivery has what the handler staged.
+---@param attempt moonpost.Attempt
+---@param fault? moonpost.Fault
+---@return moonpost.AttemptFailure?
+function attempts.judge(attempt, fault)
+  local delivery, staged = attempt.delivery, attempt.staged
+  if fault then
+    return failure_of(attempt, attempt.consumer.spec, fault)
+  elseif staged then
+    local outbox = attempt.consumer.needs.outbox
+    delivery.staged = staged
+    delivery.follow_up = delivery.taken and outbox:stage_follow_up(delivery.consumer, delivery.digest, staged)
   end
-  delivery.staged = not failure and attempt.staged or nil
+end
+
+---May wait.
+---@param attempt moonpost.Attempt
+---@param fault? moonpost.Fault
+---@param failure? moonpost.AttemptFailure
+function attempts.feed_breaker(attempt, fault, failure)
+  if attempt.consumer.spec.breaker then
+    local excused = failure and (failure.kind == "defer" or (failure.kind == "free" and not failure.wait))
+    local neutral = excused or (fault and errors.is(fault.value) and fault.value.permanent)
+    attempt.consumer.gate:feed(attempt.delivery, not fault and "s" or neutral and "n" or "f")
+  end
+end
+
+---Runs the handler on one message. May wait.
+---@param consumer moonpost.Consumer
+---@param delivery moonpost.Delivery
+---@return moonpost.AttemptFailure?
+function attempts.run(consumer, delivery)
+  local attempt, failure = attempts.prepare(consumer, delivery)
+  if attempt then
+    consumer.needs.events:emit("started", delivery, attempt.number)
+    local fault = faults.outcome(attempt.generation:call(attempt, consumer.spec.handler, Message.new(attempt)))
+    attempts.finish(attempt)
+    failure = attempts.judge(attempt, fault)
+    attempts.feed_breaker(attempt, fault, failure)
+  end
   return failure
 end
 
@@ -183,7 +233,7 @@ function attempts.abort(consumer)
   consumer.aborted = true
   for _, delivery in ipairs(consumer.claims:leased()) do
     if delivery.attempt and not delivery.attempt.ended then
-      guard.stop(delivery.attempt, errors.new("interrupted", "the worker is stopping"))
+      guard.stop(delivery.attempt.batch or delivery.attempt, errors.new("interrupted", "the worker is stopping"))
     end
   end
 end

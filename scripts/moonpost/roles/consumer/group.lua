@@ -17,14 +17,18 @@ local LEAVING_SECONDS = 0.05
 ---@field ledger moonpost.Ledger
 ---@field claim_batches moonpost.ClaimBatches
 ---@field control moonpost.Control
+---@field lines moonpost.Lines
+---@field amqp moonpost.Amqp
+---@field depth fun(queue: string): moonpost.Depth?
 ---@field failures moonpost.Failures
 ---@field outbox moonpost.Outbox
 ---@field publisher moonpost.Publisher
 ---@field subscribe moonpost.Subscribe
 ---@field wait_queue_for moonpost.WaitQueueFor
----@field hand_on fun(envelopes: moonpost.Envelope[]) The producer's, as are the next two.
+---@field hand_on fun(envelopes: moonpost.Envelope[]) The producer's, as are the next three.
 ---@field park fun(envelope: moonpost.Envelope)
 ---@field report fun(notice: moonpost.Notice)
+---@field await_follow_up fun(consumer: string, digest: string, sends: moonpost.Envelope[]?)
 ---@field is_paused fun(consumer: string): boolean
 ---@field announce fun() Has the worker's report sent soon.
 
@@ -32,6 +36,7 @@ local LEAVING_SECONDS = 0.05
 ---@field running integer
 ---@field held? integer Deliveries in hand, running or not. A worker of 0.1.0 does not say.
 ---@field waiting? "paused"|"breaker"|"rate"
+---@field full? boolean It reads no more of its queue, since it has reached `max_parked`.
 
 ---@class moonpost.Consumers: moonpost.Part
 ---@field package needs moonpost.ConsumerNeeds
@@ -63,6 +68,12 @@ function Consumers:all()
   return table.move(self.leaving, 1, #self.leaving, #all + 1, all)
 end
 
+---@param consumer moonpost.Consumer
+---@return boolean
+local function is_idle(consumer)
+  return consumer.intake:idle() and (not consumer.keys or consumer.keys:idle())
+end
+
 ---@package
 ---@param name string
 function Consumers:remove(name)
@@ -70,10 +81,13 @@ function Consumers:remove(name)
   self.by_name[name], self.leaving[#self.leaving + 1] = nil, consumer
   consumer.intake:stop()
   self.needs.loop:spawn(function()
-    while not consumer.intake:idle() do
+    while not is_idle(consumer) do
       task.wait({}, LEAVING_SECONDS, true)
     end
-    consumer.intake.subscription:close()
+    consumer.intake:close()
+    if consumer.keys then
+      consumer.keys:close()
+    end
     for index, other in ipairs(self.leaving) do
       if other == consumer then
         table.remove(self.leaving, index)
@@ -82,12 +96,19 @@ function Consumers:remove(name)
   end)
 end
 
+---@param new moonpost.ConsumerSpec
+---@param old moonpost.ConsumerSpec
+---@return boolean alike If not, the old one finishes what it has in hand, and the new one starts afresh.
+local function reads_alike(new, old)
+  return new.queue == old.queue and new.keyed == old.keyed and not new.ordered == not old.ordered
+end
+
 ---@param app moonpost.AppSpec
 ---@param generation moonpost.Generation
 function Consumers:apply(app, generation)
   for _, name in ipairs(text.keys(self.by_name)) do
     local spec = app.consumers[name]
-    if not (spec and spec.queue == self.by_name[name].spec.queue) then
+    if not (spec and reads_alike(spec, self.by_name[name].spec)) then
       self:remove(name)
     end
   end
@@ -101,11 +122,15 @@ function Consumers:apply(app, generation)
   end
 end
 
----Follows what operators have paused.
-function Consumers:review_pauses()
+---Follows what the heartbeat has brought: what operators have paused, and who has lines.
+function Consumers:review()
   for _, consumer in ipairs(self:all()) do
-    if consumer.intake:pause(self.needs.is_paused(consumer.spec.name)) then
+    local changed = consumer.intake:pause(self.needs.is_paused(consumer.spec.name))
+    if changed then
       self.needs.announce()
+    end
+    if changed or not consumer.keys then
+      consumer:review_lines()
     end
   end
 end
@@ -115,7 +140,8 @@ function Consumers:report()
   local report = {}
   for name, consumer in pairs(self.by_name) do
     local waiting = consumer.intake.paused and "paused" or consumer.gate.waiting
-    report[name] = { running = consumer.running, held = consumer.intake.held, waiting = waiting }
+    report[name] =
+      { running = consumer.running, held = consumer.intake.held, waiting = waiting, full = consumer.intake.full }
   end
   return report
 end
@@ -141,7 +167,7 @@ end
 ---@return boolean
 function Consumers:idle()
   for _, consumer in ipairs(self:all()) do
-    if not consumer.intake:idle() then
+    if not is_idle(consumer) then
       return false
     end
   end

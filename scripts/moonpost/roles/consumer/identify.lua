@@ -21,6 +21,9 @@ local outgoing = require "moonpost.message.outgoing"
 ---@field receipt_to? string
 ---@field route? string
 ---@field traceparent? string
+---@field key? string
+---@field taken? moonpost.Taken Its place in its key's line, if it came from there and not from the broker.
+---@field follow_up? boolean Its commit may have staged sends with a key.
 ---@field since number When it arrived.
 ---@field waits? integer How often it has found a live lease.
 ---@field alone? boolean It runs with nothing beside it.
@@ -88,6 +91,29 @@ function identify.name(consumer, delivery)
   else
     delivery.name, delivery.digest = result, identity.named(result, delivery.source)
   end
+  return true
+end
+
+---Asks the consumer's `key` function. May wait.
+---@param consumer moonpost.Consumer
+---@param delivery moonpost.Delivery
+---@return boolean settled As for `name`.
+function identify.key(consumer, delivery)
+  local fn = consumer.spec.key
+  local key, failure = delivery.key, nil
+  if fn and not delivery.defect then
+    key, failure = attempts.ask(consumer, delivery, fn)
+  end
+  if failure and failure.kind == "free" then
+    consumer.needs.events:emit("excused", delivery, failure)
+    return false
+  end
+  local sound, result = pcall(outgoing.key, key)
+  if failure or (key ~= nil and not sound) then
+    local source = fn and "the consumer's `key` function failed: " or "its key cannot be used: "
+    delivery.defect = delivery.defect or source .. (failure and failure.text or tostring(result))
+  end
+  delivery.key = sound and not (fn and delivery.defect) and result or nil
   return true
 end
 

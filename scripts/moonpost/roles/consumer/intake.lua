@@ -4,6 +4,7 @@
 -- here, where a full prefetch holds the broker back; what cannot stay is handed back as a copy.
 
 local Queue = require "moonpost.async.queue"
+local SoleReader = require "moonpost.roles.consumer.sole_reader"
 local text = require "moonpost.text"
 
 -- Well within the 30 minutes after which RabbitMQ closes the channel of an unacked delivery.
@@ -20,9 +21,11 @@ local HOLD_SECONDS, TIDY_SECONDS = 600, 1
 ---@field held integer All deliveries from their arrival to their ack.
 ---@field taking boolean It is neither paused nor stopped.
 ---@field paused boolean
+---@field full? boolean Its keys' lines are.
 ---@field subscription moonpost.Subscription
 ---@field package needs moonpost.ConsumerNeeds
 ---@field package hooks moonpost.IntakeHooks
+---@field package reader? moonpost.SoleReader
 ---@field package spec moonpost.ConsumerSpec
 ---@field package share moonpost.Share
 ---@field package aside table<integer, moonpost.Timer> Those of the deliveries that are set aside, by age.
@@ -43,18 +46,28 @@ function Intake.new(needs, spec, share, paused, hooks)
   local self = setmetatable({ needs = needs, spec = spec, share = share, hooks = hooks }, Intake)
   self.line, self.ready, self.aside, self.twins = Queue.new(), Queue.new(), {}, {}
   self.held, self.serial, self.paused, self.taking = 0, 0, paused, not paused
+  self.reader = spec.ordered and SoleReader.new(needs, spec.queue) or nil
   self.subscription = needs.subscribe {
     queue = spec.queue,
     prefetch = spec.prefetch,
     fixed = spec.fixed_prefetch,
     wanted = not paused,
+    may_read = self.reader and function(lost)
+      return self.reader:may_read(lost)
+    end,
     on_deliver = function(deliveries)
-      self.held, share.busy = self.held + #deliveries, true
-      self.tidier = self.tidier or needs.loop:poll(TIDY_SECONDS, self.tidy_again, self)
+      self:count_in(#deliveries)
       hooks.arrive(deliveries)
     end,
   }
   return self
+end
+
+---@param count integer Deliveries that have come into hand.
+function Intake:count_in(count)
+  self.held = self.held + count
+  self.share.busy = self.held > 0
+  self.tidier = self.tidier or self.needs.loop:poll(TIDY_SECONDS, self.tidy_again, self)
 end
 
 ---Counts a delivery as no longer in hand.
@@ -146,7 +159,7 @@ end
 ---Hands back what may not stay, and what quick handlers had fetched before they became slow.
 function Intake:tidy()
   local line, ready = self.line, self.ready
-  local most = 2 * self.subscription.prefetch
+  local most = 2 * self.subscription.prefetch + self.spec.slots
   for _, queue in ipairs { ready, line } do
     while queue.size > 0 and (line.size + ready.size > most or not self:may_keep(queue:peek())) do
       self.hooks.hand_back(queue:pop(), queue == ready)
@@ -163,7 +176,7 @@ end
 ---@package
 function Intake:review()
   self.taking = not (self.paused or self.stopped)
-  self.subscription:want(self.taking)
+  self.subscription:want(self.taking and not self.full)
   self:tidy()
   for _, serial in ipairs(self.taking and {} or text.keys(self.aside)) do
     local timer = self.aside[serial]
@@ -189,6 +202,17 @@ function Intake:pause(paused)
   return changed
 end
 
+---@param full boolean?
+---@return boolean changed
+function Intake:set_full(full)
+  local changed = not full ~= not self.full
+  self.full = full or nil
+  if changed then
+    self:review()
+  end
+  return changed
+end
+
 function Intake:stop()
   self.stopped = true
   self:review()
@@ -197,6 +221,14 @@ end
 ---@return boolean idle Nothing is in hand; and after a stop, nothing more can come.
 function Intake:idle()
   return self.held == 0 and not self.subscription:cancelling()
+end
+
+---Once it is stopped and idle. May wait.
+function Intake:close()
+  self.subscription:close()
+  if self.reader then
+    self.reader:resign()
+  end
 end
 
 return Intake

@@ -16,6 +16,9 @@ local steps = require "moonpost.roles.consumer.steps"
 -- These bound the work of the commit's script.
 local MAX_STAGED, MAX_WORDS, MAX_STAGED_BYTES = 1000, 4000, 64 * 1024 * 1024
 
+-- Without it, a handler that always defers would keep its worker busy for ever.
+local SHORTEST_DEFERRAL = 0.01
+
 local ATTEMPT = {}
 
 ---@class moonpost.Staged
@@ -27,6 +30,7 @@ local ATTEMPT = {}
 ---@class moonpost.Message
 ---@field id string The same on every attempt.
 ---@field routing_key string The original one, on retries too.
+---@field key? string What the consumer's `key` function gives, or else the key that it was sent with.
 ---@field attempt integer Starts at 1, and again after a replay.
 ---@field body string The exact bytes.
 ---@field content string The body, inflated and in UTF-8 where its labels name a compression or a charset.
@@ -53,8 +57,19 @@ end
 ---@param attempt moonpost.Attempt
 ---@param reason moonpost.Error
 local function stop(attempt, reason)
-  guard.stop(attempt, reason)
+  attempt.verdict = attempt.verdict or attempt.batch and faults.at(coroutine.running(), reason)
+  guard.stop(attempt.batch or attempt, reason)
   guard.stop(guard.scope(), reason)
+end
+
+---Ends the attempt as the handler has decided. In a batch the handler goes on with the other messages.
+---@param attempt moonpost.Attempt
+---@param reason moonpost.Error
+local function decide(attempt, reason)
+  if not attempt.batch then
+    stop(attempt, reason)
+  end
+  attempt.verdict = attempt.verdict or faults.at(coroutine.running(), reason)
 end
 
 ---@param attempt moonpost.Attempt
@@ -74,6 +89,16 @@ local function stage(attempt, method, bytes)
   end
   attempt.staged, staged.bytes = staged, staged.bytes + bytes
   return staged
+end
+
+---@param attempt moonpost.Attempt
+---@param method string
+---@param envelope moonpost.Envelope
+local function stage_envelope(attempt, method, envelope)
+  local needs = attempt.consumer.needs
+  envelope.partition = needs.ledger:partition(attempt.delivery.digest)
+  needs.outbox:address(envelope)
+  table.insert(stage(attempt, method, #envelope.body + #envelope.properties).sends, envelope)
 end
 
 ---Stages a Redis command, which runs with the commit and only then.
@@ -106,9 +131,7 @@ function Message:send(route, data, options)
   if options and options.wait then
     errors.raise("invalid", "msg:send cannot wait, since nothing is sent before the commit")
   end
-  envelope.partition = needs.ledger:partition(attempt.delivery.digest)
-  needs.outbox:address(envelope)
-  table.insert(stage(attempt, "send", #envelope.body + #envelope.properties).sends, envelope)
+  stage_envelope(attempt, "send", envelope)
   return envelope.id
 end
 
@@ -124,18 +147,24 @@ function Message:reply(data)
   elseif attempt.staged and attempt.staged.replied then
     errors.raise("invalid", "msg:reply was called twice, and a caller gets one answer")
   end
-  envelope.partition = needs.ledger:partition(delivery.digest)
-  needs.outbox:address(envelope)
-  local staged = stage(attempt, "reply", #envelope.body + #envelope.properties)
-  staged.sends[#staged.sends + 1], staged.replied = envelope, true
+  stage_envelope(attempt, "reply", envelope)
+  attempt.staged.replied = true
   return true
+end
+
+---Stages `moonpost.cancel`. It withdraws the delayed sends of this route and id that were made before this call.
+---@param route string
+---@param id string|integer
+function Message:cancel(route, id)
+  local attempt = attempt_of(self, "cancel")
+  stage_envelope(attempt, "cancel", outgoing.cancel(attempt.consumer.needs.origin, attempt.generation.app, route, id))
 end
 
 ---Ends the attempt, even under `pcall`, and sends the message to the failed store.
 ---@param reason? any
 function Message:reject(reason)
   local words = reason == nil and "rejected" or "rejected: " .. faults.describe(reason)
-  stop(attempt_of(self, "reject"), errors.new("rejected", words, { permanent = true }))
+  decide(attempt_of(self, "reject"), errors.new("rejected", words, { permanent = true }))
 end
 
 ---Ends the attempt, even under `pcall`. It counts as a failed one, and the next comes after this wait.
@@ -147,7 +176,19 @@ function Message:retry(after, reason)
     errors.raise("invalid", "msg:retry: %s", defect)
   end
   local words = reason == nil and "the handler asked for a retry" or faults.describe(reason)
-  stop(attempt, errors.new("retry", words, { retry_after = seconds }))
+  decide(attempt, errors.new("retry", words, { retry_after = seconds }))
+end
+
+---Ends the attempt, even under `pcall`, at no cost in attempts. The message comes back after this wait, with its steps.
+---@param after moonpost.Duration
+---@param reason? any
+function Message:defer(after, reason)
+  local attempt, seconds, defect = attempt_of(self, "defer"), duration.parse(after)
+  if not seconds then
+    errors.raise("invalid", "msg:defer: %s", defect)
+  end
+  local words = reason == nil and "deferred" or "deferred: " .. faults.describe(reason)
+  decide(attempt, errors.new("deferred", words, { retry_after = math.max(SHORTEST_DEFERRAL, seconds) }))
 end
 
 ---Runs `fn` until it has succeeded once; later attempts get its result without running it.
@@ -176,6 +217,17 @@ function LAZY.headers(self)
   return self.properties.headers
 end
 
+function LAZY.key(self, attempt)
+  local delivery, fn = attempt.delivery, attempt.consumer.spec.key
+  if delivery.taken or attempt.ended or not fn then
+    return delivery.key
+  end
+  -- A consumer without lines has no other use for the key, so it is made only if the handler asks.
+  rawset(self, "key", delivery.key or false)
+  local key = fn(self)
+  return key ~= nil and outgoing.key(key) or nil
+end
+
 function LAZY.data(self, attempt)
   local delivery, app = attempt.delivery, attempt.generation.app
   if app.consumers[delivery.consumer].reads then
@@ -192,7 +244,7 @@ local META = {
   __index = function(self, key)
     local lazy = LAZY[key]
     if not lazy then
-      return key ~= "new" and Message[key] or nil
+      return key ~= "new" and key ~= "list" and Message[key] or nil
     end
     local value = lazy(self, self[ATTEMPT])
     self[key] = value
@@ -211,6 +263,22 @@ function Message.new(attempt)
     body = delivery.body,
     [ATTEMPT] = attempt,
   }, META)
+end
+
+---What a batch handler gets: a list of messages.
+---@class moonpost.Messages: { [integer]: moonpost.Message }
+local Messages = {}
+
+local LIST_META = { __name = "moonpost.Messages", __index = Messages }
+
+---@param scope moonpost.Attempt That of a list.
+---@return moonpost.Messages
+function Message.list(scope)
+  local list = {}
+  for index, attempt in ipairs(scope.list) do
+    list[index] = Message.new(attempt)
+  end
+  return setmetatable(list, LIST_META)
 end
 
 return Message

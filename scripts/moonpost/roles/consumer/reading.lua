@@ -2,6 +2,7 @@
 
 local content = require "moonpost.message.body"
 local errors = require "moonpost.errors"
+local faults = require "moonpost.app.faults"
 local frameworks = require "moonpost.message.frameworks"
 local guard = require "moonpost.app.guard"
 local validation = require "moonpost.app.validation"
@@ -18,7 +19,9 @@ local reading = {}
 ---@return any never
 function reading.reject(attempt, reason)
   local err = errors.new("rejected", "rejected: " .. reason, { permanent = true })
-  if attempt.task then
+  if attempt.batch then
+    attempt.verdict = attempt.verdict or faults.at(coroutine.running(), err)
+  elseif attempt.task then
     guard.stop(attempt, err)
     guard.stop(guard.scope(), err)
   end

@@ -13,15 +13,7 @@ local text = require "moonpost.text"
 local json = native.json
 local MAX_STEPS, MAX_RESULT = 100, 64 * 1024
 local check_name = schema.text(1, 100)
-local check_options = schema.record {
-  once = {
-    function(value, path)
-      local known = type(value) == "boolean" or value == "strict"
-      return known and value
-        or not known and schema.refuse(path, 'must be true, false or "strict", not %s', text.quote(value))
-    end,
-  },
-}
+local check_options = schema.record { once = { schema.boolean_or "strict" } }
 
 ---@class moonpost.Steps
 ---@field used table<string, true>

@@ -21,6 +21,7 @@ local BETWEEN_LOOKS_SECONDS, LEAST_KEEP_SECONDS, NOT_FOUND = 2.5, 3600, 404
 ---@field store moonpost.OverdueStore
 ---@field control moonpost.Control
 ---@field inventory moonpost.Inventory
+---@field lines moonpost.Lines
 ---@field depth fun(queue: string, consumed: boolean?): moonpost.Depth?, moonpost.Error?
 ---@field deadline fun(): number
 ---@field interval number Seconds between searches, and also how late a message may be.
@@ -93,7 +94,8 @@ end
 function Overdue:look(owner)
   local app, readers, counts = self.app, self:idle_readers(owner), self.control:counts(self.deadline())
   local outbox_moves = counts.now - (counts.outbox_due or math.huge) < self.interval
-  if not (readers and outbox_moves and self:is_empty(queues.name(app.name, "failed"))) then
+  local lines_empty = self.lines:count(owner:find "^@" and self.lines.SENDS or owner, self.deadline()) == 0
+  if not (readers and outbox_moves and lines_empty and self:is_empty(queues.name(app.name, "failed"))) then
     return nil
   elseif owner == "@publish" then
     return "empty"
@@ -107,7 +109,7 @@ function Overdue:look(owner)
     return nil
   end
   for _, queue in ipairs(text.keys(work)) do
-    if not self:is_empty(queue, spec and queue == spec.queue and readers or 0) then
+    if not self:is_empty(queue, spec and queue == spec.queue and (spec.ordered and 1 or readers) or 0) then
       return nil
     end
   end

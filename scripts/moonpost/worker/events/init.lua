@@ -27,6 +27,8 @@
 ---@field retried? fun(delivery: moonpost.Delivery, failure: moonpost.AttemptFailure)
 ---@field failed? fun(delivery: moonpost.Delivery, failure: moonpost.AttemptFailure)
 ---@field excused? fun(delivery: moonpost.Delivery, failure: moonpost.AttemptFailure) The attempt is not counted.
+---@field deferred? fun(delivery: moonpost.Delivery, failure: moonpost.AttemptFailure)
+---@field key_held? fun(delivery: moonpost.Delivery) It has failed for good, and its key waits for it.
 ---@field crashed? fun(delivery: moonpost.Delivery, reason: string) It has failed for good by outliving its workers.
 ---@field write_refused? fun(delivery: moonpost.Delivery, reason: string)
 ---@field diverted? fun(delivery: moonpost.Delivery, reason: string) The broker refused its copy, so the outbox has it.

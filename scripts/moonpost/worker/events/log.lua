@@ -91,6 +91,10 @@ return function(log)
     end
   end
 
+  function on.key_held(delivery)
+    write("warn", "its key waits until this failure is replayed or discarded", delivery, { key = delivery.key })
+  end
+
   function on.crashed(delivery, reason)
     write("error", "failed for good: " .. reason, delivery)
   end
@@ -128,6 +132,9 @@ return function(log)
   end
 
   if log.verbose then
+    function on.deferred(delivery, failure)
+      write("debug", failure.text, delivery, { retry_in = duration.format(failure.wait) })
+    end
     function on.done(deliveries)
       for _, delivery in ipairs(deliveries) do
         write("debug", "done", delivery, { attempt = (delivery.spent or 0) + 1 })

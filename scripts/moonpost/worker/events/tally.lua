@@ -1,7 +1,7 @@
 -- Counts what this process has done, through all generations, for the metrics and for its reports.
 
 ---@class moonpost.ConsumerTally
----@field outcomes { done: integer, duplicate: integer, retried: integer, failed: integer, excused: integer }
+---@field outcomes { done: integer, duplicate: integer, retried: integer, failed: integer, excused: integer, deferred: integer }
 ---@field buckets integer[] Handler runs by their time: one count for each bound, and one for longer runs.
 ---@field seconds number
 
@@ -20,7 +20,7 @@ local Consumers = {
     for index = 1, #BOUNDS + 1 do
       buckets[index] = 0
     end
-    local outcomes = { done = 0, duplicate = 0, retried = 0, failed = 0, excused = 0 }
+    local outcomes = { done = 0, duplicate = 0, retried = 0, failed = 0, excused = 0, deferred = 0 }
     consumers[name] = { outcomes = outcomes, buckets = buckets, seconds = 0 }
     return consumers[name]
   end,
@@ -44,7 +44,7 @@ function Tally:listeners()
   function on.refused()
     sends.refused = sends.refused + 1
   end
-  for _, event in ipairs { "duplicate", "retried", "failed", "excused" } do
+  for _, event in ipairs { "duplicate", "retried", "failed", "excused", "deferred" } do
     on[event] = function(delivery)
       local outcomes = consumers[delivery.consumer].outcomes
       outcomes[event] = outcomes[event] + 1

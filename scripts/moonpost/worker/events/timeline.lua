@@ -41,7 +41,7 @@ return function(timeline, app, worker_id)
       end
     end
   end
-  for _, event in ipairs { "retried", "failed", "excused" } do
+  for _, event in ipairs { "retried", "failed", "excused", "deferred" } do
     on[event] = function(delivery, failure)
       add(delivery, event, failure.text)
     end

@@ -83,8 +83,9 @@ end
 ---@param queue string
 ---@param ready? integer For a work queue. That message then goes to the back as a copy, since a delivery limit would
 ---drop one that is put back too often. In a wait queue, the limit only sends it on early.
+---@param ordered? boolean The message is put back all the same, since it must keep its place.
 ---@return moonpost.Error?
-function Mover:touch(queue, ready)
+function Mover:touch(queue, ready, ordered)
   local channel <close>, unavailable = self.amqp:channel(0)
   if not channel then
     return unavailable
@@ -95,7 +96,7 @@ function Mover:touch(queue, ready)
       return nil
     end
     local deliveries, err = take(channel, queue, math.min(ready, 1))
-    self:pass_on(channel, deliveries, queue)
+    self:pass_on(channel, ordered and {} or deliveries, queue)
     return err
   end
   return select(2, channel:call("basic.get", { queue = queue }))

@@ -167,7 +167,7 @@ function Upkeep:touch_work_queues()
       and depth.consumers == 0
       and not (self.stopped or self.stream or subscription and subscription:taking())
     then
-      self.mover:touch(queue, depth.messages)
+      self.mover:touch(queue, depth.messages, consumers[name].ordered ~= false)
     end
   end
 end

@@ -1,0 +1,184 @@
+-- A consumer with `ordered` or `per_key`. Its messages do not wait in hand, but in the ledger, in one line for each key:
+--
+--   queue ─▶ park, and ack ─▶ the key's line ─▶ take ─▶ the consumer's pipeline, on any worker
+--
+-- For a delivery that was taken from a line, this stands in for the channel. Its ack lets the key go on, and a retry
+-- leaves it at the head of its line.
+
+local Batch = require "moonpost.async.batch"
+local Claims = require "moonpost.ledger.claims"
+local LineTaker = require "moonpost.ledger.line_taker"
+local Lines = require "moonpost.ledger.lines"
+local Parked = require "moonpost.message.parked"
+local identify = require "moonpost.roles.consumer.identify"
+local identity = require "moonpost.message.identity"
+local native = require "moonpost.native"
+local task = require "moonpost.async.task"
+
+-- A failure that holds a key is looked at this often, in case it was resolved in a way that did not release the key.
+local HOLD_SECONDS, OUTAGE_SECONDS = 300, 1
+-- After the limit, reading goes on when the lines are down to this share of it.
+local RESUME_SHARE = 0.9
+
+---@class moonpost.Keys
+---@field closed nil As for a channel that is open.
+---@field package consumer moonpost.Consumer
+---@field package lines moonpost.Lines
+---@field package taker moonpost.LineTaker
+---@field package arrivals moonpost.Batch
+---@field package by_tag table<integer, moonpost.Delivery>
+---@field package last_tag integer
+local Keys = {}
+Keys.__index = Keys
+
+---Parks a list, in its order. The next list waits for this one.
+---@package
+---@param deliveries moonpost.Delivery[]
+function Keys:park_list(deliveries)
+  local consumer, parkings = self.consumer, {}
+  for _, delivery in ipairs(deliveries) do
+    while not (delivery.channel.closed or (identify.name(consumer, delivery) and identify.key(consumer, delivery))) do
+      task.wait({}, OUTAGE_SECONDS, true)
+    end
+    if delivery.channel.closed then
+      consumer.intake:finish() -- The broker has it back.
+    else
+      local parking = { name = delivery.digest, key = delivery.key or "", round = delivery.round or 0 }
+      parking.record, parking.delivery, parkings[#parkings + 1] = Parked.write(delivery), delivery, parking
+    end
+  end
+  self.lines:add(consumer.spec.name, parkings)
+  for _, parking in ipairs(parkings) do
+    consumer:parked(parking.delivery, parking.status)
+  end
+  self:review_limit()
+end
+
+---Does not wait.
+---@param deliveries moonpost.Delivery[]
+function Keys:park(deliveries)
+  for _, delivery in ipairs(deliveries) do
+    self.arrivals:add(delivery, #delivery.body)
+  end
+end
+
+---At the limit the rest stay in the broker, in order. Retries and replays do not come through it.
+---@package
+function Keys:review_limit()
+  local consumer = self.consumer
+  local count, bytes = self.lines:size(consumer.spec.name)
+  local limit, share = consumer.spec.max_parked, consumer.intake.full and RESUME_SHARE or 1
+  local full = count >= share * limit.count or bytes >= share * limit.bytes
+  if consumer.intake:set_full(full and consumer.spec.keyed) then
+    local message = full and "the limit of parked messages is reached (max_parked), so the rest wait in the queue"
+      or "there is room for parked messages again"
+    consumer.needs.log:write(full and "warn" or "info", message, { consumer = consumer.spec.name, parked = count })
+    consumer.needs.announce()
+  end
+end
+
+---@package
+---@param taken moonpost.Taken One that holds its key.
+function Keys:review_hold(taken)
+  local consumer = self.consumer
+  local state = Claims.inspect(consumer.needs.ledger, consumer.spec.name, taken.name) --[[@as moonpost.ClaimState]]
+  local holds = consumer.spec.ordered == true and state.known and not state.done
+  self.taker:settle(taken, holds and "hold" or "finish", HOLD_SECONDS)
+end
+
+---@package
+---@param list moonpost.Taken[]
+function Keys:deliver(list)
+  local consumer, deliveries = self.consumer, {}
+  local nesting, now = consumer.generation.app.limits.nesting, consumer.needs.loop.now()
+  for _, taken in ipairs(list) do
+    if taken.record then
+      local delivery, tag = Parked.read(taken.record, nesting), self.last_tag + 1
+      delivery.id = delivery.id or native.hex(taken.name)
+      delivery.digest = delivery.digest or identity.of(delivery.routing_key, delivery.id)
+      delivery.channel, delivery.tag, delivery.taken, delivery.since = self, tag, taken, now
+      delivery.consumer, delivery.key = consumer.spec.name, taken.key ~= "" and taken.key or nil
+      taken.record, self.by_tag[tag], self.last_tag, deliveries[#deliveries + 1] = nil, delivery, tag, delivery
+    else
+      consumer.needs.loop:spawn(self.review_hold, self, taken)
+    end
+  end
+  consumer:woken(deliveries)
+end
+
+---Leaves a delivery at the head of its line. With `ordered`, its key waits with it.
+---@param delivery moonpost.Delivery
+---@param seconds number
+function Keys:put_back(delivery, seconds)
+  self.taker:settle(delivery.taken, self.consumer.spec.ordered and "sleep" or "yield", seconds)
+end
+
+---Has a delivery that has failed for good keep its key, if the consumer wants that.
+---@param delivery moonpost.Delivery
+function Keys:hold(delivery)
+  if self.consumer.spec.ordered == true and delivery.key then
+    self.taker:settle(delivery.taken, "hold", HOLD_SECONDS)
+    self.consumer.needs.events:emit("key_held", delivery)
+  end
+end
+
+---Lets the key go on, unless the delivery was put back or holds it. Sends with a key that its commit has staged first
+---take their places in their own lines, so that those of the key's next message come after them.
+---@param tag integer
+function Keys:ack(tag)
+  local delivery, needs = self.by_tag[tag], self.consumer.needs
+  self.by_tag[tag] = nil
+  if not delivery.follow_up then
+    return self.taker:settle(delivery.taken, "finish")
+  end
+  needs.loop:spawn(function()
+    needs.await_follow_up(delivery.consumer, delivery.digest, delivery.staged and delivery.staged.sends)
+    self.taker:settle(delivery.taken, "finish")
+  end)
+end
+
+---@param consumer moonpost.Consumer
+---@return moonpost.Keys
+function Keys.start(consumer)
+  local needs = consumer.needs
+  local self = setmetatable({ consumer = consumer, lines = needs.lines, by_tag = {}, last_tag = 0 }, Keys)
+  self.arrivals = Batch.new(needs.loop, function(deliveries)
+    self:park_list(deliveries)
+  end, Lines.ADD_BYTES)
+  self.taker = LineTaker.start(needs.lines, consumer.spec.name, {
+    room = function(in_hand)
+      return consumer.intake.taking and consumer.spec.slots - in_hand or 0
+    end,
+    rules = function()
+      local spec = consumer.spec
+      local per_key = spec.per_key or {}
+      return { lease = spec.lease, concurrency = per_key.concurrency or 1, rate = per_key.rate }
+    end,
+    watching = function()
+      return consumer.intake.taking
+    end,
+    on_taken = function(list)
+      self:deliver(list)
+    end,
+    on_size = function()
+      self:review_limit()
+    end,
+  })
+  return self
+end
+
+---After a reload or a resume.
+function Keys:review()
+  self.taker:wake()
+end
+
+---@return boolean
+function Keys:idle()
+  return self.taker:idle()
+end
+
+function Keys:close()
+  self.taker:close()
+end
+
+return Keys

@@ -181,7 +181,7 @@ describe("the prefetch", function()
   it("leaves slow work to the other workers", function()
     local t = shop.launch { app = shop.app(slow, { concurrency = 4 }), workers = 4 }
     publish(t, 160)
-    t:advance "111s"
+    t:advance "101s"
     assert.equal(160, done(t, 160))
   end)
 end)

@@ -106,7 +106,8 @@ local function retry(value, path)
     return waits(value, path)
   end
   local rule = backoff(value, path)
-  local made = { jitter = rule.jitter }
+  local made = {}
+  made.jitter = rule.jitter
   for index = 1, rule.attempts - 1 do
     made[index] = math.floor(
       math.min(rule.first * rule.factor ^ (index - 1), math.max(rule.max, rule.first)) * 1000 + 0.5

@@ -40,14 +40,14 @@
 
 ---@class moonpost.Consumer
 ---@field [string] moonpost.UnknownKey
----@field handler fun(msg: moonpost.Message): ...any Succeeds by returning. Fails by raising, or with `nil, err` or `false`.
+---@field handler (fun(msg: moonpost.Message): ...any)|(fun(msgs: moonpost.Messages): ...any) Succeeds by returning. Fails by raising, or with `nil, err` or `false`.
 ---@field exchange? string
 ---@field bind? string|string[] Routing keys, or patterns of them.
 ---@field queue? string "<app>.<consumer>" by default.
 ---@field queue_type? "quorum"|"classic" The app's by default.
 ---@field arguments? table<string, any> Further arguments of the queue.
 ---@field declare? boolean False uses a queue that someone else owns.
----@field retry? moonpost.Duration[]|{ first: moonpost.Duration, factor?: number, max?: moonpost.Duration, attempts?: integer, jitter?: number } The waits between attempts, or a rule for them; `{}` means one attempt. `{ "10s", "1m", "5m", "30m", "2h" }` by default.
+---@field retry? moonpost.Duration[]|moonpost.Backoff The waits between attempts, or a rule for them; `{}` means one attempt. `{ "10s", "1m", "5m", "30m", "2h" }` by default.
 ---@field concurrency? integer Handlers at once in each process. 32 by default.
 ---@field retry_in? "queue"|"ledger" The app's by default.
 ---@field prefetch? integer By default twice the concurrency; more while handlers are quick, and less for large bodies.
@@ -58,9 +58,9 @@
 ---@field id? fun(msg: moonpost.Message): ...any Returns a text or an integer that replaces the message's identity.
 ---@field key? fun(msg: moonpost.Message): ...any Returns a text, an integer, or nil for none. By default the key that the message was sent with.
 ---@field ordered? boolean|"skip_failed" One key's messages run one at a time, in order. With `true`, a failure for good holds its key.
----@field per_key? { concurrency?: integer, rate?: { limit: integer, per?: moonpost.Duration } } Limits for each key, across all workers.
----@field max_parked? { count?: integer, bytes?: moonpost.Size } Past these, messages stay in the queue. 1,000,000 and "1GiB" by default.
----@field batch? { size: integer, wait?: moonpost.Duration } The handler gets a list of messages.
+---@field per_key? moonpost.PerKey Limits for each key, across all workers.
+---@field max_parked? moonpost.MaxParked Past these, messages stay in the queue.
+---@field batch? moonpost.ConsumerBatch The handler gets a list of messages.
 ---@field require_id? boolean Reject a message that has no id.
 ---@field envelope? "celery"|"cloudevents"|"masstransit"|"nservicebus" Takes the id and the data from where that framework puts them.
 ---@field decode? fun(msg: moonpost.Message): ...any Makes `msg.data` from `msg.content`, in place of JSON.
@@ -69,6 +69,29 @@
 ---@field rate? moonpost.ConsumerRate Over all workers.
 ---@field breaker? moonpost.ConsumerBreaker
 ---@field trace? boolean Keeps a timeline of each message, for `moonpost trace`.
+
+---@class moonpost.Backoff
+---@field [string] moonpost.UnknownKey
+---@field first moonpost.Duration The first wait.
+---@field factor? number Each wait is this many times the one before. 2 by default.
+---@field max? moonpost.Duration The longest wait. "1h" by default.
+---@field attempts? integer In all. 10 by default.
+---@field jitter? number With 0.2, each wait is up to a fifth longer or shorter. 0 by default.
+
+---@class moonpost.PerKey
+---@field [string] moonpost.UnknownKey
+---@field concurrency? integer Messages of one key at a time.
+---@field rate? moonpost.ConsumerRate
+
+---@class moonpost.MaxParked
+---@field [string] moonpost.UnknownKey
+---@field count? integer 1,000,000 by default.
+---@field bytes? moonpost.Size "1GiB" by default.
+
+---@class moonpost.ConsumerBatch
+---@field [string] moonpost.UnknownKey
+---@field size integer The most messages in a list.
+---@field wait? moonpost.Duration How long a list that is not full waits for more. "1s" by default.
 
 ---@class moonpost.ConsumerRate
 ---@field [string] moonpost.UnknownKey

@@ -43,7 +43,7 @@ local QUIET_SECONDS, LONGEST_QUIET_WAIT, CANCEL_SECONDS, STAND_BY_SECONDS = 0.05
 ---@field package standing_by? boolean
 ---@field package first integer The first delivery tag under this consumer tag.
 ---@field package arrived_at number
----@field package settled integer The channel's count at the last review.
+---@field package settled integer The channel's count when this period began.
 ---@field package reviewer? moonpost.Timer
 ---@field package resizing? boolean
 ---@field package wanted_until number
@@ -95,7 +95,7 @@ end
 function Subscription:review()
   local window, settled = self.window, self.channel and self.channel.settled or 0
   window:end_period(math.max(0, settled - self.settled))
-  self.reviewer, self.settled = nil, settled
+  self.reviewer = nil
   if self.consuming and window:outgrows(self.prefetch) then
     self:resize()
   end
@@ -106,7 +106,11 @@ end
 
 ---@package
 function Subscription:review_soon()
-  self.reviewer = self.reviewer or self.needs.loop:poll(Window.PERIOD_SECONDS, self.review, self)
+  if not self.reviewer then
+    -- The period begins now. What was settled during a rest before it says nothing of the pace.
+    self.settled = self.channel and self.channel.settled or 0
+    self.reviewer = self.needs.loop:poll(Window.PERIOD_SECONDS, self.review, self)
+  end
 end
 
 ---Keeps a delivery that is settled without any work from counting towards the pace.

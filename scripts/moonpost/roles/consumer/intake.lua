@@ -159,7 +159,7 @@ end
 ---Hands back what may not stay, and what quick handlers had fetched before they became slow.
 function Intake:tidy()
   local line, ready = self.line, self.ready
-  local most = 2 * self.subscription.prefetch + self.spec.slots
+  local most = math.max(2 * self.subscription.prefetch, self.spec.slots)
   for _, queue in ipairs { ready, line } do
     while queue.size > 0 and (line.size + ready.size > most or not self:may_keep(queue:peek())) do
       self.hooks.hand_back(queue:pop(), queue == ready)

@@ -17,7 +17,7 @@
 struct decoder {
   struct mp_json_parse parse;
   const struct mp_json_token *next;
-  bool exact;
+  bool exact, beyond_ascii;
 };
 
 static void push_value(lua_State *L, struct decoder *self);
@@ -176,7 +176,7 @@ static int decode(lua_State *L) {
   if (!mp_parse_json(parse)) {
     mp_no_memory(L);
   }
-  size_t valid = mp_utf8_span(text, parse->offset);
+  size_t valid = mp_utf8_span(text, parse->offset, &self->beyond_ascii);
   if (valid < parse->offset) {
     refuse(L, self, "the text is not UTF-8", valid);
   }
@@ -189,16 +189,31 @@ static int decode(lua_State *L) {
   return 1;
 }
 
-static int json_decode(lua_State *L) {
+static int decode_arguments(lua_State *L, bool tell_of_ascii) {
   luaL_checkstring(L, 1);
   struct decoder self = {.parse.max_depth = mp_depth_argument(L, 2), .exact = lua_toboolean(L, 3)};
   int status = mp_try(L, decode, &self, 1);
   free(self.parse.text);
   mp_buffer_free(&self.parse.tokens);
+  if (status == LUA_OK && tell_of_ascii && self.beyond_ascii) {
+    lua_pushnil(L);
+    lua_pushboolean(L, true);
+    return 3;
+  }
   return mp_outcome(L, status);
+}
+
+static int json_decode(lua_State *L) {
+  return decode_arguments(L, false);
+}
+
+static int json_decode_body(lua_State *L) {
+  return decode_arguments(L, true);
 }
 
 void mp_add_json_decode(lua_State *L) {
   lua_pushcfunction(L, json_decode);
   lua_setfield(L, -2, "decode");
+  lua_pushcfunction(L, json_decode_body);
+  lua_setfield(L, -2, "decode_body");
 }

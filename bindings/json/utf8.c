@@ -29,13 +29,16 @@ size_t mp_character_size(const char *text) {
   return valid && (code < 0xD800 || code > 0xDFFF) ? size : 0;
 }
 
-size_t mp_utf8_span(const char *text, size_t size) {
+size_t mp_utf8_span(const char *text, size_t size, bool *beyond_ascii) {
   size_t at = 0;
   for (size_t step = 1; at < size && step > 0; at += step) {
     if (size - at >= sizeof(uint64_t) && !(word_at(text + at) & EACH_BYTE(0x80))) {
       step = sizeof(uint64_t);
+    } else if ((unsigned char)text[at] < 0x80) {
+      step = 1;
     } else {
-      step = (unsigned char)text[at] < 0x80 ? 1 : mp_character_size(text + at);
+      step = mp_character_size(text + at);
+      *beyond_ascii = true;
     }
   }
   return at;

@@ -198,4 +198,20 @@ describe("validate", function()
     assert.matches("refuses the data", t:outcome("work", "1").error)
     assert.equal(1, #t:sent "done")
   end)
+
+  it("on a route fails a row of a message table alone, and waits for the data of a transaction", function()
+    local checked = { exchange = "orders", delivery = "check", resend = function() end, validate = validate }
+    local routes = { order = { exchange = "orders", validate = validate }, done = checked }
+    local t = start(nil, { routes = routes, tables = { orders = {} } })
+    t.sql:insert { route = "order", body = { total = 0 }, id = "bad" }
+    t.sql:insert { route = "order", body = { total = 1 }, id = "good" }
+    t:run(function()
+      moonpost.transaction("done", "1", function()
+        return { total = 1 }
+      end)
+    end)
+    t:advance "2s"
+    assert.same({ 1, "good", 1 }, { #t:sent "order", t:sent("order")[1].id, #t:sent "done" })
+    assert.matches("the total is zero", t:failed()[1].error)
+  end)
 end)

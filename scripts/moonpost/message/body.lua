@@ -4,7 +4,7 @@ local labels = require "moonpost.message.labels"
 local native = require "moonpost.native"
 local text = require "moonpost.text"
 
-local json, may_name_charset = native.json, labels.may_name_charset
+local json, decode_body = native.json, native.json.decode_body
 
 local MAX_BATCH = 10000
 
@@ -25,7 +25,7 @@ local function inflated(body, found, limit)
   if not found.compression then
     return body
   end
-  local bytes, reason = nil, "only gzip and deflate are read"
+  local bytes, reason = nil, "only gzip and deflate are read" ---@type string?, string?
   if found.inflatable then
     bytes, reason = native.inflate(body, limit)
   end
@@ -41,7 +41,7 @@ local function converted(bytes, charset, limit)
   if not charset then
     return bytes
   end
-  local result, reason = nil, "no such charset is known"
+  local result, reason = nil, "no such charset is known" ---@type string?, string?
   -- iconv would take options after a slash, and a name without a letter or digit for the locale's charset.
   if charset:find "^%w[%w_.+-]*$" then
     result, reason = native.to_utf8(bytes, charset, limit)
@@ -120,9 +120,9 @@ end
 ---@return any data
 ---@return string? reason
 function content.decode(body, properties, limits, exact)
-  local data, reason = json.decode(body, limits.nesting, exact)
+  local data, reason, beyond_ascii = decode_body(body, limits.nesting, exact)
   -- A body that parses is neither compressed nor a batch. Only a charset can change it, and only beyond ASCII.
-  if not reason and (not may_name_charset(properties) or utf8.len(body) == #body) then
+  if not (reason or beyond_ascii and labels.may_name_charset(properties)) then
     return data
   end
   local found = labels.read(properties)

@@ -112,7 +112,7 @@ end
 ---@return moonpost.Envelope
 function Failed:send_for_route(record, notice)
   local app = self.generation.app
-  local route = app.routes[record.route] or reply.route(record)
+  local route = app.routes[record.route] or reply.route(record) --[[@as moonpost.RouteSpec]]
   if not route or (notice.hollow and not route.resend) then
     local lack = route and " with a `resend` hook" or ""
     errors.raise("invalid", "the app has no route %s%s", text.quote(record.route), lack)

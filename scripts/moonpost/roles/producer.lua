@@ -208,11 +208,8 @@ function Producer:publish(envelopes, home)
     elseif envelope.check then
       self:chore(function()
         local _, err = self.checks:send(envelope, self.deadline())
-        settle(
-          { envelope },
-          not err and "confirmed" or err.code == "refused" and "refused" or "away",
-          err and err.message
-        )
+        local outcome = err and (err.code == "refused" and "refused" or "away") or "confirmed"
+        settle({ envelope }, outcome, err and err.message)
       end)
     else
       plain[#plain + 1] = envelope

@@ -1,5 +1,7 @@
 -- The `sim` that a workload and its invariants get: work to schedule, stubs, chance, and what came of it all.
 
+local Envelope = require "moonpost.message.envelope"
+local Inspector = require "moonpost.testing.inspector"
 local errors = require "moonpost.errors"
 local foreign = require "moonpost.testing.foreign"
 local guard = require "moonpost.app.guard"
@@ -123,6 +125,14 @@ function Sim:done(consumer)
   end
   table.sort(ids)
   return ids
+end
+
+---For invariants: what has been published to the callers that named this `reply_to`, oldest first.
+---@param reply_to string
+---@return moonpost.testing.Sent[]
+function Sim:replies(reply_to)
+  local run, route = self.owner, { name = Envelope.REPLY, exchange = "", routing_key = reply_to }
+  return Inspector.sent(run.app, route --[[@as any]], run.broker.published, run.world.epoch)
 end
 
 ---For invariants: whether the operator has discarded a message's failure record.

@@ -9,6 +9,7 @@
 ---@field null lightuserdata
 ---@field encode fun(value: any, depth?: integer): string?, string? Keys are sorted. Nesting is limited to 64 by default.
 ---@field decode fun(text: string, depth?: integer, exact?: boolean): any, string? With `exact`, a number that is no 64-bit integer is a string of its digits.
+---@field decode_body fun(text: string, depth?: integer, exact?: boolean): any, string?, true? The same; and whether a text that it decoded goes beyond ASCII.
 ---@field array fun(list?: table): table Marks a table as an array, which matters when it is empty.
 
 ---A header value whose AMQP type is spelled out. `kind` is rabbitmq-c's letter, one of `tbBsuIilLfdDSATFVx`.

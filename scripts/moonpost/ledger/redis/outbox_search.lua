@@ -4,7 +4,7 @@ local ledger = ...
 local prefix = ledger.prefix
 
 ---@param record string
----@return integer length Of what wire.lua puts before the body: 8 bytes, then five strings with their lengths.
+---@return integer length Of what message/envelope.lua puts before the body: 8 bytes, then five strings with their lengths.
 local function head_length(record)
   local length = 8
   for _, width in ipairs { 1, 1, 1, 4, 4 } do

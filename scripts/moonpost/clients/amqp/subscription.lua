@@ -90,7 +90,7 @@ function Subscription:renew()
   self:resize()
 end
 
----Runs once a period while there is work, and until the prefetch has come back to rest.
+---Runs once a period from when deliveries pile up, and until the prefetch has come back to rest.
 ---@package
 function Subscription:review()
   local window, settled = self.window, self.channel and self.channel.settled or 0
@@ -130,8 +130,12 @@ end
 function Subscription:arrived(deliveries, largest)
   self.arrived_at, self.received = self.needs.loop.now(), self.received + #deliveries
   self.window:saw(largest)
-  self:review_soon()
-  if (self.resizing or not self.wanted or self.window:outgrows(self.prefetch)) and self:full() then
+  local outgrown = self.window:outgrows(self.prefetch)
+  -- A trickle needs no other prefetch, and a timer for each of its messages would cost more than they do.
+  if outgrown or 4 * self:in_hand() >= self.prefetch then
+    self:review_soon()
+  end
+  if (self.resizing or not self.wanted or outgrown) and self:full() then
     self:resize()
   end
   self.on_deliver(deliveries)

@@ -51,6 +51,7 @@ add_library(moonpost_pure OBJECT
   bindings/amqp/properties.c
   bindings/amqp/records.c
   bindings/amqp/table.c
+  bindings/crypto/crypto.c
   bindings/system/bytes.c
   bindings/system/convert.c
   bindings/json/decode.c

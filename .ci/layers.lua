@@ -14,7 +14,9 @@ local LAYERS = {
   { "operations" },
   { "api" },
   { "init" },
-  { "admin", "testing" },
+  { "admin" },
+  { "webhooks" },
+  { "testing" },
   { "simulation", "template" },
   { "cli" },
 }

@@ -24,6 +24,10 @@ int luaopen_moonpost_native(lua_State *L) {
   mp_add_records(L);
   lua_setfield(L, -2, "amqp");
 
+  lua_newtable(L);
+  mp_add_crypto(L);
+  lua_setfield(L, -2, "crypto");
+
   mp_push_watchdog(L);
   lua_setfield(L, -2, "watchdog");
 

@@ -8,6 +8,7 @@ __attribute__((visibility("default"))) int luaopen_moonpost_native(lua_State *L)
 // Each adds its functions to the table on top of the stack.
 void mp_add_amqp_codec(lua_State *L);
 void mp_add_bytes(lua_State *L);
+void mp_add_crypto(lua_State *L);
 void mp_add_conversions(lua_State *L);
 void mp_add_json_decode(lua_State *L);
 void mp_add_json_encode(lua_State *L);

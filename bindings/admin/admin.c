@@ -30,6 +30,9 @@ static int admin_listen(lua_State *L) {
   self->most_clients = (unsigned)number_field(L, "connections");
   self->seconds = number_field(L, "seconds");
   self->room = (size_t)number_field(L, "room");
+  lua_getfield(L, 2, "small");
+  self->small = (size_t)lua_tointeger(L, -1);
+  lua_pop(L, 1);
   int bound = mp_server_open(self, address, port);
   if (bound < 0) {
     return mp_fail(L, "%s", strerror(errno));

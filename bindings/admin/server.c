@@ -49,8 +49,12 @@ static void run_due(struct ev_loop *loop, ev_timer *timer, int events) {
   run(MP_OWNER(timer, struct mp_server, runner));
 }
 
+static size_t room_for(const struct mp_server *self, size_t size) {
+  return size > self->small ? size - self->small : 0;
+}
+
 void mp_client_drop_body(struct mp_client *client) {
-  client->server->room += mp_buffer_size(&client->body);
+  client->server->room += room_for(client->server, mp_buffer_size(&client->body));
   mp_buffer_free(&client->body);
 }
 
@@ -193,12 +197,14 @@ static void take(struct mp_client *client, const char *bytes, size_t size) {
   if (client->dropped) {
     return;
   }
-  if (size > client->limit - mp_buffer_size(&client->body)) {
+  size_t had = mp_buffer_size(&client->body);
+  size_t needed = room_for(client->server, had + size) - room_for(client->server, had);
+  if (size > client->limit - had) {
     client->dropped = "limit";
-  } else if (size > client->server->room || !mp_buffer_append(&client->body, bytes, size)) {
+  } else if (needed > client->server->room || !mp_buffer_append(&client->body, bytes, size)) {
     client->dropped = "room";
   } else {
-    client->server->room -= size;
+    client->server->room -= needed;
     return;
   }
   mp_client_drop_body(client);

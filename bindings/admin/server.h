@@ -36,12 +36,13 @@ struct mp_client {
   struct MHD_Response *response;
 };
 
-// Embed it zeroed, and set `source.id` and the three limits.
+// Embed it zeroed, and set `source.id` and the limits.
 struct mp_server {
   struct mp_source source;
   unsigned most_clients;
   double seconds;
-  size_t room; // For the bodies that are being read, all together.
+  size_t room;  // For the bodies that are being read, all together.
+  size_t small; // So many bytes of each body need no room.
   struct MHD_Daemon *daemon;
   ev_io watcher;
   ev_timer runner;

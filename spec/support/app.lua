@@ -7,7 +7,18 @@ local scratch = require "spec.support.scratch"
 local servers = require "spec.support.servers"
 
 -- A developer's own settings must not lead a spec to their servers.
-local UNSET = { "AMQP_URL", "MANAGEMENT_URL", "REDIS_URL", "SMTP_URL", "SQL_URL", "ADMIN", "ADMIN_TOKEN" }
+local UNSET = {
+  "AMQP_URL",
+  "MANAGEMENT_URL",
+  "REDIS_URL",
+  "SMTP_URL",
+  "SQL_URL",
+  "ADMIN",
+  "ADMIN_TOKEN",
+  "ADMIN_READ_TOKEN",
+  "ADMIN_SEND_TOKEN",
+  "WEBHOOKS",
+}
 
 local App = {}
 App.__index = App

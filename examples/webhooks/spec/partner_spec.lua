@@ -1,10 +1,11 @@
+local signature = require "signature"
 local testing = require "moonpost.testing"
 
 describe("the partner's webhooks", function()
   local t
 
   before_each(function()
-    t = testing.start { app = "app.lua" }
+    t = testing.start { app = "app.lua", env = { PARTNER_SECRET = "shared" } }
     t.http:stub("POST", "*/shipments", { json = { id = "S1" } })
     t.http:stub("POST", "*/texts")
   end)
@@ -40,6 +41,15 @@ describe("the partner's webhooks", function()
     assert.equal(webhooks[1].headers["idempotency-key"], webhooks[2].headers["idempotency-key"])
     assert.equal("shipment=S1&to=555-0100", calls("/texts")[2].body)
     assert.equal("done", t:outcome("partner", id).status)
+  end)
+
+  it("signs what it sends", function()
+    ship(1)
+    t:drain()
+    t:run(function()
+      assert.is_string(signature.verify("shared", t.http.requests[1]))
+      assert.is_false(signature.verify("another", t.http.requests[1]))
+    end)
   end)
 
   it("waits as long as the partner asks", function()

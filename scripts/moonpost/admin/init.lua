@@ -1,16 +1,13 @@
--- A worker's HTTP side: listens, screens each request, runs its route as a task, and turns errors into replies.
+-- A worker's admin side: the dashboard, the metrics and the API, each for those who may use it.
 
 local Jobs = require "moonpost.admin.jobs"
+local Listener = require "moonpost.admin.listener"
 local Monitor = require "moonpost.admin.monitor"
-local Request = require "moonpost.admin.request"
 local access = require "moonpost.admin.access"
-local errors = require "moonpost.errors"
 local reply = require "moonpost.admin.reply"
 local routes = require "moonpost.admin.routes"
 
--- There are more connections than requests at work, so that the health routes answer while those all wait for a server.
-local CONNECTIONS, AT_WORK = 384, 256
-local CLIENT_SECONDS, BODY_ROOM, COMMAND_BYTES = 10, 64 << 20, 1 << 20
+local COMMAND_BYTES = 1 << 20
 
 ---@class moonpost.Admin: moonpost.Part
 ---@field url string
@@ -18,11 +15,7 @@ local CLIENT_SECONDS, BODY_ROOM, COMMAND_BYTES = 10, 64 << 20, 1 << 20
 ---@field monitor moonpost.Monitor
 ---@field jobs moonpost.Jobs
 ---@field package policy moonpost.AccessPolicy
----@field package server moonpost.HttpServer
----@field package watch integer
----@field package at_work integer
----@field package changing integer Those of them that a clean stop waits for.
----@field package held integer The bytes of their bodies.
+---@field package listener moonpost.Listener
 local Admin = {}
 Admin.__index = Admin
 
@@ -32,119 +25,50 @@ Admin.__index = Admin
 ---@param any_port? boolean Take a free port if that one is taken.
 ---@return moonpost.Admin
 function Admin.open(worker, setting, any_port)
-  local loop, policy = worker.loop, access.policy(worker, setting)
-  local self = setmetatable({ worker = worker, policy = policy, at_work = 0, changing = 0, held = 0 }, Admin)
-  self.watch = loop:watch(function()
-    for arrival in self.server.next, self.server do
-      loop:spawn(self.serve, self, arrival)
-    end
+  local place = Listener.place(worker.loop, "MOONPOST_ADMIN", setting)
+  local self = setmetatable({ worker = worker, policy = access.policy(worker, place) }, Admin)
+  self.listener = Listener.new(worker.loop, worker.log, function(request)
+    return self:find(request)
   end)
-  local function listen(port)
-    local room = math.max(BODY_ROOM, worker.app.limits.body)
-    local options =
-      { address = policy.address, port = port, connections = CONNECTIONS, seconds = CLIENT_SECONDS, room = room }
-    return worker.host.admin.listen(self.watch, options)
-  end
-  local server, port = listen(policy.port)
-  if not server and any_port then
-    server, port = listen(0)
-  end
-  if not server then
-    loop:unwatch(self.watch)
-    errors.raise("refused", "MOONPOST_ADMIN: cannot listen on %s: %s (choose another address or port)", setting, port)
-  end
-  self.server = server --[[@as moonpost.HttpServer]]
-  self.url = ("http://%s:%d/"):format(policy.address:find ":" and "[" .. policy.address .. "]" or policy.address, port)
-  self.monitor, self.jobs = Monitor.start(worker), Jobs.new(worker)
+  self.listener:listen(place, worker.app.limits.body, any_port)
+  self.url, self.monitor, self.jobs = self.listener.url, Monitor.start(worker), Jobs.new(worker)
   return self
 end
 
----Raises for a request that must not run. A body is only read once its head has passed this.
 ---@package
 ---@param request moonpost.Request
----@param dropped string?
----@return moonpost.AdminRoute
----@return string[] arguments
----@return integer limit For the body.
-function Admin:screen(request, dropped)
-  if dropped == "headers" then
-    reply.refuse(431, "limit", "the request has more than 100 headers")
-  end
-  access.check(self.policy, request)
+---@return moonpost.Target
+function Admin:find(request)
+  local rights = access.check(self.policy, request)
   local route, arguments = routes.find(request)
-  local limit = route.message and self.worker.app.limits.body or COMMAND_BYTES
-  local setting, trouble = route.message and " (limits.body)" or "", self.worker.ledger.redis.link.trouble
-  if dropped == "limit" or (tonumber(request.headers["content-length"]) or 0) > limit then
-    reply.refuse(413, "limit", "the body is over the limit of %d bytes%s", limit, setting)
-  elseif
-    dropped
-    or (request.guarded and self.at_work >= AT_WORK)
-    or (request.body ~= "" and self.held >= BODY_ROOM)
-  then
-    reply.refuse(503, "busy", "this worker has too many requests at work (try again shortly)")
-  elseif request.guarded and self.worker.stopping then
-    reply.refuse(503, "unavailable", "this worker is stopping (try another)")
-  elseif route.redis and trouble then
+  access.permit(rights, route)
+  local trouble = route.redis and self.worker.ledger.redis.link.trouble
+  if trouble then
     reply.refuse(503, "unavailable", "%s", trouble.message)
   end
-  return route, arguments, limit
-end
-
----@param err any
----@return any
-local function traced(err)
-  return errors.is(err) and err or debug.traceback(tostring(err), 2)
-end
-
----@package
----@param arrival moonpost.Arrival
----@return moonpost.Reply? answer Nothing if the body is still to come.
-function Admin:answer(arrival)
-  local request = Request.new(arrival)
-  local route, arguments, limit = self:screen(request, arrival.dropped)
-  if not arrival.body then
-    return self.server:admit(arrival.ticket, limit)
-  end
-  local function count(sign)
-    self.at_work, self.held = self.at_work + sign, self.held + sign * #request.body
-    self.changing = self.changing + (request.method == "GET" and 0 or sign)
-  end
-  count(1)
-  local _ <close> = setmetatable({}, {
-    __close = function()
-      count(-1)
+  return {
+    limit = route.message and self.worker.app.limits.body or COMMAND_BYTES,
+    limit_name = route.message and "limits.body" or nil,
+    always = not request.guarded,
+    run = function()
+      return route.run(self, request, table.unpack(arguments))
     end,
-  })
-  return route.run(self, request, table.unpack(arguments))
-end
-
----@package
----@param arrival moonpost.Arrival
-function Admin:serve(arrival)
-  local ok, answer = xpcall(self.answer, traced, self, arrival) ---@type boolean, any
-  if not ok and not errors.is(answer) then
-    self.worker.log:error("an HTTP request met a fault in Moonpost: " .. answer)
-    answer = errors.new("internal", "this request met a fault in Moonpost (see the worker's log)")
-  end
-  answer = not ok and reply.error(answer) or answer
-  if answer then
-    self.server:reply(arrival.ticket, answer.status, answer.headers, answer.body)
-  end
+  }
 end
 
 ---The health routes answer until `close`.
 function Admin:stop()
+  self.listener:stop()
   self.monitor:stop()
 end
 
 ---@return boolean
 function Admin:idle()
-  return self.changing == 0 and self.jobs.running == 0
+  return self.listener:idle() and self.jobs.running == 0
 end
 
 function Admin:close()
-  self.server:close()
-  self.worker.loop:unwatch(self.watch)
+  self.listener:close()
 end
 
 return Admin

@@ -89,6 +89,18 @@ local function handlers(family, reports, tallies)
 end
 
 ---@param family moonpost.Family
+---@param worker moonpost.Worker
+local function webhooks(family, worker)
+  local add =
+    family("webhook_requests_total", "counter", "Requests to a webhook that this worker answered, by outcome.")
+  for _, name in ipairs(text.keys(worker.app.webhooks)) do
+    for _, outcome in ipairs(Tally.WEBHOOK_OUTCOMES) do
+      add((worker.tally.webhooks[name] or {})[outcome] or 0, "webhook", name, "outcome", outcome)
+    end
+  end
+end
+
+---@param family moonpost.Family
 ---@param seen moonpost.Overview
 local function app(family, seen)
   local outbox, failed = seen.outbox, seen.failed
@@ -149,6 +161,9 @@ function metrics.render(worker, seen, lag)
   process(family, worker, lag)
   if worker.parts.consumers then
     handlers(family, worker.parts.consumers:report(), worker.tally.consumers)
+  end
+  if worker.webhooks then
+    webhooks(family, worker)
   end
   app(family, seen)
   return table.concat(lines)

@@ -47,6 +47,15 @@ function reply.refuse(status, code, format, ...)
   error(errors.new(code, format:format(...), { status = status }), 0)
 end
 
+---Raises the error for a method that is not served.
+---@param subject string
+---@param allow string The methods that are.
+---@return any never
+---@return any never
+function reply.wrong_method(subject, allow)
+  error(errors.new("invalid", ("%s takes %s"):format(subject, allow), { status = 405, allow = allow }), 0)
+end
+
 ---@param err moonpost.Error One without a status of its own is the caller's fault, or else a server's.
 ---@return moonpost.Reply
 function reply.error(err)

@@ -6,6 +6,7 @@ local text = require "moonpost.text"
 
 ---@class moonpost.Request
 ---@field method string
+---@field target string The path and the query, as they were sent.
 ---@field path string With its escapes.
 ---@field guarded boolean The API and the metrics. The rest holds nothing of the app.
 ---@field headers table<string, string> By lower-case name; repeats are joined.
@@ -25,6 +26,7 @@ function Request.new(arrival)
   local path, query = arrival.target:match "^([^?]*)%??(.*)$"
   return setmetatable({
     method = arrival.method,
+    target = arrival.target,
     path = path,
     guarded = path == "/metrics" or text.starts(path, "/api/"),
     headers = headers,
@@ -33,14 +35,31 @@ function Request.new(arrival)
   }, Request)
 end
 
+---@package
+---@return fun(): string?, string next Each parameter's name and value, decoded.
+function Request:each_parameter()
+  local next_pair = self.query:gsub("+", " "):gmatch "[^&]+"
+  return function()
+    local name, value = (next_pair() or ""):match "^(.[^=]*)=?(.*)$"
+    return name and native.url_decode(name), native.url_decode(value or "")
+  end
+end
+
+---@return table<string, string> values Of all the query's parameters; the last, if one is repeated.
+function Request:query_values()
+  local values = {}
+  for name, value in self:each_parameter() do
+    values[name] = value
+  end
+  return values
+end
+
 ---The query's parameters. A misspelt one is refused, since it would widen a filter or send at once what should wait.
 ---@param known table<string, "text"|"number"|"list">
 ---@return table<string, any>
 function Request:parameters(known)
   local given = {}
-  for pair in self.query:gsub("+", " "):gmatch "[^&]+" do
-    local name, value = pair:match "^([^=]*)=?(.*)$"
-    name, value = native.url_decode(name), native.url_decode(value)
+  for name, value in self:each_parameter() do
     if not known[name] then
       errors.raise("invalid", "unknown parameter %s (%s)", text.quote(name), text.suggest(name, known))
     elseif known[name] == "list" then

@@ -146,7 +146,7 @@ function routes.find(request)
   if not allowed[1] then
     errors.raise("missing", "nothing is served at %s", path)
   end
-  error(errors.new("invalid", ("%s takes %s"):format(path, allow), { status = 405, allow = allow }), 0)
+  return reply.wrong_method(path, allow)
 end
 
 return routes

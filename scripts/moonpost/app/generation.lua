@@ -14,6 +14,7 @@ local LOAD_SECONDS, LOAD_CPU_SECONDS = 10, 1
 ---@field env table
 ---@field folder string
 ---@field files table<string, true> The paths of the app's files that it has loaded.
+---@field secrets table<string, string> Those that its code has read, by name.
 ---@field busy integer Handlers and hooks that are running on it.
 ---@field state "loaded"|"active"|"retired"
 ---@field worker moonpost.Worker For the scopes of its code, through which the public API finds it.
@@ -100,6 +101,7 @@ local function blank(worker, number, folder)
     number = number,
     folder = folder,
     files = {},
+    secrets = {},
     busy = 0,
     state = "loaded",
     scopes = {},

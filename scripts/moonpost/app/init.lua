@@ -211,6 +211,23 @@ local function settle_timers(spec)
   end
 end
 
+---@param spec moonpost.AppSpec
+local function settle_webhooks(spec)
+  for _, name in ipairs(text.keys(spec.webhooks)) do
+    local hook, path = spec.webhooks[name], path_of("webhooks", name)
+    hook.name, hook.max_size = name, hook.max_size or spec.limits.body
+    if not spec.routes[hook.route] then
+      refuse(path .. ".route", "unknown route %s (%s)", text.quote(hook.route), text.suggest(hook.route, spec.routes))
+    elseif hook.max_size > spec.limits.body then
+      refuse(path .. ".max_size", "a message may have only %d bytes (raise limits.body)", spec.limits.body)
+    end
+    for index, header in ipairs(hook.headers) do
+      hook.headers[index] = header:find "^[%w_.-]+$" and header:lower()
+        or refuse(path_of(path .. ".headers", index), '%s is no header (try "x-event-type")', text.quote(header))
+    end
+  end
+end
+
 ---Raises an error of code "invalid" that names the path.
 ---@param given any
 ---@return moonpost.AppSpec
@@ -222,6 +239,7 @@ function app.settle(given)
   settle_consumers(spec)
   settle_routes(spec)
   settle_timers(spec)
+  settle_webhooks(spec)
   for name, message_table in pairs(spec.tables) do
     local named, err = pcall(require("moonpost.message.table_schema").names, "postgres", message_table.table)
     message_table.name = named and name or refuse(path_of("tables", name) .. ".table", "%s", err)

@@ -174,6 +174,22 @@ local timer = record {
   timeout = { duration "1ms", default = "5m" },
 }
 
+---@class moonpost.WebhookSpec
+---@field name string
+---@field route string
+---@field verify function
+---@field headers string[] In lower case.
+---@field timeout number
+---@field max_size integer
+
+local webhook = record {
+  route = { schema.text(1, 200), required = '"payment.event"' },
+  verify = { callable, required = "function(request) ... end" },
+  headers = { list(schema.text(1, 255), true), default = {} },
+  timeout = { duration "1ms", default = "5s" },
+  max_size = { size(1, 120 * MIB) },
+}
+
 ---@class moonpost.TableSpec
 ---@field name string
 ---@field table string
@@ -221,6 +237,7 @@ local limits = record {
 ---@field routes table<string, moonpost.RouteSpec>
 ---@field consumers table<string, moonpost.ConsumerSpec>
 ---@field timers table<string, moonpost.TimerSpec>
+---@field webhooks table<string, moonpost.WebhookSpec>
 ---@field tables table<string, moonpost.TableSpec>
 ---@field exchanges table<string, moonpost.ExchangeSpec> All that the app uses, except the broker's own.
 ---@field on_failed? function
@@ -239,6 +256,7 @@ return record {
   routes = { map(schema.text(1, 200), route), default = {} },
   consumers = { map(schema.name, consumer), default = {} },
   timers = { map(schema.name, timer), default = {} },
+  webhooks = { map(schema.name, webhook), default = {} },
   tables = { map(schema.name, message_table), default = {} },
   exchanges = { map(schema.text(1, 255), exchange), default = {} },
   on_failed = { callable },

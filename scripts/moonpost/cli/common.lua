@@ -50,7 +50,7 @@ end
 ---Loads the app, and touches no server.
 ---@param loop moonpost.Loop
 ---@param args table
----@param extra? { globals: table?, wrap_require: function? } As in moonpost.WorkerOptions.
+---@param extra? { globals: table?, wrap_require: function?, without_secrets: boolean? } As in moonpost.WorkerOptions.
 ---@return moonpost.Worker
 function common.load(loop, args, extra)
   local roles, path = {}, args.app
@@ -66,6 +66,7 @@ function common.load(loop, args, extra)
     roles = roles,
     globals = extra and extra.globals,
     wrap_require = extra and extra.wrap_require,
+    without_secrets = extra and extra.without_secrets,
     server_timeout = not args.roles and PROMPT_SECONDS or nil,
     log_format = args.roles and args.json and "json" or nil,
     log_level = args.log_level or (not args.roles and not loop.host.getenv "MOONPOST_LOG_LEVEL" and "error" or nil),
@@ -82,17 +83,19 @@ function common.open(loop, args)
   return common.load(loop, args):connect()
 end
 
----Like `open`, for an operator's commands: they are needed most while a handler's file is broken.
+---Like `open`, for an operator's commands: they are needed most while a handler's file is broken, and they run
+---where the workers' secrets are not.
 ---@param loop moonpost.Loop
 ---@param args table
 ---@return moonpost.Worker
 function common.open_to_operate(loop, args)
-  local loaded, result = pcall(common.load, loop, args)
+  local loaded, result = pcall(common.load, loop, args, { without_secrets = true })
   if loaded then
     return result:connect()
   end
   local made = {}
-  local excused, worker = pcall(common.load, loop, args, { wrap_require = stand_ins.wrapper(made) })
+  local excused, worker =
+    pcall(common.load, loop, args, { wrap_require = stand_ins.wrapper(made), without_secrets = true })
   if not (excused and stand_ins.are_handlers(made, worker.app)) then
     error(result, 0)
   end

@@ -11,7 +11,7 @@ local task = require "moonpost.async.task"
 local text = require "moonpost.text"
 local watcher = require "moonpost.app.watcher"
 
-local ADMIN = "127.0.0.1:8479"
+local ADMIN, WEBHOOKS = "127.0.0.1:8479", "127.0.0.1:8480"
 
 local dev = {}
 
@@ -122,7 +122,7 @@ end
 ---@param loop moonpost.Loop
 ---@param args table
 function dev.run(loop, args)
-  local read, options = {}, { test = args.test, stop = Condition.new(), admin = ADMIN }
+  local read, options = {}, { test = args.test, stop = Condition.new(), admin = ADMIN, webhooks = WEBHOOKS }
   local loaded = common.load(loop, args, { globals = { io = noting_io(loop.host.files, read) } })
   -- Servers take seconds to start, and a save in that time counts.
   reload_on_save(loaded, read, args.test)

@@ -62,7 +62,7 @@ local function reach(loop, args)
   if args.name then
     return connect(stand_in(loop, path, schema.name(args.name, "--name")))
   end
-  local loaded, result = pcall(common.load, loop, args)
+  local loaded, result = pcall(common.load, loop, args, { without_secrets = true })
   if loaded then
     return connect(result)
   elseif not errors.is(result) then

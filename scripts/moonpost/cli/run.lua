@@ -36,7 +36,7 @@ end
 
 ---Starts a connected worker, and returns when it is to stop.
 ---@param worker moonpost.Worker
----@param options { test?: boolean, stopped?: boolean, stop?: moonpost.Condition, admin?: string, stale?: boolean }
+---@param options { test?: boolean, stopped?: boolean, stop?: moonpost.Condition, admin?: string, webhooks?: string, stale?: boolean }
 function run.serve(worker, options)
   local loop, failure = worker.loop, nil
   load_everything(loop.host)
@@ -61,7 +61,14 @@ function run.serve(worker, options)
   local setting = worker:setting "ADMIN"
   local address = setting or options.admin
   if address then
-    worker:add_admin(require("moonpost.admin").open(worker, address, not setting))
+    worker:add_listener("admin", require("moonpost.admin").open(worker, address, not setting))
+    worker.log:info("the dashboard is at " .. worker.admin.url)
+  end
+  setting = worker:setting "WEBHOOKS"
+  address = setting or (next(worker.app.webhooks) and options.webhooks)
+  if address then
+    worker:add_listener("webhooks", require("moonpost.webhooks").open(worker, address, not setting))
+    worker.log:info("webhooks are taken at " .. worker.webhooks.listener.url)
   end
   loop:spawn(function()
     local ok, ready = pcall(function()

@@ -49,7 +49,7 @@ function command.run(loop, args)
   if args.app == "app.lua" and (args.table or not loop.host.files.kind(args.app)) then
     args.app = { name = "schema" } --[[@as any]]
   end
-  local worker = common.load(loop, args)
+  local worker = common.load(loop, args, { without_secrets = true })
   local url, dialect = worker:setting "SQL_URL", target.DIALECTS[args.database]
   if not (url or dialect or args.apply) then
     errors.raise("usage", "name the database (`moonpost schema postgres` or `mysql`), or set MOONPOST_SQL_URL")

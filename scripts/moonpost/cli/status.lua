@@ -64,6 +64,15 @@ local function show(seen, now)
   end
   io.stdout:write "\n"
   output.table(rows[2] and rows or { { "The app has no consumers." } })
+  rows = { { "WEBHOOK", "ACCEPTED", "REJECTED", "ERRORS", "TOO LARGE", "UNAVAILABLE", "WORKERS" } }
+  for index, hook in ipairs(seen.outbox and seen.webhooks or {}) do
+    rows[index + 1] =
+      { hook.name, hook.accepted, hook.rejected, hook.error, hook.too_large, hook.unavailable, hook.workers }
+  end
+  if rows[2] then
+    io.stdout:write "\n"
+    output.table(rows)
+  end
   rows = { { "OLD QUEUE", "MESSAGES", "STATE" } }
   for index, former in ipairs(seen.former_queues) do
     rows[index + 1] = { former.queue, former.messages, leftovers.state(former) }

@@ -19,7 +19,7 @@ return {
     end
     local report, parts = {}, {}
     report.valid, report.app = true, worker.app.name
-    for _, kind in ipairs { "route", "consumer", "timer", "table" } do
+    for _, kind in ipairs { "route", "consumer", "timer", "webhook", "table" } do
       local names = json.array(text.keys(worker.app[kind .. "s"]))
       report[kind .. "s"], parts[#parts + 1] = names, (names[1] or #parts < 2) and output.count(#names, kind) or nil
     end

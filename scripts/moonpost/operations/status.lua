@@ -1,5 +1,6 @@
 -- How an app is doing, across all its workers, as its servers tell it.
 
+local Tally = require "moonpost.worker.events.tally"
 local errors = require "moonpost.errors"
 local json = require("moonpost.native").json
 local leftovers = require "moonpost.worker.topology.leftovers"
@@ -24,6 +25,13 @@ local text = require "moonpost.text"
 ---@field failed integer
 ---@field resent integer Deliveries of an id that had failed for good.
 
+---The counts are those of the live workers, each since it started.
+---@class moonpost.WebhookStatus
+---@field name string
+---@field route string
+---@field workers integer Those that listen for it.
+---@field [moonpost.WebhookOutcome] integer
+
 ---@class moonpost.Overview
 ---@field app string
 ---@field servers table<"rabbitmq"|"redis", { up: boolean, error: string? }>
@@ -31,6 +39,7 @@ local text = require "moonpost.text"
 ---@field outbox? { records: integer, delayed: integer, age: number? }
 ---@field failed? { failed: integer, replaying: integer, success: integer, resent: integer, queued: integer? }
 ---@field consumers moonpost.ConsumerStatus[]
+---@field webhooks moonpost.WebhookStatus[]
 ---@field former_queues? moonpost.FormerQueue[]
 ---@field workers moonpost.WorkerReport[]
 
@@ -89,6 +98,28 @@ local function consumer_status(worker, status, spec, totals)
   return entry
 end
 
+---@param app moonpost.AppSpec
+---@param reports moonpost.WorkerReport[]
+---@return moonpost.WebhookStatus[]
+function overview.webhooks(app, reports)
+  local entries = json.array {}
+  for index, name in ipairs(text.keys(app.webhooks)) do
+    local entry = { name = name, route = app.webhooks[name].route, workers = 0 }
+    for _, outcome in ipairs(Tally.WEBHOOK_OUTCOMES) do
+      entry[outcome] = 0
+    end
+    for _, report in ipairs(reports) do
+      local own = report.webhooks and report.webhooks[name]
+      entry.workers = entry.workers + (own and 1 or 0)
+      for outcome, count in pairs(own or {}) do
+        entry[outcome] = (entry[outcome] or 0) + count
+      end
+    end
+    entries[index] = entry
+  end
+  return entries
+end
+
 ---Never raises for a server that is away; it says so, and leaves out what that server knows.
 ---@param worker moonpost.Worker
 ---@param seconds number How long to wait for Redis.
@@ -120,6 +151,7 @@ function overview.read(worker, seconds, broker_error)
     local entry = consumer_status(worker, status, app.consumers[name], totals[name] or {})
     entry.waiting, status.consumers[index] = paused[name] and "paused" or entry.waiting, entry
   end
+  status.webhooks = overview.webhooks(app, status.workers)
   local items = servers.rabbitmq.up and servers.redis.up and worker.inventory:read(worker.loop.now() + seconds)
   status.former_queues = json.array(leftovers.former_queues(worker.topology, items or {}, status.workers))
   return status

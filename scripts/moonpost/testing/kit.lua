@@ -15,6 +15,7 @@ local outgoing = require "moonpost.message.outgoing"
 local reload = require "moonpost.worker.reload"
 local schema = require "moonpost.app.schema"
 local text = require "moonpost.text"
+local webhook = require "moonpost.testing.webhook"
 
 -- Longer than the clients' longest backoff.
 local RECONNECT_SECONDS = 10
@@ -169,6 +170,16 @@ end
 ---@return string? id
 function Kit:publish(message)
   return self:act(foreign.publish, self.broker, message)
+end
+
+---Posts to a webhook of the first worker. It returns with the answer, before any handler has seen the message.
+---@param name string
+---@param request? moonpost.testing.WebhookPost
+---@return moonpost.testing.WebhookReply
+function Kit:webhook(name, request)
+  return self:call(function(worker)
+    return webhook(worker, name, request)
+  end)
 end
 
 ---Starts consumers that stand in for other apps': they take a route's messages, and send its expected receipts.

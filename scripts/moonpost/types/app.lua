@@ -14,6 +14,7 @@
 ---@field routes? table<string, moonpost.Route> What the app sends.
 ---@field consumers? table<string, moonpost.Consumer> What the app handles.
 ---@field timers? table<string, moonpost.AppTimer> Each tick runs on one worker.
+---@field webhooks? table<string, moonpost.Webhook> Each takes POST /NAME on MOONPOST_WEBHOOKS.
 ---@field tables? table<string, moonpost.MessageTable> Message tables in MOONPOST_SQL_URL.
 ---@field exchanges? table<string, moonpost.Exchange> Only for those that are not topic exchanges of the app's own.
 ---@field on_failed? fun(failure: moonpost.Failure): ...any Runs at least once for each failure.
@@ -116,6 +117,14 @@
 ---@field timezone? string For `cron`, as in "Europe/Paris".
 ---@field missed? "once"|"skip" What becomes of ticks while no worker ran. "once" by default.
 ---@field timeout? moonpost.Duration "5m" by default.
+
+---@class moonpost.Webhook
+---@field [string] moonpost.UnknownKey
+---@field route string The body is sent on it, byte for byte.
+---@field verify fun(request: moonpost.WebhookRequest): ...any Returns the message's id, or true for a new one. Anything else gets 401.
+---@field headers? string|string[] Those of the request that are copied to the message.
+---@field timeout? moonpost.Duration For `verify`. "5s" by default.
+---@field max_size? moonpost.Size Of the body. `limits.body` by default.
 
 ---@class moonpost.MessageTable
 ---@field [string] moonpost.UnknownKey

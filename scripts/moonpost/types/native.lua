@@ -73,7 +73,15 @@
 ---@field limit fun(self: moonpost.Budget, bytes: integer) It has none at first.
 ---@field use fun(self: moonpost.Budget) Until another is used, or this one is closed as a `<close>` variable.
 
+---@class moonpost.NativeCrypto
+---@field digest fun(algorithm: string, bytes: string): string?, string?
+---@field hmac fun(algorithm: string, key: string, bytes: string): string?, string?
+---@field equal fun(a: string, b: string): boolean Its time depends only on the lengths.
+---@field random fun(count: integer): string?, string?
+---@field unbase64 fun(text: string): string?, string? Of the standard alphabet, with its padding.
+
 ---@class moonpost.Native
+---@field crypto moonpost.NativeCrypto
 ---@field json moonpost.NativeJson
 ---@field amqp moonpost.NativeAmqp
 ---@field watchdog moonpost.Watchdog

@@ -37,6 +37,7 @@ local LOOK_SECONDS, FIRST_TRY_SECONDS, FLUSH_SECONDS = 0.01, 2, 5
 ---@field settings? table<string, string> Stand in for variables that are not set, by their names less MOONPOST_.
 ---@field globals? table Further globals for the app's files.
 ---@field wrap_require? fun(require: function): function Gives the `require` that the app's files see.
+---@field without_secrets? boolean None of the app's functions will run, so a missing secret does not stop the load.
 ---@field log_level? string
 ---@field log_format? string
 
@@ -65,6 +66,7 @@ local LOOK_SECONDS, FIRST_TRY_SECONDS, FLUSH_SECONDS = 0.01, 2, 5
 ---@field producer moonpost.Producer
 ---@field presence moonpost.Presence
 ---@field admin? moonpost.Admin
+---@field webhooks? moonpost.Webhooks
 ---@field parts table<string, any>
 ---@field checks moonpost.Checks
 ---@field events moonpost.Events
@@ -107,18 +109,23 @@ function Worker.new(loop, options)
   return self
 end
 
----The variable MOONPOST_<name>, or the text of the file that MOONPOST_<name>_FILE names.
----@param name string
+---A variable, or the text of the file that <variable>_FILE names, without the spaces around it.
+---@param variable string
 ---@return string?
-function Worker:setting(name)
-  local variable = "MOONPOST_" .. name
+function Worker:variable(variable)
   local value, path = self.host.getenv(variable), self.host.getenv(variable .. "_FILE")
   if (value or "") == "" and (path or "") ~= "" then
     local file <close>, reason = io.open(path --[[@as string]], "rb")
     value = file and file:read "a" or errors.raise("invalid", "%s_FILE: %s", variable, reason or "it is a folder")
   end
   value = value and value:gsub("^\xEF\xBB\xBF", ""):match "^%s*(.-)%s*$"
-  return value ~= "" and value or (self.options.settings or {})[name]
+  return value ~= "" and value or nil
+end
+
+---@param name string A variable's, less MOONPOST_.
+---@return string?
+function Worker:setting(name)
+  return self:variable("MOONPOST_" .. name) or (self.options.settings or {})[name]
 end
 
 ---@return string
@@ -204,11 +211,11 @@ function Worker:subscribe(options, amqp)
   }, options)
 end
 
----Adds the HTTP side, which then stops with the worker.
----@param admin moonpost.Admin
-function Worker:add_admin(admin)
-  self.admin, self.part_list[#self.part_list + 1] = admin, admin
-  self.log:info("the dashboard is at " .. admin.url)
+---Adds a part that serves HTTP, which then stops with the worker.
+---@param name "admin"|"webhooks"
+---@param part moonpost.Admin|moonpost.Webhooks
+function Worker:add_listener(name, part)
+  self[name], self.part_list[#self.part_list + 1] = part, part
 end
 
 ---Counts the bytes of the deliveries in hand. The memory limit is for what handlers use, so these do not count against
@@ -402,6 +409,9 @@ function Worker:stop()
   self.presence:leave()
   if self.admin then
     self.admin:close()
+  end
+  if self.webhooks then
+    self.webhooks:close()
   end
   for _, name in ipairs(text.keys(self.services)) do
     self.services[name]:close()

@@ -18,6 +18,7 @@ local BEAT_SECONDS, LASTS_SECONDS = 1, 6
 ---@field links table<string, { up: boolean, blocked: boolean?, error: string? }>
 ---@field consumers table<string, moonpost.ConsumerReport>
 ---@field settled { done: integer, retried: integer, failed: integer } By all its consumers, since it started.
+---@field webhooks? table<string, table<string, integer>> If it listens: the answers of each webhook, by outcome.
 ---@field declares? string The inventory's ids of its app's queues and bindings. Moonpost 0.1 does not say.
 ---@field starved? string[] The queues from which it gets nothing although they are not empty.
 ---@field refusal? string Why the broker does not take its app's topology.
@@ -77,6 +78,12 @@ function Presence:report()
     settled = settled,
     reload = self.reload,
   }
+  if worker.webhooks then
+    report.webhooks = {}
+    for name in pairs(worker.app.webhooks) do
+      report.webhooks[name] = worker.tally.webhooks[name] or {}
+    end
+  end
   worker.upkeep:add_to(report)
   return report
 end

@@ -158,6 +158,27 @@ function consumersCard({ consumers, servers }) {
   );
 }
 
+function webhooksCard({ webhooks, servers }) {
+  if (!webhooks?.length || !servers.redis.up) return [];
+  const count = (title, field) => [title, "number", (one) => number(one[field])];
+  const columns = [
+    ["Webhook", "main", (one) => [h("strong", one.name), h("small", one.route)]],
+    ["State", "", (one) => (one.workers ? badge("good", "Listening") : badge("bad", "No worker"))],
+    count("Accepted", "accepted"),
+    count("Rejected", "rejected"),
+    count("Errors", "error"),
+    count("Too large", "too_large"),
+    count("Unavailable", "unavailable"),
+  ];
+  return [
+    card(
+      "Webhooks",
+      [],
+      table(columns, webhooks, (one) => one.name),
+    ),
+  ];
+}
+
 function workersCard({ workers, servers, served_by: serving, at }) {
   const state = ({ links, reload }) => {
     const trouble = Object.values(links).find((one) => !one.up);
@@ -210,6 +231,7 @@ export function overviewView(_, page) {
           charts.map((draw) => draw(live.samples, range)),
         ),
         consumersCard(seen),
+        ...webhooksCard(seen),
         workersCard(seen),
       ];
     },

@@ -5,6 +5,7 @@ local app = require "moonpost.app"
 local broker = require "moonpost.operations.doctor.broker"
 local queues = require "moonpost.operations.doctor.queues"
 local redis = require "moonpost.operations.doctor.redis"
+local status = require "moonpost.operations.status"
 local text = require "moonpost.text"
 
 local STALE_OUTBOX_SECONDS = 60
@@ -21,6 +22,24 @@ local function needs(spec)
     { "checker", spec.checked, "checks are not looked at, so lost messages are not resent" },
     { "producer", spec.checked, "resend commands are not carried out" },
   }
+end
+
+---@param webhooks moonpost.WebhookStatus[]
+---@param findings moonpost.Findings
+local function examine_webhooks(webhooks, findings)
+  for _, hook in ipairs(webhooks) do
+    local function add(level, message, advice)
+      findings:add(level, "webhooks", ("webhook %s %s"):format(hook.name, message), advice)
+    end
+    if hook.workers == 0 then
+      add("warn", "has no worker that listens", "start a worker with MOONPOST_WEBHOOKS=host:port")
+    elseif hook.accepted == 0 and hook.rejected + hook.error > 0 then
+      local message = ("has verified none of %d requests"):format(hook.rejected + hook.error)
+      add("warn", message, "check its secret, and look for errors of `verify` in the log")
+    else
+      add("ok", "has a worker that listens")
+    end
+  end
 end
 
 ---@param worker moonpost.Worker
@@ -41,6 +60,7 @@ local function examine_workers(worker, findings)
   if #findings == before then
     findings:add("ok", "roles", "every role that the app needs has a worker")
   end
+  examine_webhooks(status.webhooks(worker.app, reports), findings)
   queues.examine(worker.topology, worker.inventory:read(worker:deadline()) or {}, reports, findings)
   for _, name in ipairs(text.keys(worker.control:paused(worker:deadline()))) do
     findings:add("note", "paused", ("consumer %s is paused"):format(name), "run `moonpost resume " .. name .. "`")

@@ -35,6 +35,7 @@
 ---@field stored? fun(notice: moonpost.Notice, outcome: moonpost.StoreOutcome) The failed store has taken a notice.
 ---@field lost? fun(loss: moonpost.Loss) A message has not come back from the broker.
 ---@field hook_failed? fun(record: moonpost.FailureRecord, failure: { hook: string, reason: string, wait: number })
+---@field webhook? fun(name: string, outcome: moonpost.WebhookOutcome) A request to it has been answered.
 ---@field hook_owed? fun() A call of `on_failed` or `on_recovered` may be due.
 
 ---@class moonpost.Events

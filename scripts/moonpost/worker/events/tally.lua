@@ -7,12 +7,14 @@
 
 ---@class moonpost.Tally
 ---@field sends { accepted: integer, confirmed: integer, refused: integer }
+---@field webhooks table<string, table<moonpost.WebhookOutcome, integer>> An entry appears with its first request.
 ---@field consumers table<string, moonpost.ConsumerTally> An entry appears when it is first read.
 local Tally = {}
 Tally.__index = Tally
 
 local BOUNDS = { 0.001, 0.005, 0.025, 0.1, 0.25, 1, 2.5, 10, 30 }
 Tally.BOUNDS = BOUNDS
+Tally.WEBHOOK_OUTCOMES = { "accepted", "rejected", "error", "too_large", "unavailable" }
 
 local Consumers = {
   __index = function(consumers, name)
@@ -29,7 +31,7 @@ local Consumers = {
 ---@return moonpost.Tally
 function Tally.new()
   local sends = { accepted = 0, confirmed = 0, refused = 0 }
-  return setmetatable({ sends = sends, consumers = setmetatable({}, Consumers) }, Tally)
+  return setmetatable({ sends = sends, webhooks = {}, consumers = setmetatable({}, Consumers) }, Tally)
 end
 
 ---@return moonpost.Listeners
@@ -40,6 +42,10 @@ function Tally:listeners()
     on[event] = function(envelopes)
       sends[event] = sends[event] + #envelopes
     end
+  end
+  function on.webhook(name, outcome)
+    local outcomes = self.webhooks[name] or {}
+    self.webhooks[name], outcomes[outcome] = outcomes, (outcomes[outcome] or 0) + 1
   end
   function on.refused()
     sends.refused = sends.refused + 1

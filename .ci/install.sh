@@ -33,7 +33,7 @@ apt_install() (
   chmod 755 "$policy"
   export DEBIAN_FRONTEND=noninteractive NEEDRESTART_SUSPEND=1
   fresh=()
-  for service in epmd rabbitmq-server redis-server postgresql mariadb prometheus; do
+  for service in epmd rabbitmq-server redis-server postgresql pgbouncer mariadb prometheus; do
     [[ -e /lib/systemd/system/$service.service ]] || fresh+=("$service")
   done
   apt-get update

@@ -254,6 +254,7 @@ void mp_mysql_run(MYSQL **connection, struct mp_sql_statement *statement, struct
     code =
         prepared ? run_prepared(*connection, prepared, statement, result) : run_plain(*connection, statement, result);
   }
+  result->number = code;
   result->in_transaction = (server_status(*connection) & SERVER_STATUS_IN_TRANS) != 0;
   if (result->over_limit || ends_connection(code)) {
     // The connection goes first, or closing the statement would read the rest of its rows.

@@ -2,11 +2,13 @@
 #include "bindings/sql/sql.h"
 
 #include <libpq-fe.h>
+#include <poll.h>
 #include <stdio.h>
 #include <stdlib.h>
 #include <string.h>
 
 #define MAX_SETTINGS 80
+#define CANCEL_WAIT_MILLISECONDS 500
 
 // The numbers of the built-in types are part of the protocol.
 enum { BOOL = 16, BYTEA = 17, INT8 = 20, INT2 = 21, INT4 = 23, OID = 26, FLOAT4 = 700, FLOAT8 = 701 };
@@ -256,20 +258,24 @@ static void postgres_send(struct mp_sql_socket *socket, struct mp_sql_statement 
   }
 }
 
-static void cancel(void *request) {
+// A pooler passes a cancel on only while the client that it is for is still connected. So the connection stays open
+// until the statement has answered, or has had its time to.
+static void cancel_and_finish(void *connection) {
   char ignored[256];
-  PQcancel(request, ignored, sizeof ignored);
+  PGcancel *request = PQgetCancel(connection);
+  if (request && PQcancel(request, ignored, sizeof ignored)) {
+    poll(&(struct pollfd){.fd = PQsocket(connection), .events = POLLIN}, 1, CANCEL_WAIT_MILLISECONDS);
+  }
   PQfreeCancel(request);
+  PQfinish(connection);
 }
 
 static void postgres_close(void *opaque, bool running) {
   struct link *link = opaque;
-  PGcancel *request = running ? PQgetCancel(link->connection) : NULL;
-  if (request && !mp_sql_start_cancel(cancel, request)) {
-    PQfreeCancel(request);
-  }
   ev_io_stop(mp_loop(), &link->watcher);
-  PQfinish(link->connection);
+  if (!running || !mp_sql_start_cancel(cancel_and_finish, link->connection)) {
+    PQfinish(link->connection);
+  }
   mp_sql_clear_result(&link->result);
   free(link);
 }

@@ -20,6 +20,7 @@ struct mp_sql_result {
   unsigned long long insert_id;
   char message[MP_SQL_MESSAGE_SIZE];
   char sqlstate[6];
+  unsigned int number; // MySQL's own code for a refusal; 0 on PostgreSQL.
   int columns;
   size_t cells, cost;
   char *data;

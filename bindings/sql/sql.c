@@ -196,11 +196,12 @@ static int socket_send(lua_State *L) {
 }
 
 static int push_answer(lua_State *L, struct mp_sql_socket *self) {
-  int count = self->result.refused ? 3 : 2;
+  int count = self->result.refused ? 4 : 2;
   if (self->result.refused) {
     lua_pushliteral(L, "error");
     lua_pushstring(L, self->result.message);
     lua_pushstring(L, self->result.sqlstate);
+    lua_pushinteger(L, self->result.number);
   } else {
     lua_pushliteral(L, "result");
     mp_sql_push_result(L, &self->result);

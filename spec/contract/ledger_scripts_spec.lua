@@ -3,10 +3,12 @@
 -- The calls are recorded from the simulation and from a tour of what it does not use. Each recording is then played to
 -- both servers with its own clock, and their replies and all that they store are compared.
 
+local Claims = require "moonpost.ledger.claims"
 local Client = require "moonpost.testing.redis.client"
 local World = require "moonpost.testing.world"
 local guard = require "moonpost.app.guard"
 local host = require "moonpost.host"
+local identity = require "moonpost.message.identity"
 local moonpost = require "moonpost"
 local scripts = require "moonpost.ledger.scripts"
 local shop = require "spec.kit.shop"
@@ -134,6 +136,7 @@ local function tour()
     outbox:delayed(nil, 10, deadline)
     outbox:search("later", 1, deadline)
     moonpost.cancel("order", "later")
+    Claims.unresolved(worker.ledger, "work", { identity.of("order", "purged"), identity.of("order", "unknown") })
   end)
 end
 

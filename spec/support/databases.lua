@@ -1,6 +1,7 @@
--- Private PostgreSQL and MariaDB servers on loopback, and an empty database on one of them for each spec.
+-- Private PostgreSQL and MariaDB or MySQL servers on loopback, and an empty database on one of them for each spec.
 
 local Pool = require "moonpost.clients.sql.pool"
+local Postgres = require "moonpost.cli.servers.postgres"
 local Process = require "spec.support.process"
 local Server = require "moonpost.cli.servers.server"
 local certificates = require "spec.support.certificates"
@@ -17,65 +18,26 @@ local function must(argv, options)
   assert(result.status == 0, ("%s failed: %s%s"):format(table.concat(argv, " "), result.stdout, result.stderr))
 end
 
-local Postgres = setmetatable({ name = "PostgreSQL", ready_text = "ready to accept connections" }, Server)
-Postgres.__index = Postgres
-
--- PostgreSQL refuses to run as root.
-local function unprivileged(...)
-  if host.system.uid == 0 then
-    return { "setpriv", "--reuid=65534", "--regid=65534", "--clear-groups", "--pdeathsig=QUIT", ... }
+local function postgres(options)
+  local folder = options.folder
+  for name, path in pairs(options.certificate) do
+    scratch.write(folder .. "/" .. name, scratch.read(path))
   end
-  return { ... }
+  must { "chmod", "600", folder .. "/key" }
+  options.password, options.config =
+    PASSWORD, {
+      ("unix_socket_directories = '%s'"):format(folder),
+      "ssl = on",
+      ("ssl_cert_file = '%s/cert'"):format(folder),
+      ("ssl_key_file = '%s/key'"):format(folder),
+      "fsync = " .. (options.durable and "on" or "off"),
+      "deadlock_timeout = 100ms",
+      table.unpack(options.config or {}),
+    }
+  local server = Postgres.new(task.current().loop, options)
+  server.socket = folder
+  return server
 end
-
-function Postgres:prepare()
-  local folders = {}
-  for _, version in ipairs(host.files.list "/usr/lib/postgresql" or {}) do
-    table.insert(folders, 1, ("lib/postgresql/%s/bin"):format(version))
-  end
-  local bin = assert(self:find({ "initdb" }, folders, "postgresql")):match "^(.*)/"
-  local folder, data = self.folder, self.folder .. "/data"
-  if not host.files.kind(data) then
-    scratch.write(folder .. "/password", PASSWORD)
-    for name, path in pairs(self.options.certificate) do
-      scratch.write(folder .. "/" .. name, scratch.read(path))
-    end
-    must { "chmod", "600", folder .. "/key" }
-    if host.system.uid == 0 then
-      must { "chown", "-R", "65534:65534", folder }
-    end
-    local login = { "--username=moonpost", "--pwfile=password", "--auth=scram-sha-256" }
-    local argv = unprivileged(bin .. "/initdb", data, "--no-sync", "--encoding=UTF8", "--locale=C", table.unpack(login))
-    must(argv, { cwd = folder })
-  end
-  local file = assert(self:configure("postgresql.conf", {
-    "listen_addresses = '127.0.0.1'",
-    "port = " .. self.port,
-    ("unix_socket_directories = '%s'"):format(folder),
-    ("data_directory = '%s'"):format(data),
-    ("hba_file = '%s/pg_hba.conf'"):format(data),
-    ("ident_file = '%s/pg_ident.conf'"):format(data),
-    "ssl = on",
-    ("ssl_cert_file = '%s/cert'"):format(folder),
-    ("ssl_key_file = '%s/key'"):format(folder),
-    "fsync = " .. (self.options.durable and "on" or "off"),
-  }))
-  must { "chmod", "644", file }
-  self.socket = folder
-  return { argv = unprivileged(bin .. "/postgres", "--config-file=" .. file) }
-end
-
--- SIGTERM would wait for the clients to leave, and SIGKILL would leave shared memory behind.
-function Postgres:kill()
-  if self:running() then
-    self.child:signal "INT"
-    self.child:signal "CONT"
-    self.child:wait(20)
-  end
-  Server.kill(self)
-end
-
-Postgres.stop = Postgres.kill
 
 local MariaDB = setmetatable({ name = "MariaDB", ready_text = "ready for connections" }, Server)
 MariaDB.__index = MariaDB
@@ -110,20 +72,66 @@ function MariaDB:prepare()
   return { argv = { program, "--defaults-file=" .. assert(self:configure("my.cnf", lines)) } }
 end
 
+-- MySQL itself, where MOONPOST_SERVERS has it.
+local MySQL = setmetatable({ name = "MySQL", ready_text = "ready for connections" }, Server)
+MySQL.__index = MySQL
+
+function MySQL:prepare()
+  local folder, program = self.folder, self.prefix .. "/bin/mysqld"
+  self.socket = folder .. "/socket"
+  local lines = {
+    "[mysqld]",
+    "datadir = " .. folder .. "/data",
+    "tmpdir = " .. folder,
+    "socket = " .. self.socket,
+    "bind-address = 127.0.0.1",
+    "port = " .. self.port,
+    "mysqlx = OFF",
+    "skip-name-resolve",
+    "performance-schema = OFF",
+    "innodb-flush-log-at-trx-commit = " .. (self.options.durable and 1 or 2),
+    "sync-binlog = " .. (self.options.durable and 1 or 0),
+    "ssl-cert = " .. self.options.certificate.cert,
+    "ssl-key = " .. self.options.certificate.key,
+    host.system.uid == 0 and "user = root" or "",
+  }
+  if not host.files.kind(folder .. "/data") then
+    local defaults = "--defaults-file=" .. assert(self:configure("my.cnf", lines))
+    must({ program, defaults, "--initialize-insecure" }, { timeout = 300 })
+  end
+  local user = "CREATE USER IF NOT EXISTS moonpost@'%%' IDENTIFIED BY '%s';\nGRANT ALL ON *.* TO moonpost@'%%';\n"
+  lines[#lines + 1] = "init-file = " .. scratch.write(folder .. "/init.sql", user:format(PASSWORD))
+  return { argv = { program, "--defaults-file=" .. assert(self:configure("my.cnf", lines)) } }
+end
+
+local function mysql(options)
+  local server = Server.new(MySQL, task.current().loop, options)
+  if not (server.prefix and host.files.kind(server.prefix .. "/bin/mysqld")) then
+    setmetatable(server, MariaDB).prefix = nil
+  end
+  server.url = ("mysql://moonpost:%s@127.0.0.1:%d/mysql"):format(PASSWORD, server.port)
+  return server
+end
+
 local databases = { DIALECTS = { "postgres", "mysql" }, PASSWORD = PASSWORD }
 
--- A started server of the current block's own. Options: `durable` commits, and a `certificate` for its TLS.
+-- A started server of the current block's own. Options: `durable` commits, a `certificate` for its TLS, and more lines
+-- of `config`.
 function databases.server(dialect, options)
   options = options or {}
   options.folder, options.certificate = scratch.folder(), options.certificate or certificates().server
-  local server = Server.new(dialect == "postgres" and Postgres or MariaDB, task.current().loop, options)
-  -- MOONPOST_SERVERS picks the broker and Redis only.
-  server.prefix = nil
-  server.url = ("%s://moonpost:%s@127.0.0.1:%d/%s"):format(dialect, PASSWORD, server.port, dialect)
+  local server = dialect == "postgres" and postgres(options) or mysql(options)
   scope.cleanup(function()
     server:kill()
   end)
   return assert(server:start())
+end
+
+-- The server that the specs of this process share.
+function databases.shared(dialect)
+  return scope.once(dialect, function()
+    return databases.server(dialect)
+  end)
 end
 
 local Database = {}
@@ -150,9 +158,7 @@ end
 -- A new, empty database with its `url`, on the given server or else on one that the run shares. On PostgreSQL it is a
 -- schema, which is much quicker to make.
 function databases.new(dialect, server)
-  server = server or scope.once(dialect, function()
-    return databases.server(dialect)
-  end)
+  server = server or databases.shared(dialect)
   local name, admin = scratch.name "db", databases.connect(server.url)
   admin:query("CREATE SCHEMA " .. name)
   admin.pool:close()

@@ -13,7 +13,7 @@ return function(name, words, env)
       for _, entry in ipairs(assert(host.files.list(source))) do
         copy(path .. "/" .. entry)
       end
-    elseif path:find "%.lua$" then
+    elseif path:find "%.lua$" or path:find "%.sql$" then
       local text = scratch.read(source)
       for _, word in ipairs(words) do
         text = text:gsub('"' .. word, '"$APP' .. word)

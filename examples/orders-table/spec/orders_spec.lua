@@ -5,8 +5,7 @@ describe("an order", function()
   local t
 
   before_each(function()
-    t = testing.start { app = "app.lua" }
-    t.sql:stub "INSERT INTO orders"
+    t = testing.start { app = "app.lua", sql = { schema = "shop.sql", schemas = { books = "books.sql" } } }
   end)
 
   after_each(function()
@@ -19,29 +18,52 @@ describe("an order", function()
     end)
   end
 
-  it("is counted once its row is published", function()
+  local function revenue()
+    return t.sql:database("books"):query "SELECT order_id, cents FROM revenue"
+  end
+
+  local ONCE = { { order_id = 1, cents = 1999 } }
+
+  it("is booked once its row is published", function()
     place(1, 1999)
     t:drain()
-    assert.equal("1999", t.redis:call("GET", "tableshop:revenue"))
+    assert.same(ONCE, revenue())
     assert.equal(1, t.sql:rows()[1].status)
   end)
 
   it("sends nothing if its transaction does not commit", function()
-    t.sql:stub("COMMIT", { error = "could not serialize access" })
-    assert.has_error(function()
-      place(1, 1999)
-    end)
+    place(1, 1999)
+    assert.error_matches(function()
+      place(1, 500)
+    end, "duplicate key")
     t:advance "1h"
-    assert.same({}, t:sent "order.created")
+    assert.equal(1, #t:sent "order.created")
+  end)
+
+  it("is booked once although its worker dies right after the commit", function()
+    t:crash { step = "book", at = "after" }
+    t.sql:insert { route = "order.created", body = { id = 1, cents = 1999 } }
+    t:advance "1m"
+    assert.same(ONCE, revenue())
+  end)
+
+  it("is booked once although it is sent again, and Redis has forgotten it", function()
+    place(1, 1999)
+    t:drain()
+    t.redis:call "FLUSHALL"
+    t.sql:execute "UPDATE moonpost_messages SET status = 0"
+    t:drain()
+    assert.equal(2, #t:sent "order.created")
+    assert.same(ONCE, revenue())
   end)
 
   it("waits in the table while the broker is away", function()
     t:down "rabbitmq"
-    t.sql:insert { route = "order.created", body = { id = 2, cents = 500 } }
+    place(1, 1999)
     t:advance "1h"
     assert.equal(0, t.sql:rows()[1].status)
     t:up "rabbitmq"
     t:advance "1m"
-    assert.equal("500", t.redis:call("GET", "tableshop:revenue"))
+    assert.same(ONCE, revenue())
   end)
 end)

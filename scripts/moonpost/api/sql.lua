@@ -1,134 +1,110 @@
--- `moonpost.sql`: statements and transactions on the database of MOONPOST_SQL_URL.
+-- `moonpost.sql`: statements and transactions, on the database of MOONPOST_SQL_URL or on one that the app names.
 
 local Transaction = require "moonpost.clients.sql.transaction"
 local client = require "moonpost.clients.sql"
 local errors = require "moonpost.errors"
 local guard = require "moonpost.app.guard"
+local handle = require "moonpost.clients.sql.handle"
 local native = require "moonpost.native"
 local running = require "moonpost.api.running"
 local statement = require "moonpost.clients.sql.statement"
-local task = require "moonpost.async.task"
 local text = require "moonpost.text"
 
----What a transaction's function is given. `tx.query(...)` and `tx:query(...)` are the same.
----@class moonpost.Tx
----@field query fun(...: any): moonpost.SqlRow[]
----@field one fun(...: any): moonpost.SqlRow?
----@field execute fun(...: any): integer, integer?
-
----@class moonpost.Sql
-local sql = {}
-
----Stands for NULL where nil cannot, as in a list.
-sql.null = native.json.null
-
----The transaction that each task is in. Tasks are reused, so an entry counts only while its scope is running.
----@type table<moonpost.Task, moonpost.SqlTransaction>
-local transactions = setmetatable({}, { __mode = "kv" })
-
----@return moonpost.SqlPool
----@return moonpost.Scope
----@return moonpost.SqlTransaction?
-local function context()
-  local scope, worker = running "moonpost.sql"
-  local open = transactions[scope.task]
-  return worker:service "sql", scope, open and not open.ended and open.scope.task == scope.task and open or nil
-end
-
----@param ... any
----@return moonpost.SqlResult
-local function run(...)
-  local pool, scope, open = context()
-  local prepared = pool:statement(...)
-  return open and open:run(prepared) or client.run(pool, prepared, scope)
-end
-
----@param result moonpost.SqlResult
----@return integer
----@return integer?
-local function counts(result)
-  if result.insert_id then
-    return result.count, result.insert_id
-  end
-  return result.count
-end
-
----@param written string With `?` or `$1` for each value.
----@param ... any
----@return moonpost.SqlRow[] rows
-function sql.query(written, ...)
-  return run(written, ...).rows
-end
-
----@param written string
----@param ... any
----@return moonpost.SqlRow? row The first, or nil if there is none.
-function sql.one(written, ...)
-  return run(written, ...).rows[1]
-end
-
----@param written string
----@param ... any
----@return integer count The rows that it matched.
----@return integer? insert_id On MySQL, the AUTO_INCREMENT value of the first new row.
-function sql.execute(written, ...)
-  return counts(run(written, ...))
-end
-
----@param open moonpost.SqlTransaction
----@return moonpost.Tx
-local function handle(open)
-  local tx = {}
-  local function within(first, ...)
-    if first == tx then
-      return within(...)
-    end
-    task.waitable()
-    return open:run(open.pool:statement(first, ...))
-  end
-  function tx.query(...)
-    return within(...).rows
-  end
-  function tx.one(...)
-    return within(...).rows[1]
-  end
-  function tx.execute(...)
-    return counts(within(...))
-  end
-  return tx
-end
-
 ---@param level moonpost.SqlTransaction|moonpost.SqlSavepoint
----@param ... any What the function returned.
+---@param ... any
 ---@return any ...
-local function conclude(level, ...)
-  local first, second = ...
-  if not first and second ~= nil then
-    error(second, 0)
-  elseif first == false then
-    errors.raise("rolled_back", "sql: the transaction's function returned false, so it was rolled back")
-  end
+local function commit(level, ...)
   level:commit()
   return ...
 end
 
----Commits when `fn` returns. If it raises, or returns `false` or `nil, err`, this rolls back and raises.
----Inside another transaction it is a savepoint.
----@param fn fun(tx: moonpost.Tx): ...
----@return any ... What `fn` returned.
-function sql.transaction(fn)
-  if type(fn) ~= "function" then
-    errors.raise("invalid", "sql.transaction takes a function, not %s", text.quote(fn))
+---@param name? string
+---@return moonpost.Database
+local function database_of(name)
+  ---@class moonpost.Database
+  local database = {}
+
+  ---@param scope moonpost.Scope
+  ---@return moonpost.SqlPool
+  local function pool_of(scope)
+    local app = scope.generation.app
+    return scope.worker:service("sql", app and client.named(app, name) or name)
   end
-  local pool, scope, outer = context()
-  if outer then
-    local savepoint <close> = outer:savepoint()
-    return conclude(savepoint, fn(handle(outer)))
+
+  ---@param ... any
+  ---@return moonpost.SqlResult
+  local function run(...)
+    local scope = running "moonpost.sql"
+    local pool = pool_of(scope)
+    local prepared, open = pool:statement(...), Transaction.current(pool, scope)
+    return open and open:run(prepared) or client.run(pool, prepared, scope)
   end
-  local open <close> = Transaction.new(pool, scope)
-  open:begin()
-  transactions[task.waitable()] = open
-  return conclude(open, fn(handle(open)))
+
+  ---@param written string With `?` or `$1` for each value.
+  ---@param ... any
+  ---@return moonpost.SqlRow[] rows
+  function database.query(written, ...)
+    return run(written, ...).rows
+  end
+
+  ---@param written string
+  ---@param ... any
+  ---@return moonpost.SqlRow? row The first, or nil if there is none.
+  function database.one(written, ...)
+    return run(written, ...).rows[1]
+  end
+
+  ---@param written string
+  ---@param ... any
+  ---@return integer count The rows that it matched.
+  ---@return integer? insert_id On MySQL, the AUTO_INCREMENT value of the first new row.
+  function database.execute(written, ...)
+    return handle.counts(run(written, ...))
+  end
+
+  ---Commits when `fn` returns. If it raises, or returns `false` or `nil, err`, this rolls back and raises.
+  ---Inside another transaction on the same database it is a savepoint.
+  ---@param fn fun(tx: moonpost.Tx): ...
+  ---@return any ... What `fn` returned.
+  function database.transaction(fn)
+    if type(fn) ~= "function" then
+      errors.raise("invalid", "sql.transaction takes a function, not %s", text.quote(fn))
+    end
+    local scope = running "moonpost.sql"
+    local pool = pool_of(scope)
+    local outer = Transaction.current(pool, scope)
+    if outer then
+      local savepoint <close> = outer:savepoint()
+      return commit(savepoint, handle.check(fn(handle.new(outer))))
+    end
+    local open <close> = Transaction.new(pool, scope)
+    open:begin()
+    open:enter()
+    return commit(open, handle.check(fn(handle.new(open))))
+  end
+
+  ---@return moonpost.SqlDialect
+  function database.dialect()
+    return pool_of(guard.scope()).target.dialect
+  end
+
+  return database
+end
+
+---@class moonpost.Sql: moonpost.Database
+local sql = database_of(nil)
+
+---Stands for NULL where nil cannot, as in a list.
+sql.null = native.json.null
+
+---The same calls on another database. It connects on first use, so this may be called while app.lua loads.
+---@param name string One of the app's `databases`.
+---@return moonpost.Database
+function sql.database(name)
+  if type(name) ~= "string" or not name:find "^%l[%l%d_]*$" then
+    errors.raise("invalid", "sql.database takes a name from `databases` in app.lua, not %s", text.quote(name))
+  end
+  return database_of(name)
 end
 
 ---Marks a value as bytes, for a `bytea` or `BLOB` column.
@@ -139,11 +115,6 @@ function sql.binary(bytes)
     errors.raise("invalid", "sql.binary takes a string, not %s", text.quote(bytes))
   end
   return statement.binary(bytes)
-end
-
----@return moonpost.SqlDialect
-function sql.dialect()
-  return guard.scope().worker:service("sql").target.dialect
 end
 
 return sql

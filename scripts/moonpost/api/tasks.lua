@@ -82,6 +82,7 @@ function tasks.spawn(fn, ...)
     pinned = parent.pinned,
     traceparent = parent.traceparent,
     step_key = parent.step_key,
+    staging = parent.staging,
   }
   local handle = setmetatable({ scope = scope, ended = Condition.new() }, Handle)
   generation:own(scope, function()

@@ -5,6 +5,8 @@ local duration = require "moonpost.duration"
 local keys = require "moonpost.app.keys"
 local queues = require "moonpost.message.queues"
 local schema = require "moonpost.app.schema"
+local sql = require "moonpost.clients.sql"
+local table_schema = require "moonpost.message.table_schema"
 local text = require "moonpost.text"
 
 local refuse, path_of = schema.refuse, schema.path
@@ -228,6 +230,38 @@ local function settle_webhooks(spec)
   end
 end
 
+---@param spec moonpost.AppSpec
+---@param place { table: string, database: string? }
+---@param path string
+local function check_table(spec, place, path)
+  local named, err = pcall(table_schema.names, "postgres", place.table)
+  if not named then
+    refuse(path .. ".table", "%s", err)
+  end
+  named, err = pcall(sql.named, spec, place.database)
+  if not named then
+    refuse(path .. ".database", "%s", err)
+  end
+end
+
+---@param spec moonpost.AppSpec
+local function settle_sql(spec)
+  for _, name in ipairs(text.keys(spec.tables)) do
+    spec.tables[name].name = name
+    check_table(spec, spec.tables[name], path_of("tables", name))
+  end
+  check_table(spec, spec.inbox, "inbox")
+  for _, name in ipairs(spec.inbox.declared and text.keys(spec.consumers) or {}) do
+    local span = 0
+    for _, seconds in ipairs(spec.consumers[name].retry) do
+      span = span + seconds
+    end
+    if span >= spec.inbox.keep then
+      refuse("inbox.keep", "must outlast the retries of consumers.%s, which take %s", name, duration.format(span))
+    end
+  end
+end
+
 ---Raises an error of code "invalid" that names the path.
 ---@param given any
 ---@return moonpost.AppSpec
@@ -240,10 +274,8 @@ function app.settle(given)
   settle_routes(spec)
   settle_timers(spec)
   settle_webhooks(spec)
-  for name, message_table in pairs(spec.tables) do
-    local named, err = pcall(require("moonpost.message.table_schema").names, "postgres", message_table.table)
-    message_table.name = named and name or refuse(path_of("tables", name) .. ".table", "%s", err)
-  end
+  spec.inbox.declared = given.inbox ~= nil
+  settle_sql(spec)
   return spec
 end
 

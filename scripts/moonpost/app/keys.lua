@@ -195,11 +195,32 @@ local webhook = record {
 ---@field table string
 ---@field keep number
 ---@field poll number
+---@field database? string
+
+local function database(value, path)
+  if type(value) ~= "string" or #value > 50 or not value:find "^%l[%l%d_]*$" then
+    schema.refuse(path, "must be a name of small letters, digits and _, since it becomes part of a variable's")
+  end
+  return value
+end
 
 local message_table = record {
+  database = { database },
   table = { schema.text(1, 127), default = "moonpost_messages" },
   keep = { duration "1s", default = "7d" },
   poll = { duration "10ms", default = "1s" },
+}
+
+---@class moonpost.InboxSpec
+---@field table string
+---@field keep number
+---@field database? string
+---@field declared boolean The app has the key, so the table must exist.
+
+local inbox = record {
+  table = { schema.text(1, 127), default = "moonpost_inbox" },
+  keep = { duration "1s", default = "7d" },
+  database = { database },
 }
 
 ---@class moonpost.ExchangeSpec
@@ -239,6 +260,8 @@ local limits = record {
 ---@field timers table<string, moonpost.TimerSpec>
 ---@field webhooks table<string, moonpost.WebhookSpec>
 ---@field tables table<string, moonpost.TableSpec>
+---@field inbox moonpost.InboxSpec
+---@field databases string[]
 ---@field exchanges table<string, moonpost.ExchangeSpec> All that the app uses, except the broker's own.
 ---@field on_failed? function
 ---@field on_recovered? function
@@ -258,6 +281,8 @@ return record {
   timers = { map(schema.name, timer), default = {} },
   webhooks = { map(schema.name, webhook), default = {} },
   tables = { map(schema.name, message_table), default = {} },
+  inbox = { inbox, default = {} },
+  databases = { list(database, true), default = {} },
   exchanges = { map(schema.text(1, 255), exchange), default = {} },
   on_failed = { callable },
   on_recovered = { callable },

@@ -3,6 +3,7 @@
 local Condition = require "moonpost.async.condition"
 local Servers = require "moonpost.cli.servers"
 local common = require "moonpost.cli.common"
+local database = require "moonpost.cli.servers.database"
 local errors = require "moonpost.errors"
 local json = require("moonpost.native").json
 local reload = require "moonpost.worker.reload"
@@ -35,7 +36,7 @@ local function write_note(worker, settings)
   end
 end
 
----Starts those of the two servers that no variable names. Closing the result stops them.
+---Starts those of the servers that the app needs and no variable names. Closing the result stops them.
 ---@param worker moonpost.Worker
 ---@param options { stopped?: boolean, servers?: moonpost.Servers }
 ---@return table?
@@ -56,6 +57,11 @@ local function private_servers(worker, options)
       settings[pair[1]], needed[#needed + 1] = pair[2].url, pair[2]
     end
   end
+  local databases = database.needed(worker)
+  if #databases > 0 then
+    servers.postgres = database.server(worker, folder, databases, settings)
+    table.insert(needed, 1, servers.postgres)
+  end
   if needed[1] then
     -- Written first, so that a `send` while RabbitMQ still starts finds the outbox.
     write_note(worker, settings)
@@ -66,6 +72,9 @@ local function private_servers(worker, options)
     if not options.stopped then
       worker.log:info(("starting a private %s on port %d"):format(server.name, server.port), { folder = folder })
       local started, err = server:start()
+      if started and server == servers.postgres then
+        started, err = pcall(database.furnish, worker, server.url, databases)
+      end
       if not (started or options.stopped) then
         local _ <close> = closer
         error(err, 0)

@@ -1,7 +1,9 @@
 -- `moonpost test`: busted, run as a task so that specs may wait. A few flags are its own, and steer simulations.
 
+local Postgres = require "moonpost.cli.servers.postgres"
 local errors = require "moonpost.errors"
 local output = require "moonpost.cli.output"
+local sql_server = require "moonpost.testing.sql.server"
 local text = require "moonpost.text"
 
 local BAR_WIDTH, BAR_SECONDS = 30, 0.2
@@ -110,6 +112,27 @@ local function order_of(host, flags)
   return { first = flags["--replay"], count = 1, show = show }
 end
 
+---@param loop moonpost.Loop
+---@return fun(): string url Starts a PostgreSQL when it is first called, which ends with the run.
+local function private_database(loop)
+  local server, err
+  return function()
+    if not server then
+      local files = loop.host.files
+      local folder, reason = files.temporary_folder "moonpost-postgres"
+      folder = folder or errors.raise("unavailable", "cannot make a folder for PostgreSQL: %s (check TMPDIR)", reason)
+      server = Postgres.new(loop, { folder = folder, config = { "fsync = off", "deadlock_timeout = 50ms" } })
+      require("busted").subscribe({ "exit" }, function()
+        server:kill()
+        files.remove(folder)
+        return nil, true
+      end)
+      err = select(2, server:start())
+    end
+    return errors.check(not err and server.url or nil, err)
+  end
+end
+
 ---@type moonpost.Command
 return {
   run = function(loop, words)
@@ -127,6 +150,7 @@ return {
       -- A seed leaves nothing but garbage, and the heap is small.
       collectgarbage("incremental", 400, 400)
     end
+    sql_server.private = private_database(loop)
     rest[0] = "moonpost test"
     _G.arg = rest
     runner { standalone = false }

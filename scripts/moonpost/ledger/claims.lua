@@ -234,4 +234,23 @@ function Claims.inspect(ledger, consumer, digest, deadline)
   return state
 end
 
+---@param ledger moonpost.Ledger
+---@param consumer string
+---@param digests string[]
+---@return table<string, true> unresolved Those of the messages that may still run again.
+function Claims.unresolved(ledger, consumer, digests)
+  local by_partition, unresolved = {}, {}
+  for _, digest in ipairs(digests) do
+    local partition = ledger:partition(digest)
+    by_partition[partition] = by_partition[partition] or {}
+    table.insert(by_partition[partition], digest)
+  end
+  for _, partition in ipairs(text.keys(by_partition)) do
+    for _, digest in ipairs(ledger:call("unresolved", partition, consumer, table.unpack(by_partition[partition]))) do
+      unresolved[digest] = true
+    end
+  end
+  return unresolved
+end
+
 return Claims

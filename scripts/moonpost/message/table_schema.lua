@@ -1,4 +1,4 @@
--- The definition of a message table, for each database.
+-- The definitions of a message table and of the inbox, for each database.
 
 local errors = require "moonpost.errors"
 local text = require "moonpost.text"
@@ -48,6 +48,37 @@ CREATE TABLE IF NOT EXISTS {table} (
   },
 }
 
+local INBOX = {
+  postgres = {
+    [[
+CREATE TABLE IF NOT EXISTS {table} (
+  identity  text COLLATE "C" NOT NULL,          -- the message's, as in the ref of a failure
+  app       text COLLATE "C" NOT NULL,
+  consumer  text COLLATE "C" NOT NULL,
+  name      text COLLATE "C" NOT NULL,          -- the transaction's
+  run       bigint NOT NULL,
+  record    bytea,                              -- its result, and what it staged
+  kept_from timestamptz NOT NULL DEFAULT now(),
+  PRIMARY KEY (identity, app, consumer, name)
+)]],
+    "CREATE INDEX IF NOT EXISTS {index} ON {table} (app, kept_from)",
+  },
+  mysql = {
+    [[
+CREATE TABLE IF NOT EXISTS {table} (
+  identity  varbinary(28) NOT NULL,                         -- the message's, as in the ref of a failure
+  app       varbinary(100) NOT NULL,
+  consumer  varbinary(100) NOT NULL,
+  name      varbinary(100) NOT NULL,                        -- the transaction's
+  run       bigint NOT NULL,
+  record    longblob,                                       -- its result, and what it staged
+  kept_from datetime(6) NOT NULL DEFAULT (utc_timestamp(6)),
+  PRIMARY KEY (identity, app, consumer, name),
+  INDEX due (app, kept_from)
+) ENGINE = InnoDB]],
+  },
+}
+
 local schema = {}
 
 schema.DEFAULT_TABLE = "moonpost_messages"
@@ -75,10 +106,11 @@ end
 
 ---@param dialect moonpost.SqlDialect
 ---@param name string
+---@param inbox? boolean It is an inbox, not a message table.
 ---@return string[] statements They leave a table that exists as it is.
-function schema.statements(dialect, name)
+function schema.statements(dialect, name, inbox)
   local names, statements = schema.names(dialect, name), {}
-  for index, definition in ipairs(DEFINITIONS[dialect]) do
+  for index, definition in ipairs((inbox and INBOX or DEFINITIONS)[dialect]) do
     statements[index] = definition:gsub("{(%l+)}", names)
   end
   return statements

@@ -23,6 +23,7 @@ local Intake = require "moonpost.roles.consumer.intake"
 local Keys = require "moonpost.roles.consumer.keys"
 local Notice = require "moonpost.message.notice"
 local Queue = require "moonpost.async.queue"
+local Relay = require "moonpost.roles.consumer.relay"
 local Stage = require "moonpost.async.stage"
 local attempts = require "moonpost.roles.consumer.attempts"
 local identify = require "moonpost.roles.consumer.identify"
@@ -297,9 +298,7 @@ function Consumer:committed(deliveries, outcomes)
       events:emit("duplicate", delivery)
     else
       done[#done + 1], hook_owed = delivery, hook_owed or outcome ~= nil or delivery.spent ~= nil
-      if staged then
-        table.move(staged.sends, 1, #staged.sends, #sends + 1, sends)
-      end
+      delivery.owed = staged and Relay.sort(staged, sends)
       if outcome then
         events:emit("write_refused", delivery, outcome.refusal)
       end
@@ -332,8 +331,13 @@ end
 ---@package
 ---@param delivery moonpost.Delivery One that is done.
 function Consumer:succeed(delivery)
-  local former = delivery.replay_of and former_record(delivery)
-  if not former then
+  local former, owed = delivery.replay_of and former_record(delivery), delivery.owed
+  if owed then
+    delivery.owed = nil
+    return Relay.start(self.needs, owed, function()
+      self:succeed(delivery)
+    end)
+  elseif not former then
     return self:conclude(delivery)
   end
   self.needs.loop:spawn(function()

@@ -12,7 +12,15 @@ local schema = require "moonpost.app.schema"
 ---@field roles? string[] All five by default.
 ---@field seed? integer Decides ids and every other chance. 1 by default.
 ---@field time? number The Unix time at which the clock starts; the start of 2030 (UTC) by default.
+---@field sql? true|moonpost.testing.RealOptions Runs statements on a real database, in a schema of the spec's own.
 ---@field beside? moonpost.testing.Kit Shares that app's broker, clock and stubs, and gets a Redis of its own.
+
+local string_value = schema.of_type "string"
+local check_sql = schema.record {
+  url = { string_value },
+  schema = { string_value },
+  schemas = { schema.map(schema.name, string_value) },
+}
 
 local check = schema.record {
   app = {
@@ -26,6 +34,11 @@ local check = schema.record {
   roles = { schema.list(schema.choice(table.unpack(Worker.ROLES)), true), default = Worker.ROLES },
   seed = { schema.integer(math.mininteger, math.maxinteger) },
   time = { schema.integer(1000000000, 9000000000) },
+  sql = {
+    function(value, path)
+      return value and check_sql(value == true and {} or value, path) or nil
+    end,
+  },
   beside = { schema.of_type "table" },
 }
 
@@ -36,8 +49,8 @@ local testing = {}
 ---@return moonpost.testing.Kit
 function testing.start(options)
   options = check(options or {}, "testing.start")
-  if options.beside and (options.seed or options.time) then
-    schema.refuse("testing.start", "an app `beside` another has that one's `seed` and `time`")
+  if options.beside and (options.seed or options.time or options.sql) then
+    schema.refuse("testing.start", "an app `beside` another has that one's `seed`, `time` and `sql`")
   end
   return Kit.new(options.beside and options.beside.world or World.new(options --[[@as table]]), options)
 end

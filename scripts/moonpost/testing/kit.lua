@@ -36,7 +36,7 @@ local check_replay = schema.record { step = { schema.choice("happened", "rerun")
 ---@class moonpost.testing.Kit
 ---@field http moonpost.testing.Http
 ---@field mail moonpost.testing.Mail
----@field sql moonpost.testing.Sql
+---@field sql moonpost.testing.Sql|moonpost.testing.RealSql
 ---@field redis moonpost.testing.Redis
 ---@field broker moonpost.testing.Broker
 ---@field logs moonpost.testing.LogEntry[] What the workers have logged, oldest first.
@@ -48,6 +48,7 @@ local check_replay = schema.record { step = { schema.choice("happened", "rerun")
 ---@field private crashes moonpost.testing.Crashes
 ---@field private companions moonpost.testing.Kit[]
 ---@field private last_worker moonpost.Worker
+---@field private real? moonpost.testing.RealSql The database that ends with it.
 ---@field private stopped? boolean
 local Kit = {}
 
@@ -61,7 +62,7 @@ end
 ---@return moonpost.testing.Kit
 function Kit.new(world, options)
   local first, env = options.beside, options.env or {}
-  local stubs = first and first.stubs or Stubs.new(world)
+  local stubs = first and first.stubs or Stubs.new(world, options.sql --[[@as any]])
   local redis = world:redis("redis-" .. #text.keys(world.servers))
   local self = setmetatable({
     world = world,
@@ -74,6 +75,7 @@ function Kit.new(world, options)
     inspector = Inspector.new(redis),
     crashes = Crashes.new(),
     companions = {},
+    real = options.sql and stubs.bindings.sql,
   }, Kit)
   env.MOONPOST_AMQP_URL, env.MOONPOST_REDIS_URL = self.broker.url, redis.url
   self.fleet = Fleet.new(world, {
@@ -81,6 +83,9 @@ function Kit.new(world, options)
     roles = options.roles,
     env = env,
     bindings = stubs.bindings,
+    connected = self.sql.prepare and function(member)
+      self.sql:prepare(member.worker.app, env)
+    end,
     observer = function(member, event, consumer, delivery, detail)
       self.inspector:note(event, consumer, delivery, detail)
       self.crashes:trigger(event, consumer, detail, function()
@@ -92,7 +97,11 @@ function Kit.new(world, options)
   for place = 1, options.workers do
     self.fleet:start(place)
   end
-  self:act(self.await_workers, self)
+  local started, err = pcall(self.act, self, self.await_workers, self)
+  if not started then
+    local _ <close> = self.real
+    error(err, 0)
+  end
   self:worker()
   if first then
     table.insert(first.companions, self)
@@ -368,6 +377,7 @@ function Kit:stop()
     return
   end
   self.stopped = true
+  local _ <close> = self.real
   self.fleet:kill()
   for _, companion in ipairs(self.companions) do
     companion:stop()

@@ -1,6 +1,6 @@
 -- `t.sql`: stubs and in-memory message tables in place of the SQL binding, so that the real client runs over them.
 
-local Pool = require "moonpost.clients.sql.pool"
+local Inbox = require "moonpost.testing.sql.inbox"
 local Session = require "moonpost.testing.sql.session"
 local Table = require "moonpost.testing.sql.table"
 local errors = require "moonpost.errors"
@@ -15,6 +15,7 @@ local REPLY = {
   insert_id = "number",
   error = "string",
   sqlstate = "string",
+  errno = "number",
   delay = "any",
   fail = "string",
 }
@@ -26,6 +27,7 @@ local REPLY = {
 ---@field insert_id? integer
 ---@field error? string The server refuses the statement.
 ---@field sqlstate? string
+---@field errno? integer MySQL's number for the error.
 ---@field delay? string Virtual time until the reply or the failure.
 ---@field fail? "refuse"|"reset"|"stall" The connection ends before the statement ran, or after it; or it goes silent.
 
@@ -42,20 +44,18 @@ local REPLY = {
 ---@field private world moonpost.testing.World
 ---@field private stubs { pattern: string, replies: moonpost.testing.SqlAnswer[] }[] Newest first.
 ---@field private tables table<string, moonpost.testing.Table>
+---@field private inboxes table<string, moonpost.testing.Inbox> By database.
 ---@field private sessions moonpost.testing.SqlSession[]
 ---@field private missing string[]
 ---@field private away? boolean
 local Sql = {}
 Sql.__index = Sql
 
--- Message tables need it to name PostgreSQL.
-Sql.URL = "postgres://sql.test/test"
-
 ---@param world moonpost.testing.World
 ---@return moonpost.testing.Sql
 function Sql.new(world)
   local self = setmetatable({ world = world, queries = {}, stubs = {}, sessions = {}, missing = {} }, Sql)
-  self.tables = { [schema.DEFAULT_TABLE] = Table.new(world) }
+  self.tables, self.inboxes = { [schema.DEFAULT_TABLE] = Table.new(world) }, {}
   return self
 end
 
@@ -155,7 +155,7 @@ function Sql:deliver(session, reply)
     if reply.fail then
       session:lose(replies.FAILURES[reply.fail])
     elseif reply.error then
-      session:tell("error", reply.error, reply.sqlstate or "HY000")
+      session:tell("error", reply.error, reply.sqlstate or "HY000", reply.errno)
     else
       -- The app may change the rows that it gets, and a reply can be used again.
       local rows = {}
@@ -223,7 +223,11 @@ function Sql:receive(session, statement, values, written)
   local purpose, name = statement:match "^/%* moonpost:(%l+) ([%w_.]+) %*/"
   local query = { text = written, values = table.move(values, 1, values.n, 1, {}), status = "failed" }
   query.time = self.world.epoch + self.world.now
-  if purpose then
+  if purpose == "inbox" then
+    local database = session.database or ""
+    self.inboxes[database] = self.inboxes[database] or Inbox.new(self.world)
+    return self.inboxes[database]:receive(session, name, values)
+  elseif purpose then
     session.scanner, self.tables[name:lower()] = true, self.tables[name:lower()] or Table.new(self.world)
     return session:answer(Table.STATEMENTS[purpose](self:table(name), session, table.unpack(values, 1, values.n)))
   elseif text.starts(statement, "/* moonpost:setup") then
@@ -233,7 +237,7 @@ function Sql:receive(session, statement, values, written)
   if reply then
     session:control((reply.error or reply.fail == "refuse") and "ROLLBACK" or "COMMIT")
     self:deliver(session, reply)
-  elseif statement == Pool.PING or session:control(statement) then
+  elseif text.starts(statement, "/* moonpost:ping */") or session:control(statement) then
     session:answer()
   else
     self:run(session, statement, query)
@@ -248,9 +252,13 @@ function Sql:binding(machine)
       self:receive(session, statement, values, written)
     end
   end
+  local function url(database)
+    return "postgres://sql.test/" .. (database or "test")
+  end
   local driver = {}
-  function driver.connect(id)
+  function driver.connect(id, settings)
     local session = Session.new(machine, id, send)
+    session.database = settings.dbname
     self.sessions = list.filter(self.sessions, function(other)
       return not other.closed
     end)
@@ -262,7 +270,7 @@ function Sql:binding(machine)
     end
     return session
   end
-  return { postgres = driver, mysql = driver, url = Sql.URL }
+  return { postgres = driver, mysql = driver, url = url }
 end
 
 return Sql

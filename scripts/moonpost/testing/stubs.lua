@@ -12,11 +12,12 @@ local Stubs = {}
 Stubs.__index = Stubs
 
 ---@param world moonpost.testing.World
+---@param real? moonpost.testing.RealOptions A real database in place of the stubs for SQL.
 ---@return moonpost.testing.Stubs
-function Stubs.new(world)
-  local bindings = {}
+function Stubs.new(world, real)
+  local bindings = { sql = real and require("moonpost.testing.sql.real").new(world, real) } ---@type table
   for _, name in ipairs(NAMES) do
-    bindings[name] = require("moonpost.testing." .. name).new(world)
+    bindings[name] = bindings[name] or require("moonpost.testing." .. name).new(world)
   end
   return setmetatable({ world = world, bindings = bindings, reported = {} }, Stubs)
 end

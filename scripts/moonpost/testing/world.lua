@@ -30,6 +30,7 @@ local SLACK_SECONDS = 0.0015
 ---@field machines moonpost.testing.Machine[] Those that are alive.
 ---@field servers table<string, moonpost.testing.Server> By "host:port".
 ---@field transit? moonpost.testing.Transit
+---@field outside? fun(): boolean Waits for real I/O that is under way, and says whether that has brought news.
 ---@field max_turns integer How many turns at one instant count as a livelock.
 ---@field attention number For how many seconds after a change polls fire on time. Less is faster, and makes them late.
 ---@field lacking string[] What was asked of an in-memory server that it cannot do.
@@ -129,7 +130,7 @@ function World:settle(stop)
       busy = busy or machines[later]:has_news()
     end
     busy = busy or #machines ~= count or timers:next_due() <= now or crossings:next_due() <= now
-    if not busy or (stop and stop()) then
+    if (stop and stop()) or not (busy or (self.outside and self.outside())) then
       return
     end
   end

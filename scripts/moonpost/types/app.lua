@@ -16,6 +16,8 @@
 ---@field timers? table<string, moonpost.AppTimer> Each tick runs on one worker.
 ---@field webhooks? table<string, moonpost.Webhook> Each takes POST /NAME on MOONPOST_WEBHOOKS.
 ---@field tables? table<string, moonpost.MessageTable> Message tables in MOONPOST_SQL_URL.
+---@field inbox? moonpost.AppInbox Where `msg:transaction` keeps its rows. With this key, the table must exist at the start.
+---@field databases? string|string[] Further databases. The URL of "billing" is in MOONPOST_SQL_BILLING_URL.
 ---@field exchanges? table<string, moonpost.Exchange> Only for those that are not topic exchanges of the app's own.
 ---@field on_failed? fun(failure: moonpost.Failure): ...any Runs at least once for each failure.
 ---@field on_recovered? fun(failure: moonpost.Failure): ...any Runs at least once when a failure turns to `success`.
@@ -131,6 +133,13 @@
 ---@field table? string "moonpost_messages" by default.
 ---@field keep? moonpost.Duration How long a row stays once it is sent. "7d" by default.
 ---@field poll? moonpost.Duration "1s" by default.
+---@field database? string One of `databases`; by default that of MOONPOST_SQL_URL.
+
+---@class moonpost.AppInbox
+---@field [string] moonpost.UnknownKey
+---@field table? string "moonpost_inbox" by default.
+---@field keep? moonpost.Duration How long a row stays. It must outlast the retries. "7d" by default.
+---@field database? string The one of `databases` that `msg:transaction` uses unless it names another.
 
 ---@class moonpost.Exchange
 ---@field [string] moonpost.UnknownKey

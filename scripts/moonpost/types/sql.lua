@@ -9,7 +9,7 @@
 ---@class moonpost.SqlBinding
 ---@field postgres? moonpost.SqlDriver
 ---@field mysql? moonpost.SqlDriver
----@field url? string The test kit's stand-in for MOONPOST_SQL_URL.
+---@field url? fun(database: string?): string The test kit's stand-in for a URL that is not set.
 
 ---@class moonpost.SqlDriver
 ---@field connect fun(id: integer, settings: table<string, string>): moonpost.SqlSocket Settings have libpq's names.
@@ -30,10 +30,10 @@
 ---`next` returns one event, or nothing when dry:
 ---  "open"                      the login is done
 ---  "result", result            the statement is done
----  "error", text, sqlstate     the server refused the statement
+---  "error", text, state, errno the server refused the statement; errno is MySQL's number, and else 0
 ---  "notice"                    at least one NOTIFY has come
 ---  "limit"                     the result is too large; the last event
 ---  "closed", reason            the last event
 ---@class moonpost.SqlSocket: moonpost.Closable
 ---@field send fun(self: moonpost.SqlSocket, text: string, values: table, limit: integer, written: string)
----@field next fun(self: moonpost.SqlSocket): string?, any, any
+---@field next fun(self: moonpost.SqlSocket): string?, any, any, any

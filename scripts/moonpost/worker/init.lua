@@ -135,10 +135,12 @@ end
 
 ---The client `moonpost.clients.<name>`, opened on first use.
 ---@param name string
+---@param which? string For a client that can have several servers.
 ---@return any
-function Worker:service(name)
-  self.services[name] = self.services[name] or require("moonpost.clients." .. name).open(self)
-  return self.services[name]
+function Worker:service(name, which)
+  local key = which and name .. " " .. which or name
+  self.services[key] = self.services[key] or require("moonpost.clients." .. name).open(self, which)
+  return self.services[key]
 end
 
 ---When a call that starts now should stop waiting for a server.

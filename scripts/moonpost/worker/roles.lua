@@ -4,6 +4,7 @@
 local ClaimBatches = require "moonpost.ledger.claim_batches"
 local OwnQueue = require "moonpost.worker.own_queue"
 local queues = require "moonpost.message.queues"
+local sql_target = require "moonpost.clients.sql.target"
 
 ---A running part of a role.
 ---@class moonpost.Part
@@ -18,9 +19,9 @@ local roles = {}
 ---@type table<string, string[]>
 roles.PARTS = {
   producer = { "resender" },
-  consumer = { "consumers", "schedules" },
+  consumer = { "consumers", "schedules", "inboxes" },
   checker = { "checker" },
-  scanner = { "scanner", "overdue", "tables" },
+  scanner = { "scanner", "inboxes", "overdue", "tables" },
   failed = { "failed" },
 }
 
@@ -37,6 +38,14 @@ local bound = roles.bound
 ---@type table<string, fun(worker: moonpost.Worker): moonpost.Part>
 local start = {}
 roles.start = start
+
+---@param worker moonpost.Worker
+---@return fun(name: string?): moonpost.SqlPool
+local function databases(worker)
+  return function(name)
+    return worker:service("sql", name)
+  end
+end
 
 ---Whatever its roles, a worker looks after the broker.
 function start.upkeep(worker)
@@ -78,10 +87,12 @@ function start.consumers(worker)
     subscribe = bound(worker, "subscribe"),
     wait_queue_for = bound(worker.topology, "wait_queue_for"),
     hand_on = bound(producer, "hand_on"),
+    publish = bound(producer, "publish"),
     park = bound(producer, "park"),
     report = bound(producer, "report"),
     await_follow_up = bound(producer, "await_follow_up"),
     announce = bound(presence, "refresh"),
+    database = databases(worker),
     is_paused = function(consumer)
       -- Until Redis has said what is paused, every consumer is.
       return presence.paused[consumer] or not presence.heard
@@ -125,8 +136,25 @@ function start.tables(worker)
     publisher = worker.publisher,
     publish = bound(worker.producer, "publish"),
     fail = bound(worker.producer, "fail"),
-    sql_url = function()
-      return worker:setting "SQL_URL"
+    sql_url = function(database)
+      return worker:setting(sql_target.setting(database))
+    end,
+  }
+end
+
+function start.inboxes(worker)
+  local prunes = false
+  for _, role in ipairs(worker.roles) do
+    prunes = prunes or role == "scanner"
+  end
+  return require("moonpost.roles.scanner.inboxes").start {
+    loop = worker.loop,
+    log = worker.log,
+    ledger = worker.ledger,
+    prunes = prunes,
+    database = databases(worker),
+    has_url = function(database)
+      return worker:setting(sql_target.setting(database)) ~= nil
     end,
   }
 end

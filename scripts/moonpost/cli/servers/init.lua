@@ -1,4 +1,4 @@
--- A private RabbitMQ and a private Redis, started and stopped together.
+-- A private RabbitMQ and a private Redis, started and stopped together, and with them any PostgreSQL.
 
 local RabbitMQ = require "moonpost.cli.servers.rabbitmq"
 local Redis = require "moonpost.cli.servers.redis"
@@ -6,6 +6,7 @@ local Redis = require "moonpost.cli.servers.redis"
 ---@class moonpost.Servers
 ---@field rabbitmq moonpost.RabbitMQServer
 ---@field redis moonpost.RedisServer
+---@field postgres? moonpost.PostgresServer Whoever adds one starts it.
 local Servers = {}
 Servers.__index = Servers
 
@@ -37,12 +38,18 @@ end
 function Servers:stop()
   self.rabbitmq:stop()
   self.redis:stop()
+  if self.postgres then
+    self.postgres:stop()
+  end
 end
 
----Ends both at once, for when their data is not wanted.
+---Ends them at once, for when their data is not wanted.
 function Servers:kill()
   self.rabbitmq:kill()
   self.redis:kill()
+  if self.postgres then
+    self.postgres:kill()
+  end
 end
 
 return Servers

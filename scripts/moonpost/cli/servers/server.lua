@@ -43,7 +43,7 @@ local EXCERPT_BYTES = 1500
 ---@field protected ready_text string What it prints once it takes connections.
 ---@field protected prepare fun(self: moonpost.Server): moonpost.ProcessOptions?, moonpost.Error?
 ---@field protected helper? moonpost.Child A process that `prepare` started, and that ends with the server.
----@field private child? moonpost.Child
+---@field protected child? moonpost.Child
 ---@field private log_start integer
 local Server = {}
 Server.__index = Server

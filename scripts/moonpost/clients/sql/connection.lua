@@ -1,8 +1,11 @@
 -- One connection to the database, in waiting style.
 
 local errors = require "moonpost.errors"
+local refusal = require "moonpost.clients.sql.refusal"
 local task = require "moonpost.async.task"
 local text = require "moonpost.text"
+
+local READ_ONLY = "/* moonpost:ping */ SELECT @@global.read_only = 0 AS writable"
 
 ---@class moonpost.SqlConnection
 ---@field loop moonpost.Loop
@@ -10,6 +13,8 @@ local text = require "moonpost.text"
 ---@field busy boolean An answer is owed. It stays set when the waiting task was abandoned.
 ---@field closed? string Why it has ended.
 ---@field used_at number
+---@field opened_at number
+---@field era? integer Its pool's, when it was opened.
 ---@field task? moonpost.Task|false The connection is its own waiter.
 ---@field on_news? fun() Called on a NOTIFY, and when the connection ends.
 ---@field private id? integer
@@ -21,7 +26,8 @@ Connection.__index = Connection
 ---@param target moonpost.SqlTarget
 ---@return moonpost.SqlConnection
 function Connection.new(loop, target)
-  return setmetatable({ loop = loop, target = target, busy = true, used_at = loop.now() }, Connection)
+  local now = loop.now()
+  return setmetatable({ loop = loop, target = target, busy = true, used_at = now, opened_at = now }, Connection)
 end
 
 ---@private
@@ -56,14 +62,14 @@ end
 ---@private
 function Connection:pull()
   while self.socket do
-    local event, first, second = self.socket:next()
+    local event, first, second, third = self.socket:next()
     if not event then
       return
     elseif event == "notice" then
       if self.on_news then
         self.on_news()
       end
-    elseif not task.wake(self, event, { first, second }) then
+    elseif not task.wake(self, event, { first, second, third }) then
       -- What nobody waits for is the end of an idle connection, or an answer that came too late.
       self:close(event == "closed" and first or nil)
     end
@@ -94,19 +100,39 @@ local function resolve(loop, name, seconds)
 end
 
 ---@private
+---@param seconds number
+---@return string? event Nil if the time ran out.
+---@return any details
+function Connection:ask_read_only(seconds)
+  self.socket:send(READ_ONLY, { n = 0 }, self.target.max_result, READ_ONLY)
+  local event, details = task.wait(self, seconds)
+  if event == "result" then
+    return details[1].rows[1].writable == 1 and "open" or "closed", { "the server is read-only" }
+  end
+  return event, details
+end
+
+---@private
+---@param server { host: string, port: string }
 ---@param address string? Absent for a socket's path.
 ---@param seconds number
 ---@return string? reason Why it failed.
-function Connection:log_in(address, seconds)
+function Connection:log_in(server, address, seconds)
+  local target, ends = self.target, self.loop.now() + seconds
   local settings = { hostaddr = address, connect_timeout = tostring(math.ceil(seconds)) }
-  for name, value in pairs(self.target.settings) do
+  for name, value in pairs(target.settings) do
     settings[name] = value
   end
+  settings.host, settings.port = server.host, server.port
   self.id = self.loop:watch(function()
     self:pull()
   end)
-  self.socket = self.loop.host.sql[self.target.dialect].connect(self.id, settings)
+  self.socket = self.loop.host.sql[target.dialect].connect(self.id, settings)
   local event, details = task.wait(self, seconds)
+  if event == "open" and self.socket and target.servers[2] and target.dialect == "mysql" then
+    -- libpq does this by itself.
+    event, details = self:ask_read_only(math.max(0, ends - self.loop.now()))
+  end
   if event == "open" then
     return nil
   end
@@ -114,28 +140,45 @@ function Connection:log_in(address, seconds)
   return event and one_line(details[1]) or "no answer in time"
 end
 
----Tries each of the host's addresses.
+---Tries each address of one server.
+---@private
+---@param server { host: string, port: string }
+---@param deadline number
+---@param reasons string[] Gets why it failed.
+---@return boolean opened
+function Connection:try(server, deadline, reasons)
+  local limit, now = self.target.connect_timeout, self.loop.now
+  local addresses = { false } ---@type (string|false)[]?
+  if not text.starts(server.host, "/") then
+    local reason
+    addresses, reason = resolve(self.loop, server.host, math.min(limit, deadline - now()))
+    reasons[#reasons + 1] = reason
+  end
+  for index, address in ipairs(addresses or {}) do
+    -- A silent address must leave time for the others.
+    local share = math.max(deadline - now(), 0.001) / (#addresses - index + 1)
+    local reason = self.closed or self:log_in(server, address or nil, math.min(limit, share))
+    if not reason then
+      return true
+    elseif reason ~= reasons[#reasons] then
+      reasons[#reasons + 1] = reason
+    end
+  end
+  return false
+end
+
+---Of several servers it takes one that can be written to, and tries first the one that last was.
 ---@param deadline number
 ---@return true? opened
 ---@return moonpost.Error? err
 function Connection:open(deadline)
-  local target, now = self.target, self.loop.now
-  local name = target.settings.host
-  ---@type (string|false)[]?, string?
-  local addresses, reason = { false }, nil
-  if not text.starts(name, "/") then
-    addresses, reason = resolve(self.loop, name, math.min(target.connect_timeout, deadline - now()))
-  end
-  local reasons = { reason }
-  for index, address in ipairs(addresses or {}) do
-    -- A silent address must leave time for the others.
-    local share = math.max(deadline - now(), 0.001) / (#addresses - index + 1)
-    reason = self.closed or self:log_in(address or nil, math.min(target.connect_timeout, share))
-    if not reason then
-      self.busy, self.used_at = false, now()
+  local target, now, reasons = self.target, self.loop.now, {}
+  local servers, first = target.servers, target.last_server or 1
+  for tried = 0, #servers - 1 do
+    local place = (first - 1 + tried) % #servers + 1
+    if self:try(servers[place], now() + (deadline - now()) / (#servers - tried), reasons) then
+      self.busy, self.used_at, target.last_server = false, now(), place
       return true
-    elseif reason ~= reasons[#reasons] then
-      reasons[#reasons + 1] = reason
     end
   end
   self:close()
@@ -153,24 +196,24 @@ function Connection:run(statement, deadline)
   local event, details = "closed", { self.closed }
   if self.socket then
     self.busy = true
-    self.socket:send(statement.text, statement.values, target.max_result, statement.written)
+    self.socket:send(statement.text, statement.values, statement.limit or target.max_result, statement.written)
     event, details = task.wait(self, math.max(0, deadline - self.loop.now()))
     self.busy, self.used_at = false, self.loop.now()
   end
   if event == "result" then
     return details[1] --[[@as moonpost.SqlResult]]
   elseif event == "error" then
-    return nil, errors.new("refused", "sql: " .. text.clip(details[1], 1000), { sqlstate = details[2] })
+    return nil, refusal(details[1], details[2], details[3])
   end
   self:close()
   if event == "closed" then
     return nil, errors.new("unavailable", ("lost %s: %s"):format(target.label, one_line(details[1])))
   elseif event == "limit" then
-    local message = "sql: the result is over %d KiB (select less, or raise max_result in MOONPOST_SQL_URL)"
-    return nil, errors.new("limit", message:format(target.max_result >> 10))
+    local message = "sql: the result is over %d KiB (select less, or raise max_result in %s)"
+    return nil, errors.new("limit", message:format(target.max_result >> 10, target.variable))
   end
-  local message = "sql: no answer from %s in %gs (the option timeout in MOONPOST_SQL_URL sets this)"
-  return nil, errors.new("timeout", message:format(target.label, target.timeout))
+  local message = "sql: no answer from %s in %gs (the option timeout in %s sets this)"
+  return nil, errors.new("timeout", message:format(target.label, target.timeout, target.variable))
 end
 
 return Connection

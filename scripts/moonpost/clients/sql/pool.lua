@@ -2,6 +2,7 @@
 --
 -- A loan is a to-be-closed variable, so a task that is abandoned at any wait gives back what it holds.
 
+local Condition = require "moonpost.async.condition"
 local Connection = require "moonpost.clients.sql.connection"
 local errors = require "moonpost.errors"
 local statement = require "moonpost.clients.sql.statement"
@@ -10,12 +11,19 @@ local task = require "moonpost.async.task"
 -- A server can vanish without a word, and a statement that finds this out cannot safely be sent again.
 -- So a connection that has rested this long must first answer a ping.
 local TRUSTED_SECONDS = 0.5
-local PING_SECONDS = 2
+local PING_SECONDS, ANSWER_SECONDS = 2, 2
+
+---Prepares each new connection, through a function that runs a statement on it and raises.
+---@alias moonpost.SqlSetup fun(run: fun(written: string): moonpost.SqlResult)
 
 ---@class moonpost.SqlPool
 ---@field loop moonpost.Loop
 ---@field target moonpost.SqlTarget
----@field package setup string[] Statements for each new connection.
+---@field link? moonpost.Link Hears whether the server can be reached.
+---@field transactions table<moonpost.Task, moonpost.SqlTransaction> The one that each task last began.
+---@field package setup? moonpost.SqlSetup
+---@field package question? moonpost.Condition Where those wait who asked whether the server answers.
+---@field package era integer Connections of an earlier one are not used again.
 ---@field package free integer Loans that can be granted now.
 ---@field package idle moonpost.SqlConnection[]
 ---@field package waiting moonpost.SqlLoan[]
@@ -36,11 +44,11 @@ Loan.__index = Loan
 
 ---@param loop moonpost.Loop
 ---@param target moonpost.SqlTarget
----@param setup? string[]
+---@param setup? moonpost.SqlSetup
 ---@return moonpost.SqlPool
 function Pool.new(loop, target, setup)
-  local pool = { loop = loop, target = target, setup = setup or {}, free = target.pool }
-  pool.idle, pool.waiting, pool.lent = {}, {}, {}
+  local pool = { loop = loop, target = target, setup = setup, free = target.pool, era = 1 }
+  pool.idle, pool.waiting, pool.lent, pool.transactions = {}, {}, {}, setmetatable({}, { __mode = "kv" })
   return setmetatable(pool, Pool)
 end
 
@@ -60,6 +68,35 @@ end
 ---@return moonpost.SqlLoan
 function Pool:lend()
   return setmetatable({ pool = self }, Loan)
+end
+
+---@package
+---@param err moonpost.Error? Why a new connection failed; nil if it did not.
+function Pool:report(err)
+  local link = not self.closed and self.link
+  if link and err then
+    link:fail(err)
+  elseif link then
+    link:recover()
+  end
+end
+
+---Whether the server answers a new connection promptly. That tells an outage from a slow statement.
+---@return boolean
+function Pool:answers()
+  if not self.question then
+    self.question = Condition.new()
+    self.loop:spawn(function(question)
+      local connection <close> = Connection.new(self.loop, self.target)
+      local deadline = self.loop.now() + ANSWER_SECONDS
+      local _, err = connection:open(deadline)
+      err = err or select(2, connection:run(self:statement(Pool.PING), deadline))
+      self:report(err and errors.new("unavailable", err.message))
+      self.question = nil
+      question:notify_all(err and "no" or "yes")
+    end, self.question)
+  end
+  return self.question:wait() == "yes"
 end
 
 function Pool:close()
@@ -103,7 +140,9 @@ function Loan:reuse(deadline)
   while pool.idle[1] do
     local connection, now = table.remove(pool.idle), pool.loop.now()
     self.connection = connection
-    if not connection.closed then
+    if connection.era ~= pool.era or now - connection.opened_at > pool.target.max_age then
+      connection:close()
+    elseif not connection.closed then
       local limit = now + math.min(PING_SECONDS, (deadline - now) / 2)
       if now - connection.used_at < TRUSTED_SECONDS or connection:run(pool:statement(Pool.PING), limit) then
         return true
@@ -118,32 +157,49 @@ function Loan:reuse(deadline)
   return false
 end
 
+---@private
+---@param deadline number
+function Loan:prepare(deadline)
+  local pool = self.pool
+  local function run(written)
+    return errors.check(self.connection:run(pool:statement(written), deadline))
+  end
+  if pool.target.collation then
+    run("/* moonpost:ping */ SET NAMES utf8mb4 COLLATE " .. pool.target.collation)
+  end
+  if pool.setup then
+    pool.setup(run)
+  end
+end
+
 ---@param deadline number
 ---@return true? connected
 ---@return moonpost.Error? err
 function Loan:connect(deadline)
   local pool = self.pool
   if not self:wait_turn(deadline) then
-    local message = "sql: all %d connections stayed busy for %gs (the option pool in MOONPOST_SQL_URL sets how many)"
-    return nil, errors.new("timeout", message:format(pool.target.pool, pool.target.timeout))
+    local message = "sql: all %d connections stayed busy for %gs (the option pool in %s sets how many)"
+    return nil, errors.new("timeout", message:format(pool.target.pool, pool.target.timeout, pool.target.variable))
   elseif self:reuse(deadline) then
+    pool:report(nil)
     return true
   elseif pool.closed then
     return nil, errors.new("unavailable", "sql: the worker is stopping")
   end
   local connection = Connection.new(pool.loop, pool.target)
-  self.connection = connection
+  self.connection, connection.era = connection, pool.era
   ---@type any, moonpost.Error?
   local ready, err = connection:open(deadline)
-  for _, written in ipairs(pool.setup) do
-    if ready then
-      ready, err = connection:run(pool:statement(written), deadline)
-    end
+  pool:report(err)
+  if ready then
+    -- Should the task be abandoned meanwhile, the connection is busy, and so is not kept.
+    ready, err = pcall(self.prepare, self, deadline)
   end
   if not ready then
     connection:close()
+    return nil, err
   end
-  return ready and true, err
+  return true
 end
 
 ---@param prepared moonpost.SqlStatement
@@ -154,6 +210,9 @@ function Loan:run(prepared, deadline)
   local result, err = self.connection:run(prepared, deadline)
   if result then
     self.in_transaction = result.in_transaction
+  elseif err and err.kind == "read_only" then
+    -- After a failover the address leads to the new primary, and the connections that we have to the old one.
+    self.pool.era = self.pool.era + 1
   end
   return result, err
 end

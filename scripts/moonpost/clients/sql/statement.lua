@@ -3,6 +3,7 @@
 -- Only the placeholders change. The values travel apart from the text.
 
 local errors = require "moonpost.errors"
+local lists = require "moonpost.clients.sql.lists"
 local null = require("moonpost.native").json.null
 local text = require "moonpost.text"
 
@@ -13,11 +14,14 @@ local MAX_VALUES = 65535
 ---@field written string
 ---@field text string
 ---@field values table
+---@field limit? integer Bytes of its result, in place of the URL's `max_result`.
 
 ---@class moonpost.SqlTemplate
 ---@field text string
 ---@field count integer How many values it takes.
----@field order? integer[] For each `?` in the text, the value that it stands for.
+---@field order integer[] For each placeholder in the text, the value that it stands for.
+---@field pieces string[] The text before each placeholder, and after the last.
+---@field reordered? boolean The values must be put in the order of the placeholders.
 
 local Binary = { __name = "moonpost.SqlBinary" }
 
@@ -126,25 +130,30 @@ local function translate(source, dialect)
     errors.raise("invalid", "sql: the statement holds a NUL byte (pass bytes as a value, with sql.binary)")
   end
   local marks, highest = find_marks(source, dialect)
-  local parts, order, from = {}, {}, 1
+  local parts, pieces, piece, order, from = {}, {}, "", {}, 1
   for _, mark in ipairs(marks) do
-    local spelled = "?"
+    piece, from = piece .. source:sub(from, mark.from - 1), mark.to + 1
     if mark.number == 0 then
       errors.raise("invalid", "sql: there is no $0 (the first value is $1)")
     elseif mark.number or (highest == 0 and not mark.escaped) then
       order[#order + 1] = mark.number or #order + 1
       -- The space keeps `LIMIT?` from becoming the name `LIMIT$1`.
-      local gap = source:find("^[%w_]", math.max(mark.from - 1, 1)) and " " or ""
-      spelled = dialect == "postgres" and gap .. "$" .. order[#order] or "?"
+      piece = dialect == "postgres" and piece:find("^[%w_]", -1) and piece .. " " or piece
+      pieces[#order], parts[#order] = piece, piece .. (dialect == "postgres" and "$" .. order[#order] or "?")
+      piece = ""
     elseif dialect == "mysql" then
       errors.raise("invalid", "sql: the statement mixes ? and $1 (use one kind)")
+    else
+      piece = piece .. "?"
     end
-    parts[#parts + 1], from = source:sub(from, mark.from - 1) .. spelled, mark.to + 1
   end
+  pieces[#order + 1] = piece .. source:sub(from)
   return {
-    text = table.concat(parts) .. source:sub(from),
+    text = table.concat(parts) .. pieces[#order + 1],
     count = highest > 0 and highest or #order,
-    order = highest > 0 and dialect == "mysql" and order or nil,
+    order = order,
+    pieces = pieces,
+    reordered = highest > 0 and dialect == "mysql",
   }
 end
 
@@ -165,11 +174,32 @@ local function fault_of(value, dialect)
       return "is not a finite number, which MySQL cannot hold"
     end
   elseif kind == "table" then
-    return getmetatable(value) ~= Binary and "is a table (for JSON, pass moonpost.json.encode(value))" or nil
+    local advice = "a list goes in `IN (?)`, and rows in `VALUES ?`; for JSON, pass moonpost.json.encode(value)"
+    return getmetatable(value) ~= Binary and ("is a table (%s)"):format(advice) or nil
   elseif value ~= nil and kind ~= "boolean" then
     return ("is a %s (pass a string, a number, a boolean or nil)"):format(kind)
   end
   return nil
+end
+
+---MySQL takes no float after LIMIT or OFFSET, and in Lua `4 / 2` is one.
+---@param pieces string[]
+---@param values table In the order of the placeholders.
+local function mend_limits(pieces, values)
+  local counts = false ---@type any
+  for index = 1, values.n do
+    if counts or type(values[index]) == "number" then
+      local before = pieces[index]:sub(-40):lower()
+      counts = before:find "%f[%w_]limit%s*$" or before:find "%f[%w_]offset%s*$" or counts and before:find "^%s*,%s*$"
+      values[index] = counts and type(values[index]) == "number" and math.tointeger(values[index]) or values[index]
+    end
+  end
+end
+
+---@param value any
+---@return boolean
+local function is_list(value)
+  return type(value) == "table" and value ~= null and getmetatable(value) ~= Binary
 end
 
 ---Raises if the statement and its values do not fit together.
@@ -188,23 +218,63 @@ function statement.new(dialect, written, values)
   elseif template.count ~= values.n then
     errors.raise("invalid", "sql: %s takes %d value(s) but got %d", text.quote(written), template.count, values.n)
   end
+  local places ---@type integer[]?
+  for index = 1, values.n do
+    if is_list(values[index]) then
+      template, values, places = lists.spread(template, values, dialect, is_list)
+      break
+    end
+  end
+  if values.n > MAX_VALUES then
+    errors.raise(
+      "limit",
+      "sql: a statement takes at most %d values, and its lists make %d (split them)",
+      MAX_VALUES,
+      values.n
+    )
+  end
+  local floats = false
   for index = 1, values.n do
     if values[index] == null then
       values[index] = nil
     end
     local fault = fault_of(values[index], dialect)
     if fault then
-      errors.raise("invalid", "sql: value %d %s", index, fault)
+      errors.raise("invalid", "sql: value %d %s", places and places[index] or index, fault)
     end
+    floats = floats or (type(values[index]) == "number" and math.type(values[index]) == "float")
   end
-  if template.order then
+  if template.reordered then
     local given = values
     values = { n = #template.order }
     for index, number in ipairs(template.order) do
       values[index] = given[number]
     end
   end
+  if floats and dialect == "mysql" then
+    mend_limits(template.pieces, values)
+  end
   return { written = written, text = template.text, values = values }
+end
+
+---Cuts a file of statements at each semicolon that is not in a string, a quoted name or a comment.
+---@param dialect moonpost.SqlDialect
+---@param source string
+---@return string[] statements
+function statement.split(dialect, source)
+  source = source:gsub("^\xEF\xBB\xBF", "")
+  local statements, from, at, empty = {}, 1, 1, true
+  while at <= #source + 1 do
+    local after = SKIP[dialect](source, at) or source:match("^[%w_\128-\255][%w_$\128-\255]*()", at)
+    if at > #source or source:sub(at, at) == ";" then
+      statements[#statements + 1] = not empty and source:sub(from, at - 1) or nil
+      from, empty = at + 1, true
+    else
+      empty = empty and not source:find("^%a", at)
+    end
+    at = after or at + 1
+  end
+  return statements
 end
 
 return statement

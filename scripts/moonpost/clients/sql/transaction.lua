@@ -4,14 +4,15 @@
 -- PostgreSQL would answer COMMIT with a silent rollback, and MySQL, after a deadlock, would commit what follows.
 
 local errors = require "moonpost.errors"
+local task = require "moonpost.async.task"
 
 ---@class moonpost.SqlTransaction
 ---@field pool moonpost.SqlPool
 ---@field scope? moonpost.Scope
 ---@field ended? boolean
+---@field doomed? moonpost.Error What a statement or the commit failed with.
 ---@field package loan moonpost.SqlLoan
 ---@field package depth integer
----@field package doomed? moonpost.Error
 ---@field package undo? integer A level that was left by an error, and is rolled back before the next statement.
 ---@field package committing? boolean
 local Transaction = {}
@@ -38,6 +39,26 @@ function Transaction:begin()
   errors.check(begun, err)
 end
 
+---Makes the plain statements of the running task part of this transaction, until it ends.
+function Transaction:enter()
+  self.pool.transactions[task.waitable()] = self
+end
+
+---The transaction that a scope's task is in. Tasks are reused, so an entry counts only while its scope is running.
+---@param pool moonpost.SqlPool
+---@param scope moonpost.Scope
+---@return moonpost.SqlTransaction?
+function Transaction.current(pool, scope)
+  local open = pool.transactions[scope.task]
+  return open and not open.ended and open.scope.task == scope.task and open or nil
+end
+
+---@return boolean waiting Whether an answer is owed, or did not come in time.
+function Transaction:unanswered()
+  local connection = self.loan.connection
+  return connection ~= nil and connection.busy or (self.doomed or {}).code == "timeout"
+end
+
 ---Raises unless a statement may follow.
 ---@private
 function Transaction:settle()
@@ -58,7 +79,7 @@ function Transaction:settle()
   local cause = self.doomed
   if cause then
     local message = "sql: the transaction cannot go on, because a statement in it failed: " .. cause.message
-    error(errors.new(cause.code, message, { sqlstate = cause.sqlstate }), 0)
+    error(errors.new(cause.code, message, { sqlstate = cause.sqlstate, errno = cause.errno, kind = cause.kind }), 0)
   end
 end
 
@@ -110,6 +131,7 @@ function Transaction:commit()
   else
     self.committing = false
   end
+  self.doomed = err
   errors.check(result, err)
 end
 

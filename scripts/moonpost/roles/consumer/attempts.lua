@@ -8,6 +8,7 @@ local faults = require "moonpost.app.faults"
 local guard = require "moonpost.app.guard"
 local steps = require "moonpost.roles.consumer.steps"
 local text = require "moonpost.text"
+local transaction = require "moonpost.roles.consumer.transaction"
 
 ---One run of a handler. It is also the scope that the handler runs under.
 ---@class moonpost.Attempt: moonpost.Scope
@@ -181,6 +182,9 @@ function attempts.finish(attempt)
   needs.events:emit("ended", attempt.delivery, needs.loop.now() - attempt.began)
   if attempt.steps then
     steps.finish(attempt)
+  end
+  if (attempt.batch or attempt).unanswered then
+    transaction.finish(attempt.batch or attempt)
   end
 end
 

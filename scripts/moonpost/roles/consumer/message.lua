@@ -11,7 +11,9 @@ local native = require "moonpost.native"
 local outgoing = require "moonpost.message.outgoing"
 local reading = require "moonpost.roles.consumer.reading"
 local reply = require "moonpost.message.reply"
+local schema = require "moonpost.app.schema"
 local steps = require "moonpost.roles.consumer.steps"
+local transaction = require "moonpost.roles.consumer.transaction"
 
 -- These bound the work of the commit's script.
 local MAX_STAGED, MAX_WORDS, MAX_STAGED_BYTES = 1000, 4000, 64 * 1024 * 1024
@@ -77,28 +79,35 @@ end
 ---@param bytes integer
 ---@return moonpost.Staged
 local function stage(attempt, method, bytes)
-  local staged = attempt.staged or { sends = {}, writes = {}, bytes = 0 }
-  if guard.scope().step_key then
+  local scope = guard.scope()
+  local holder = scope.staging and not scope.staging.ended and scope.staging[attempt] or attempt
+  local staged = holder.staged or { sends = {}, writes = {}, bytes = 0 }
+  local outer = holder ~= attempt and attempt.staged
+  local count = #staged.sends + #staged.writes + (outer and #outer.sends + #outer.writes or 0)
+  if scope.step_key then
     errors.raise(
       "invalid",
       "msg:%s cannot be called inside a step, which a retry would skip: call it after the step",
       method
     )
-  elseif #staged.sends + #staged.writes >= MAX_STAGED or staged.bytes + bytes > MAX_STAGED_BYTES then
+  elseif count >= MAX_STAGED or staged.bytes + (outer and outer.bytes or 0) + bytes > MAX_STAGED_BYTES then
     errors.raise("limit", "one attempt can stage at most %d writes and sends, of 64 MiB in all", MAX_STAGED)
   end
-  attempt.staged, staged.bytes = staged, staged.bytes + bytes
+  holder.staged, staged.bytes = staged, staged.bytes + bytes
   return staged
 end
 
 ---@param attempt moonpost.Attempt
 ---@param method string
 ---@param envelope moonpost.Envelope
+---@return moonpost.Staged
 local function stage_envelope(attempt, method, envelope)
   local needs = attempt.consumer.needs
   envelope.partition = needs.ledger:partition(attempt.delivery.digest)
   needs.outbox:address(envelope)
-  table.insert(stage(attempt, method, #envelope.body + #envelope.properties).sends, envelope)
+  local staged = stage(attempt, method, #envelope.body + #envelope.properties)
+  table.insert(staged.sends, envelope)
+  return staged
 end
 
 ---Stages a Redis command, which runs with the commit and only then.
@@ -147,8 +156,7 @@ function Message:reply(data)
   elseif attempt.staged and attempt.staged.replied then
     errors.raise("invalid", "msg:reply was called twice, and a caller gets one answer")
   end
-  stage_envelope(attempt, "reply", envelope)
-  attempt.staged.replied = true
+  stage_envelope(attempt, "reply", envelope).replied = true
   return true
 end
 
@@ -199,6 +207,21 @@ end
 ---@return T result As it comes back from JSON.
 function Message:step(name, fn, options)
   return steps.run(attempt_of(self, "step"), name, fn, options, stop)
+end
+
+---Runs `fn` in a SQL transaction that commits once for this message. Later runs get its result, and stage its sends
+---and writes again, without running it.
+---@generic T
+---@param name string
+---@param fn fun(tx: moonpost.Tx): T, any It runs again after a deadlock or a lost connection.
+---@param options? { database?: string } One of the app's `databases`.
+---@return T result As it comes back from JSON.
+function Message:transaction(name, fn, options)
+  local attempt = attempt_of(self, "transaction")
+  schema.callable(fn, "msg:transaction: the second argument")
+  return transaction.run({ attempt }, name, function(tx)
+    return fn(tx)
+  end, options, stop)
 end
 
 ---@type table<string, fun(self: moonpost.Message, attempt: moonpost.Attempt): any>
@@ -270,6 +293,32 @@ end
 local Messages = {}
 
 local LIST_META = { __name = "moonpost.Messages", __index = Messages }
+
+---`msg:transaction` for the whole list, in one SQL transaction. It is not run if no message is fresh.
+---@generic T
+---@param name string
+---@param fn fun(tx: moonpost.Tx, fresh: moonpost.Message[]): T, any `fresh` leaves out those that were done before.
+---@param options? { database?: string }
+---@return T result
+function Messages:transaction(name, fn, options)
+  if not rawequal(getmetatable(self), LIST_META) then
+    errors.raise("invalid", "write msgs:transaction(...), with a colon")
+  end
+  schema.callable(fn, "msgs:transaction: the second argument")
+  local list, messages = {}, {}
+  for index, msg in ipairs(self) do
+    list[index] = attempt_of(msg, "transaction")
+    messages[list[index]] = msg
+  end
+  return list[1]
+    and transaction.run(list, name, function(tx, attempts)
+      local fresh = {}
+      for index, attempt in ipairs(attempts) do
+        fresh[index] = messages[attempt]
+      end
+      return fn(tx, fresh)
+    end, options, stop)
+end
 
 ---@param scope moonpost.Attempt That of a list.
 ---@return moonpost.Messages

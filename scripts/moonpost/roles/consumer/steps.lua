@@ -64,9 +64,22 @@ local function record(attempt, action, name, result)
   return (steps_of(attempt).records:call { action, name, result })
 end
 
+---@param attempt moonpost.Attempt
+---@param result any
+---@return string? encoded
+---@return string? reason Why it cannot be kept.
+function steps.encode(attempt, result)
+  if result == nil then
+    return "null"
+  end
+  local encoded, reason = json.encode(result, attempt.generation.app.limits.nesting)
+  reason = reason or (#encoded > MAX_RESULT and "it is larger than 64 KiB" or nil)
+  return not reason and encoded or nil, reason
+end
+
 ---@param encoded string
 ---@return any
-local function result_of(encoded)
+function steps.decode(encoded)
   local result = json.decode(encoded, 255)
   if result ~= json.null then
     return result
@@ -95,6 +108,43 @@ local function start_once(attempt, name, stop)
   steps_of(attempt).open[name] = "running"
 end
 
+---Takes a name for a step or a transaction.
+---@param attempt moonpost.Attempt
+---@param name any
+---@param method string
+function steps.reserve(attempt, name, method)
+  local state, staging = steps_of(attempt), guard.scope().staging
+  check_name(name, method .. ": the name")
+  if staging and not staging.ended then
+    errors.raise("invalid", "%s cannot be called inside msg:transaction, which may run again: call it outside", method)
+  elseif state.used[name] then
+    errors.raise("invalid", "step %s is used twice in one attempt (give each step a name of its own)", text.quote(name))
+  elseif state.count >= MAX_STEPS then
+    errors.raise("limit", "a handler can have at most %d steps", MAX_STEPS)
+  end
+  state.used[name], state.count = true, state.count + 1
+end
+
+---Without a lasting id a message would come back from a crash as a stranger, and its steps would run again.
+---@param attempts moonpost.Attempt[] They are pinned side by side.
+---@param stop fun(attempt: moonpost.Attempt, reason: moonpost.Error)
+function steps.pin(attempts, stop)
+  local anonymous = {}
+  for _, attempt in ipairs(attempts) do
+    if attempt.delivery.anonymous and not attempt.delivery.name then
+      anonymous[#anonymous + 1] = attempt
+    end
+  end
+  for index = 2, #anonymous do
+    steps_of(anonymous[index]).records:add { "pin", "" }
+  end
+  for _, attempt in ipairs(anonymous) do
+    if not record(attempt, "pin", "") then
+      stop(attempt, errors.new("interrupted", "the broker has taken it back"))
+    end
+  end
+end
+
 ---@param attempt moonpost.Attempt
 ---@param name string
 ---@param fn function
@@ -105,22 +155,15 @@ function steps.run(attempt, name, fn, options, stop)
   task.waitable()
   local scope, state = guard.scope(), steps_of(attempt)
   local delivery, events = attempt.delivery, attempt.consumer.needs.events
-  check_name(name, "msg:step: the name")
   schema.callable(fn, "msg:step: the second argument")
   local once = check_options(options or {}, "msg:step: options").once
-  if state.used[name] then
-    errors.raise("invalid", "step %s is used twice in one attempt (give each step a name of its own)", text.quote(name))
-  elseif state.count >= MAX_STEPS then
-    errors.raise("limit", "a handler can have at most %d steps", MAX_STEPS)
-  end
-  state.used[name], state.count = true, state.count + 1
+  steps.reserve(attempt, name, "msg:step")
   local earlier = attempt.history and attempt.history.steps[name]
   if earlier then
-    return result_of(earlier)
-  elseif delivery.anonymous and not delivery.name and not record(attempt, "pin", name) then
-    -- Without a lasting id it would come back from a crash as a stranger, and the step would run again.
-    stop(attempt, errors.new("interrupted", "the broker has taken it back"))
-  elseif once then
+    return steps.decode(earlier)
+  end
+  steps.pin({ attempt }, stop)
+  if once then
     start_once(attempt, name, stop)
   end
 
@@ -130,7 +173,6 @@ function steps.run(attempt, name, fn, options, stop)
   local ok, result, err = xpcall(fn, faults.keep, key)
   events:emit("step_ended", delivery, name)
   scope.step_key = outer_key
-  local encoded, reason = "null", nil ---@type string?, string?
   if not ok or result == false or (result == nil and err ~= nil) then
     ---@type any
     local value = not ok and result or err == nil and ("step %s returned false"):format(text.quote(name)) or err
@@ -143,20 +185,18 @@ function steps.run(attempt, name, fn, options, stop)
       state.open[name] = "starting"
     end
     error(value, 0)
-  elseif result ~= nil then
-    encoded, reason = json.encode(result, attempt.generation.app.limits.nesting)
-    reason = reason or (#encoded > MAX_RESULT and "it is larger than 64 KiB" or nil)
   end
+  local encoded, reason = steps.encode(attempt, result)
 
   -- The step has happened, so it is recorded even if its result cannot be.
   state.open[name] = nil
-  local stored = record(attempt, "finish", name, reason and "null" or encoded)
+  local stored = record(attempt, "finish", name, encoded or "null")
   events:emit("step_recorded", delivery, name)
   if reason then
     local message = "the result of step %s cannot be kept as JSON: %s"
     stop(attempt, errors.new("invalid", message:format(text.quote(name), reason), { permanent = true }))
   end
-  return result_of(stored)
+  return steps.decode(stored)
 end
 
 ---After the handler has ended: withdraws the start of each once step that surely did not happen, notes one that may

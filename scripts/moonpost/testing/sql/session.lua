@@ -2,11 +2,13 @@
 
 ---Something that a statement did, and that lasts only if its transaction commits.
 ---@class moonpost.testing.SqlChange
----@field query moonpost.testing.SqlQuery
+---@field query { status: string? }
 ---@field apply? fun()
+---@field undo? fun()
 
 ---@class moonpost.testing.SqlSession: moonpost.SqlSocket
 ---@field closed? boolean
+---@field database? string
 ---@field scanner? boolean It has run a statement of the table scanner.
 ---@field cancel? fun() Withdraws the reply that is on its way.
 ---@field private machine moonpost.testing.Machine
@@ -67,7 +69,11 @@ end
 ---@param kept integer
 function Session:roll_back(kept)
   while self.changes and #self.changes > kept do
-    table.remove(self.changes).query.status = "rolled back"
+    local change = table.remove(self.changes)
+    change.query.status = "rolled back"
+    if change.undo then
+      change.undo()
+    end
   end
 end
 

@@ -37,7 +37,7 @@ end
 
 ---@param value any
 ---@return string?
-local function stored(value)
+function Table.stored(value)
   return type(value) == "table" and assert(json.encode(value)) or value ~= nil and tostring(value) or nil
 end
 
@@ -63,13 +63,13 @@ function Table:insert(given)
     errors.raise("invalid", "%s", fault)
   end
   self.last_seq = self.last_seq + 1
-  local id = stored(given.id) or ("row-%d"):format(self.last_seq)
+  local id = Table.stored(given.id) or ("row-%d"):format(self.last_seq)
   self.rows[#self.rows + 1] = {
     seq = self.last_seq,
     id = id,
     route = given.route,
-    body = stored(given.body),
-    headers = stored(given.headers),
+    body = Table.stored(given.body),
+    headers = Table.stored(given.headers),
     due_at = given.due_at or self:now(),
     status = 0,
     attempts = 0,

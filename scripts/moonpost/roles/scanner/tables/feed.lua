@@ -12,7 +12,6 @@ local CLAIM_SECONDS, PUBLISH_SECONDS = 30, 20
 -- One batch is claimed while another waits for its confirms.
 local MAX_BATCHES = 2
 local BROKER_LOOK_SECONDS, PRUNE_SECONDS, PING_SECONDS = 0.1, 10, 10
-local NO_SUCH_TABLE = { ["42P01"] = true, ["42S02"] = true }
 
 ---@class moonpost.TableFeed
 ---@field spec moonpost.TableSpec
@@ -38,7 +37,7 @@ Feed.__index = Feed
 ---@return moonpost.TableFeed
 function Feed.start(needs, app, spec)
   local self = setmetatable({ needs = needs, app = app, spec = spec, batches = 0, news = false }, Feed)
-  self.link = Link.new(needs.loop, needs.log, "table " .. spec.table)
+  self.link = Link.new(needs.loop, needs.log, "table " .. (spec.database and spec.database .. "/" or "") .. spec.table)
   self.changed, self.pause = Condition.new(), Condition.new()
   needs.loop:spawn(self.scan, self)
   return self
@@ -72,7 +71,7 @@ function Feed:try(fn, ...)
     error(result, 0)
   end
   local message = ("message table %s: %s"):format(self.spec.table, result.message)
-  if NO_SUCH_TABLE[result.sqlstate] then
+  if result.kind == "missing_table" then
     message = message .. " (create it with `moonpost schema --apply`)"
   end
   local lasting = not self.store or (result.sqlstate or ""):find "^42"
@@ -147,8 +146,9 @@ end
 ---@private
 ---@return number? seconds Until there is more to do, if that is known.
 function Feed:look()
-  local needs, name = self.needs, self.spec.table
-  local store = self.store or Store.new(needs.loop, client.target(needs.loop.host, needs.sql_url()), name)
+  local needs, name, database = self.needs, self.spec.table, self.spec.database
+  local store = self.store
+    or Store.new(needs.loop, client.target(needs.loop.host, needs.sql_url(database), database), name)
   self.store = store
   local due = store:next_due()
   if not self.found then

@@ -8,7 +8,7 @@ local text = require "moonpost.text"
 ---@field log moonpost.Log
 ---@field origin moonpost.Origin
 ---@field publisher moonpost.Publisher
----@field sql_url fun(): string?
+---@field sql_url fun(database: string?): string?
 ---@field publish fun(envelopes: moonpost.Envelope[], home: moonpost.Home) The producer's.
 ---@field fail fun(envelope: moonpost.Envelope, stage: string, reason: string) The producer's.
 
@@ -24,16 +24,22 @@ function TableScanner.start(needs)
   return setmetatable({ needs = needs, feeds = {} }, TableScanner)
 end
 
+---@param spec moonpost.TableSpec
+---@return string
+local function place_of(spec)
+  return spec.table .. " " .. (spec.database or "")
+end
+
 ---@param app moonpost.AppSpec
 function TableScanner:apply(app)
   local wanted, kept = {}, {}
   for _, name in ipairs(text.keys(app.tables)) do
-    wanted[app.tables[name].table] = app.tables[name]
+    wanted[place_of(app.tables[name])] = app.tables[name]
   end
   for _, feed in ipairs(self.feeds) do
-    local spec = not feed.stopped and wanted[feed.spec.table]
+    local spec = not feed.stopped and wanted[place_of(feed.spec)]
     if spec then
-      feed.app, feed.spec, wanted[spec.table] = app, spec, nil
+      feed.app, feed.spec, wanted[place_of(spec)] = app, spec, nil
       feed:wake()
     else
       feed:stop()

@@ -57,8 +57,15 @@ local PHRASES = {
   },
 }
 
--- Gap locks would hold up applications' inserts, and local time repeats an hour each year.
-local MYSQL_SESSION = { "SET SESSION TRANSACTION ISOLATION LEVEL READ COMMITTED", "SET time_zone = '+00:00'" }
+---Local time repeats an hour each year, and gap locks would hold up applications' inserts. But a server that logs
+---statements for its replicas refuses every write without those locks.
+---@type moonpost.SqlSetup
+local function set_up_mysql(run)
+  run "/* moonpost:setup */ SET time_zone = '+00:00'"
+  local logs = run("/* moonpost:setup */ SELECT @@log_bin AND @@binlog_format = 'STATEMENT' AS statements").rows[1]
+  local level = logs.statements == 1 and "REPEATABLE READ" or "READ COMMITTED"
+  run("/* moonpost:setup */ SET SESSION TRANSACTION ISOLATION LEVEL " .. level)
+end
 
 ---@class moonpost.TableRow
 ---@field seq integer
@@ -94,11 +101,7 @@ function Store.new(loop, target, name)
   end
   -- A claim bounds its own result.
   target.pool, target.max_result = 2, math.maxinteger
-  local setup = {}
-  for index, written in ipairs(dialect == "mysql" and MYSQL_SESSION or {}) do
-    setup[index] = "/* moonpost:setup */ " .. written
-  end
-  local pool = Pool.new(loop, target, setup)
+  local pool = Pool.new(loop, target, dialect == "mysql" and set_up_mysql or nil)
   return setmetatable({ name = name, dialect = dialect, pool = pool, texts = texts }, Store)
 end
 

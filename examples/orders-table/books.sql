@@ -1,0 +1,1 @@
+CREATE TABLE IF NOT EXISTS revenue (order_id bigint NOT NULL, cents integer NOT NULL);

@@ -140,9 +140,35 @@ local function tour()
   end)
 end
 
+-- Lines, with each way of settling a message, and bursts of debounced sends.
+local function tour_of_keys(keys)
+  local deferred = {}
+  local t = shop.start(function(msg)
+    if msg.data.defers and not deferred[msg.id] then
+      deferred[msg.id] = true
+      msg:defer("5s", "not now")
+    elseif msg.data.fails then
+      msg:reject "not today"
+    end
+    assert(msg.attempt > 1 or not msg.data.retries, "not yet")
+    msg:send("done", {}, { key = msg.key, debounce = { wait = "1s" } })
+  end, keys, { partitions = 2 })
+  for index, trouble in ipairs { "none", "defers", "retries", "fails", "none", "none" } do
+    t:send("order", { [trouble] = true }, { id = "A" .. index, key = "A" })
+    t:send("order", {}, { key = index, debounce = { key = "B", wait = "2s" } })
+  end
+  t:advance "6m"
+  t:replay("work", "A4")
+  t:advance "5s"
+  t:discard("work", "A4")
+  t:advance "5s"
+end
+
 it("runs every script of the ledger on a real Redis, which answers and stores what the kit's does", function()
   local recordings = record(function()
     tour()
+    tour_of_keys { ordered = true }
+    tour_of_keys { per_key = { concurrency = 2, rate = { limit = 2, per = "1s" } } }
     for _, under in ipairs {
       { setting = "rate", job = "flood", faults = {}, seeds = 1 },
       { setting = "breaker", job = "order", faults = { "crash" }, seeds = 6 },

@@ -88,6 +88,25 @@ for _, dialect in ipairs(databases.DIALECTS) do
       assert.same({ "late" }, ids(store:claim(3600, 100)))
     end)
 
+    it("works without the column `key`, and once that is added gives keyed rows in order, unclaimed", function()
+      local key = dialect == "mysql" and "`key`" or "key"
+      db:query("ALTER TABLE messages DROP COLUMN " .. key)
+      insert "old"
+      assert.same({ "old" }, ids(store:claim(3600, 100)))
+      db:query(("ALTER TABLE messages ADD COLUMN %s varchar(255)"):format(key))
+      local statement = "INSERT INTO messages (route, body, id, %s, due_at) VALUES ('r', '', ?, ?, now() %s)"
+      db:query(statement:format(key, "+ INTERVAL '1' HOUR"), "delayed", "A")
+      db:query(statement:format(key, ""), "first", "A")
+      db:query(statement:format(key, "- INTERVAL '1' HOUR"), "second", "A")
+      insert "plain"
+      assert.same({ "plain" }, ids(store:claim(3600, 100)))
+      local rows = store:first_keyed(100)
+      assert.same({ { "first", "second" }, "A", true }, { ids(rows), rows[1].key, store:any_keyed() })
+      assert.same(rows, store:first_keyed(100))
+      store:sent(rows)
+      assert.same({ {}, false }, { store:first_keyed(100), store:any_keyed() })
+    end)
+
     it("bounds a claim in bytes, and leaves out a body that is over the limit", function()
       insert("huge", ("x"):rep(4 << 20))
       for _, id in ipairs { "a", "b", "c" } do

@@ -155,3 +155,67 @@ describe("the table scanner", function()
     assert.matches('tables.other.table: "a b" is not a table\'s name', tostring(err))
   end)
 end)
+
+describe("rows with a key", function()
+  local function start(options)
+    local seen = {}
+    options.app = shop.app(function(msg)
+      seen[#seen + 1] = msg.key == "A" and msg.data.n or nil
+    end, { ordered = true }, { tables = { orders = { poll = "1h" } } })
+    return shop.launch(options), seen
+  end
+
+  local function insert(t, count)
+    local numbers = {}
+    for n = 1, count do
+      numbers[n] = n
+      t.sql:insert { route = "order", key = "A", body = { n = n } }
+    end
+    return numbers
+  end
+
+  it("keep their order through several scanners and a nack, and a delayed one holds nothing up", function()
+    local t, seen = start { workers = 3 }
+    local refusals = 1
+    function t.broker.fate()
+      refusals = refusals - 1
+      return refusals == 0 and "nack" or nil
+    end
+    t.sql:insert { route = "order", key = "A", body = { n = 21 }, due_at = t:time() + 30 }
+    local numbers = insert(t, 20)
+    t:advance "20s"
+    assert.same(numbers, seen)
+    t:advance "20s"
+    assert.same({ 21, 21 }, { seen[21], #t:sent "order" })
+  end)
+
+  it("keep their order when a scanner dies with the first ones in hand", function()
+    local t, seen = start { workers = 1 }
+    local member = t.fleet.members[1]
+    function t.redis.monitor(words)
+      if words[2] and words[2]:find ":lines$" and words[1] == "SADD" and member then
+        member.machine:pause()
+        member = nil
+      end
+    end
+    insert(t, 3)
+    t:drain()
+    assert.same({ {}, 0 }, { seen, t.sql:rows()[1].status })
+    t.sql:insert { route = "order", key = "A", body = { n = 4 } }
+    t:crash()
+    t:advance "1m"
+    assert.same({ 1, 2, 3, 4 }, seen)
+  end)
+
+  it("wait while Redis is away, and those without one go on", function()
+    local t, seen = start {}
+    t:down "redis"
+    local numbers = insert(t, 3)
+    t.sql:insert { route = "done", body = "{}" }
+    t:advance "1m"
+    assert.same({ 0, 1 }, { #t:sent "order", #t:sent "done" })
+    t:up "redis"
+    t:advance "10s"
+    assert.same(numbers, seen)
+  end)
+end)

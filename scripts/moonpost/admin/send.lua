@@ -6,7 +6,7 @@ local outgoing = require "moonpost.message.outgoing"
 local reply = require "moonpost.admin.reply"
 local text = require "moonpost.text"
 
-local PARAMETERS = { delay = "text", at = "number", wait = "text", header = "list" }
+local PARAMETERS = { delay = "text", at = "number", wait = "text", header = "list", key = "text" }
 
 ---`curl -d` and its like call every body a form, so that type says nothing. What claims or looks to be JSON is
 ---checked here, where the sender can still mend it.
@@ -54,7 +54,7 @@ return function(admin, request, route)
     errors.raise("invalid", "the Idempotency-Key must be UTF-8")
   end
   local options = { id = id, delay = given.delay, at = given.at, wait = given.wait, headers = headers_of(given.header) }
-  options.properties = properties_of(request, app.limits.nesting)
+  options.key, options.properties = given.key, properties_of(request, app.limits.nesting)
   local traceparent = request.headers.traceparent
   traceparent = traceparent and #traceparent == 55 and traceparent:match "^%x%x%-%x+%-%x+%-%x%x$" or nil
   local envelope = outgoing.envelope(worker, app, route, request.body, options, traceparent)

@@ -1,5 +1,6 @@
 -- `moonpost send`: one message, or one for each line of standard input.
 
+local KeyedSends = require "moonpost.operations.keyed_sends"
 local Pool = require "moonpost.async.pool"
 local common = require "moonpost.cli.common"
 local errors = require "moonpost.errors"
@@ -22,6 +23,10 @@ function send.define(parser)
   parser:mutex(
     parser:option("--id", "The message's id. Sends with one id are handled once."):argname "ID",
     parser:option("--id-field", "Take each id from this field of the data."):argname "NAME"
+  )
+  parser:mutex(
+    parser:option("--key", "Sends with one key enter a queue in their order."):argname "KEY",
+    parser:option("--key-field", "Take each key from this field of the data."):argname "NAME"
   )
   parser:option("--delay", "Deliver after this long, as in 10m."):argname "DURATION"
   parser:option("--header", "Add a header."):count("*"):argname "NAME=VALUE"
@@ -74,20 +79,21 @@ end
 ---@param written string
 ---@return moonpost.Envelope
 local function envelope_of(worker, args, written)
-  local app, id = worker.app, args.id
+  local app, options = worker.app, { delay = args.delay, headers = args.headers, properties = AS_JSON }
   local data, reason = json.decode((outgoing.body(app, written)), app.limits.nesting)
   if reason then
     data, reason = json.decode(written, app.limits.nesting, true) -- An integer of any size is JSON too.
   end
   if reason then
     errors.raise("invalid", "not JSON: %s", reason)
-  elseif args.id_field then
-    id = type(data) == "table" and data[args.id_field] or nil
-    if id == nil then
-      errors.raise("invalid", "the data has no field %s to take the id from", text.quote(args.id_field))
+  end
+  for _, name in ipairs { "id", "key" } do
+    local field = args[name .. "_field"]
+    options[name] = field and type(data) == "table" and data[field] or args[name]
+    if field and options[name] == nil then
+      errors.raise("invalid", "the data has no field %s to take the %s from", text.quote(field), name)
     end
   end
-  local options = { id = id, delay = args.delay, headers = args.headers, properties = AS_JSON }
   return outgoing.envelope(worker, app, args.route, written, options)
 end
 
@@ -118,7 +124,8 @@ end
 ---@param worker moonpost.Worker
 ---@param args table
 ---@param result table
-local function send_lines(worker, args, result)
+---@param keyed moonpost.KeyedSends
+local function send_lines(worker, args, result, keyed)
   local loop, number, begun = worker.loop, 0, false
   local pool = Pool.new(loop, AT_ONCE)
   local progress <close> = output.progress(loop, "sent")
@@ -147,6 +154,7 @@ local function send_lines(worker, args, result)
         if err then
           errors.raise(err.code, "line %d: %s; lines from here on may not have been sent", this, err.message)
         end
+        keyed:add(envelope)
         progress.done, result.accepted = progress.done + 1, result.accepted + 1
       end)
     end
@@ -178,19 +186,23 @@ function send.run(loop, args)
   local result = { accepted = 0, refused = 0 }
   local envelope = args.data and envelope_of(worker, args, trimmed(args.data))
   if not envelope then
-    outgoing.envelope(worker, worker.app, args.route, "", { delay = args.delay, headers = args.headers }, nil, true)
+    local options = { delay = args.delay, headers = args.headers, key = args.key }
+    outgoing.envelope(worker, worker.app, args.route, "", options, nil, true)
   end
+  local keyed = KeyedSends.new(worker)
   worker:start()
   if envelope then
     errors.check(worker.producer:send(envelope))
+    keyed:add(envelope)
     result.id, result.accepted = text.utf8(envelope.id), 1
   else
-    send_lines(worker, args, result)
+    send_lines(worker, args, result, keyed)
   end
+  local in_lines = (args.key or args.key_field) and not args.delay and keyed:await()
   worker:stop()
 
   local counts, route = worker.tally.sends, worker.app.routes[args.route]
-  result.queued = (route.check and not args.delay) and 0 or result.accepted - counts.confirmed
+  result.queued = in_lines or (route.check and not args.delay) and 0 or result.accepted - counts.confirmed
   result.status = result.queued == 0 and "sent" or args.delay and "scheduled" or "queued"
   local what = envelope and result.id or output.count(result.accepted, "message")
   if args.json then
@@ -198,6 +210,7 @@ function send.run(loop, args)
   elseif result.status == "queued" then
     local why = counts.refused > 0
         and "RabbitMQ refused %d (is a queue bound?); after the route's retries comes the failed store"
+      or in_lines and "up to %d still wait in their keys' lines, from which a scanner will deliver them"
       or "RabbitMQ is away or busy, so a scanner will deliver %d from the outbox"
     output.line("queued %s: %s", what, why:format(result.queued))
   else

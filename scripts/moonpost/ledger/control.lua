@@ -107,6 +107,23 @@ function Control:paused(deadline)
   return paused
 end
 
+---Lets one worker at a time do some work. It may lapse meanwhile, so it must only spare effort.
+---@param name string
+---@param seconds number After which it lapses.
+---@return fun()? finish Nil if another has the turn, or Redis is away.
+function Control:take_turn(name, seconds)
+  local ledger = self.ledger
+  local key, lapse = ledger:prefix(0) .. "turn:" .. name, ledger.loop.now() + seconds
+  local taken = ledger:send({ "SET", key, "", "NX", "PX", milliseconds(seconds) }, ledger.loop.now() + 1)
+  return taken
+      and function()
+        if ledger.loop.now() < lapse then
+          ledger:send({ "DEL", key }, ledger.loop.now() + 1)
+        end
+      end
+    or nil
+end
+
 ---@param timer string
 ---@param last? integer To take the tick that follows this run.
 ---@return boolean ours

@@ -46,6 +46,12 @@ function Lines.new(ledger)
   return setmetatable({ ledger = ledger, owners = {}, takers = {}, sizes = {} }, Lines)
 end
 
+---@param id string
+---@return string prefix How the name of a send with this id begins, so that `trace` can find it.
+function Lines.send_prefix(id)
+  return digest(id):sub(1, 6)
+end
+
 ---@param key string
 ---@return integer partition
 function Lines:partition(key)
@@ -82,6 +88,18 @@ function Lines:count(owner, deadline)
     count = count + errors.check(ledger:send({ "HLEN", records }, deadline))
   end
   return count
+end
+
+---@param owner string
+---@param key string
+---@param name string
+---@param deadline number
+---@return integer length Of its key's line while this message is in it, and else 0.
+function Lines:length_with(owner, key, name, deadline)
+  local ledger = self.ledger
+  local base = ("%slines:%s:"):format(ledger:prefix(self:partition(key)), owner)
+  local parked = errors.check(ledger:send({ "HEXISTS", base .. "records", name .. key }, deadline)) == 1
+  return parked and math.tointeger(tonumber(ledger:send({ "ZSCORE", base .. "lengths", key }, deadline) or 1)) or 0
 end
 
 ---Takes up the list of owners that a worker's heartbeat has brought.

@@ -34,10 +34,11 @@ local FORMAT, RECORD = 1, ">BBI6s1s1s1s4s4"
 ---@field at? number When it was accepted, in Unix seconds.
 ---@field delay? number Seconds until a scanner publishes it. Without this and `due_at`, its sender does at once.
 ---@field due_at? number When a scanner publishes it, in Unix seconds.
----@field token? string Names its outbox record, unless it is in a bundle.
+---@field token? string Names its outbox record, unless it is in a bundle; or its row of a message table.
 ---@field bundle? moonpost.Bundle The record that it shares with others.
 ---@field partition? integer
 ---@field taken? moonpost.Taken Its place in its key's line, in place of an outbox record.
+---@field parked_as? string Its name in its key's line, once this process has put it there.
 ---@field forwarding? moonpost.Waiter This process is carrying out its intent; `done` says that it has.
 ---@field deadline? number Until when its sender waits.
 ---@field confirming? moonpost.Waiter Its sender also waits for the broker.

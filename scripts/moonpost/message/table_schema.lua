@@ -12,6 +12,7 @@ CREATE TABLE IF NOT EXISTS {table} (
   body       text NOT NULL,
   id         text NOT NULL DEFAULT gen_random_uuid()::text,
   headers    text,                               -- a JSON object
+  key        text,                               -- rows of one key are sent in the order of seq
   due_at     timestamptz NOT NULL DEFAULT now(), -- once it is sent, when that was
   status     smallint NOT NULL DEFAULT 0,        -- 0 waiting, 1 sent, 2 failed
   attempts   integer NOT NULL DEFAULT 0,
@@ -38,6 +39,7 @@ CREATE TABLE IF NOT EXISTS {table} (
   body       longtext NOT NULL,
   id         varchar(255) NOT NULL DEFAULT (uuid()),
   headers    mediumtext,                                         -- a JSON object
+  `key`      varchar(255),                                       -- rows of one key are sent in the order of seq
   due_at     timestamp(6) NOT NULL DEFAULT current_timestamp(6), -- once it is sent, when that was
   status     tinyint NOT NULL DEFAULT 0,                         -- 0 waiting, 1 sent, 2 failed
   attempts   integer NOT NULL DEFAULT 0,

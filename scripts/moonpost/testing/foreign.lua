@@ -2,6 +2,7 @@
 
 local errors = require "moonpost.errors"
 local json = require("moonpost.native").json
+local outgoing = require "moonpost.message.outgoing"
 local schema = require "moonpost.app.schema"
 local text = require "moonpost.text"
 
@@ -13,6 +14,7 @@ local text = require "moonpost.text"
 ---@field body? string The exact bytes.
 ---@field data? any In place of `body`; it goes as JSON.
 ---@field id? string|integer Its `message_id`.
+---@field key? string|integer Sent as the header `x-moonpost-key`.
 ---@field headers? table<string, any>
 ---@field properties? moonpost.Properties
 
@@ -33,6 +35,7 @@ local check = schema.record {
       return a_string(math.type(value) == "integer" and tostring(value) or value, path)
     end,
   },
+  key = { outgoing.key },
   headers = { a_table },
   properties = { a_table },
 }
@@ -53,6 +56,13 @@ function foreign.publish(broker, given)
     properties[name] = value
   end
   properties.message_id, properties.headers = message.id or properties.message_id, message.headers or properties.headers
+  if message.key then
+    local headers = { ["x-moonpost-key"] = message.key }
+    for name, value in pairs(properties.headers or {}) do
+      headers[name] = value
+    end
+    properties.headers = headers
+  end
   properties.content_type = properties.content_type or (message.data and "application/json")
   local key = message.queue and broker:queue(message.queue).name or message.routing_key or ""
   local outcome = broker:publish(message.exchange or "", key, message.body or message.data or "", properties).outcome

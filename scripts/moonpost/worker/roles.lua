@@ -136,6 +136,10 @@ function start.tables(worker)
     publisher = worker.publisher,
     publish = bound(worker.producer, "publish"),
     fail = bound(worker.producer, "fail"),
+    take_turn = function(name, seconds)
+      local has_room = worker.lines:size(worker.lines.SENDS) < worker.app.limits.outbox
+      return has_room and worker.control:take_turn(name, seconds) or nil
+    end,
     sql_url = function(database)
       return worker:setting(sql_target.setting(database))
     end,

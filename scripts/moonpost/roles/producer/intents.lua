@@ -113,7 +113,8 @@ function Intents:forward(envelope, deadline)
     )
   else
     local record = record_with(envelope, nil)
-    local parking = { name = native.digest(token), key = intent.key, round = 0, record = record, deadline = deadline }
+    envelope.parked_as = Lines.send_prefix(envelope.id or "") .. native.digest(token):sub(1, 8)
+    local parking = { name = envelope.parked_as, key = intent.key, round = 0, record = record, deadline = deadline }
     local status, err = self.keyed:call(parking, #record)
     if status == "full" then
       return full(outbox.limit)

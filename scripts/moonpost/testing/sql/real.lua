@@ -88,10 +88,12 @@ function Database:insert(row, table_name)
     errors.raise("invalid", "%s", fault)
   end
   local id = Table.stored(row.id) or "row-" .. native.hex(world.random:bytes(8))
-  local written = "INSERT INTO %s (route, body, id, headers, due_at) VALUES (?, ?, ?, ?, %s)"
-  written = written:format(self:table(table_name), LATER[self.pool.target.dialect])
+  local written = "INSERT INTO %s (route, body, id, headers, due_at%s) VALUES (?, ?, ?, ?, %s%s)"
+  local dialect, key = self.pool.target.dialect, Table.stored(row.key)
+  local column = key and (dialect == "mysql" and ", `key`" or ", key") or "" -- The spec's own table may lack it.
+  written = written:format(self:table(table_name), column, LATER[dialect], key and ", ?" or "")
   local seconds = row.due_at and row.due_at - world.epoch or 0
-  self:run(written, row.route, Table.stored(row.body), id, Table.stored(row.headers), seconds)
+  self:run(written, row.route, Table.stored(row.body), id, Table.stored(row.headers), seconds, table.unpack { key })
   return id
 end
 

@@ -6,7 +6,7 @@ local json = require("moonpost.native").json
 local list = require "moonpost.testing.list"
 local text = require "moonpost.text"
 
-local COLUMNS = { route = true, body = true, id = true, headers = true, due_at = true }
+local COLUMNS = { route = true, body = true, id = true, headers = true, key = true, due_at = true }
 
 ---@class moonpost.testing.TableRow: moonpost.TableRow
 ---@field status 0|1|2 Waiting, sent or failed.
@@ -18,6 +18,7 @@ local COLUMNS = { route = true, body = true, id = true, headers = true, due_at =
 ---@field body string|table A table is stored as JSON.
 ---@field id? string|integer
 ---@field headers? string|table
+---@field key? string|integer
 ---@field due_at? number Unix seconds.
 
 ---@class moonpost.testing.Table
@@ -70,6 +71,7 @@ function Table:insert(given)
     route = given.route,
     body = Table.stored(given.body),
     headers = Table.stored(given.headers),
+    key = Table.stored(given.key),
     due_at = given.due_at or self:now(),
     status = 0,
     attempts = 0,
@@ -114,6 +116,18 @@ function Table:update(array, seconds, changes)
   end
 end
 
+---@package
+---@return table[] rows The first due ones that have a key.
+function Table:keyed()
+  local found = {}
+  for _, row in ipairs(self.rows) do
+    if row.key and row.status == 0 and row.due_at <= self:now() and #found < Store.BATCH_ROWS then
+      found[#found + 1] = { seq = row.seq, size = #row.body, headers_size = #(row.headers or "") }
+    end
+  end
+  return found
+end
+
 ---Each takes the session and the statement's values, and gives the rows and the count.
 ---@type table<string, fun(self: moonpost.testing.Table, session: moonpost.testing.SqlSession, ...): table[]?, integer?>
 Table.STATEMENTS = {
@@ -125,11 +139,16 @@ Table.STATEMENTS = {
     return { soonest < math.huge and { seconds = soonest - self:now() } or nil }
   end,
   steer = function() end,
+  column = function()
+    return { { found = 1 } }
+  end,
+  anykey = Table.keyed,
+  keyed = Table.keyed,
   lock = function(self, session)
     local found = {}
     for _, row in ipairs(self.rows) do
       local holder = self.locks[row]
-      if row.status == 0 and row.due_at <= self:now() and not (holder and holder:locking()) then
+      if row.status == 0 and row.due_at <= self:now() and not row.key and not (holder and holder:locking()) then
         self.locks[row] = session
         found[#found + 1] = { seq = row.seq, size = #row.body, headers_size = #(row.headers or "") }
       end
@@ -143,7 +162,7 @@ Table.STATEMENTS = {
     local found = {}
     for index, row in ipairs(self:listed(array)) do
       self.locks[row] = nil
-      found[index] = { seq = row.seq, id = row.id, route = row.route, headers = row.headers }
+      found[index] = { seq = row.seq, id = row.id, route = row.route, headers = row.headers, key = row.key }
       found[index].attempts, found[index].body = row.attempts, #row.body <= body_limit and row.body or nil
     end
     return found

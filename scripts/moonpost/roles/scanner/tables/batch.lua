@@ -1,7 +1,7 @@
 -- A batch of claimed rows: hands them to the producer as messages, hears what became of each, and writes that back.
 --
 -- A confirm gives status 1. Status 2 follows the report of a failure: when the route's retries are used up, and at once
--- for a row that makes no message.
+-- for a row that makes no message. A row with a key gets status 1 once its key's line in the ledger has it.
 
 local Condition = require "moonpost.async.condition"
 local Headers = require "moonpost.message.headers"
@@ -74,6 +74,7 @@ local function envelope_of(origin, app, row)
     errors.raise("limit", message, app.limits.body)
   end
   local options = { id = row.id, headers = headers_of(app, row.headers), properties = properties_of(row) }
+  options.key = row.key ~= "" and row.key or nil
   local envelope = outgoing.envelope(origin, app, row.route, row.body, options)
   envelope.attempts = math.max(0, math.min(row.attempts, #app.routes[row.route].retry))
   return envelope
@@ -161,6 +162,7 @@ function RowBatch.publish(needs, app, name, rows, seconds)
     local envelope = made and result or remains_of(app, name, row)
     all[index], self.rows[envelope], envelope.source = envelope, row, ("row %d of %s"):format(row.seq, name)
     if made then
+      envelope.token = envelope.intent and envelope.source -- So its line knows a row that comes twice.
       sound[#sound + 1] = envelope
     else
       needs.loop:spawn(function()

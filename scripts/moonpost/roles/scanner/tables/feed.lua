@@ -11,6 +11,7 @@ local errors = require "moonpost.errors"
 local CLAIM_SECONDS, PUBLISH_SECONDS = 30, 20
 -- One batch is claimed while another waits for its confirms.
 local MAX_BATCHES = 2
+local TURN_SECONDS, TURN_LOOK_SECONDS = 10, 0.25
 local BROKER_LOOK_SECONDS, PRUNE_SECONDS, PING_SECONDS = 0.1, 10, 10
 
 ---@class moonpost.TableFeed
@@ -25,6 +26,7 @@ local BROKER_LOOK_SECONDS, PRUNE_SECONDS, PING_SECONDS = 0.1, 10, 10
 ---@field private listener? moonpost.SqlConnection
 ---@field private found? boolean The table has answered once.
 ---@field private batches integer
+---@field private lining_up? boolean One of the batches is of rows with a key.
 ---@field private news boolean Something has changed since the table was last looked at.
 ---@field private changed moonpost.Condition
 ---@field private pause moonpost.Condition Where the listener and the pruner wait.
@@ -138,8 +140,36 @@ function Feed:publish(rows)
     failures = failures + 1
     self.link:back_off(failures, lapse)
   end
-  self.batches = self.batches - 1
-  self:wake()
+end
+
+---Whoever sends rows with a key begins with the first that are not marked as sent, so their order holds however many
+---scanners do it, and wherever one dies. Taking turns only spares duplicates.
+---@private
+function Feed:line_up()
+  local needs = self.needs
+  local turn = needs.take_turn("table " .. self.spec.table, TURN_SECONDS)
+  if turn then
+    local ok, rows = self:try(self.store.first_keyed, self.store, self.app.limits.body)
+    if ok and rows[1] then
+      self:publish(rows)
+    end
+    turn()
+  else
+    self.pause:wait(TURN_LOOK_SECONDS, true)
+  end
+  self.lining_up = false
+end
+
+---@private
+---@param work fun(self: moonpost.TableFeed, rows: moonpost.TableRow[]?)
+---@param rows? moonpost.TableRow[]
+function Feed:start_batch(work, rows)
+  self.batches = self.batches + 1
+  self.needs.loop:spawn(function()
+    work(self, rows)
+    self.batches = self.batches - 1
+    self:wake()
+  end)
 end
 
 ---Looks at the table once. It claims nothing while the broker is away or blocked.
@@ -166,8 +196,12 @@ function Feed:look()
   end
   local rows = store:claim(CLAIM_SECONDS, self.app.limits.body)
   if rows[1] then
-    self.batches, self.news = self.batches + 1, true
-    needs.loop:spawn(self.publish, self, rows)
+    self.news = true
+    self:start_batch(self.publish, rows)
+  end
+  if store.has_keys and not self.lining_up and store:any_keyed() then
+    self.lining_up = true
+    self:start_batch(self.line_up)
   end
   return nil
 end
@@ -179,7 +213,7 @@ function Feed:rest(due)
   if not self.news then
     self.changed:wait(self.spec.poll, true)
   end
-  while not self.stopped and (self.batches == MAX_BATCHES or not self.needs.publisher:usable()) do
+  while not self.stopped and (self.batches >= MAX_BATCHES or not self.needs.publisher:usable()) do
     self.changed:wait(BROKER_LOOK_SECONDS, true)
   end
   if timer then

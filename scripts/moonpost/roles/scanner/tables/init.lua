@@ -10,6 +10,7 @@ local text = require "moonpost.text"
 ---@field publisher moonpost.Publisher
 ---@field sql_url fun(database: string?): string?
 ---@field publish fun(envelopes: moonpost.Envelope[], home: moonpost.Home) The producer's.
+---@field take_turn fun(name: string, seconds: number): fun()? Nil while it is another's, or the lines of sends are full.
 ---@field fail fun(envelope: moonpost.Envelope, stage: string, reason: string) The producer's.
 
 ---@class moonpost.TableScanner: moonpost.Part

@@ -13,14 +13,19 @@ local schema = require "moonpost.message.table_schema"
 
 local BATCH_ROWS, BATCH_BYTES = 1000, 4 << 20
 
+-- What stands in [[ ]] is left out for a table without the column `key`.
 local STATEMENTS = {
   next = "SELECT {until_due} AS seconds FROM {table} WHERE status = 0 ORDER BY due_at LIMIT 1",
   -- PostgreSQL's statistics know nothing of a sudden backlog, and would have it sort all of that for each batch.
   steer = "SELECT set_config('enable_sort', 'off', true), set_config('jit', 'off', true)",
   lock = "SELECT seq, octet_length(body) AS size, coalesce(octet_length(headers), 0) AS headers_size "
-    .. "FROM {table} {by_due} WHERE status = 0 AND due_at <= {now} "
+    .. "FROM {table} {by_due} WHERE status = 0 AND due_at <= {now} [[AND {key} IS NULL ]]"
     .. "ORDER BY due_at LIMIT {batch} FOR UPDATE SKIP LOCKED",
-  read = "SELECT seq, left(route, 256) AS route, left(id, 256) AS id, attempts, "
+  column = "{key_column}",
+  anykey = "SELECT seq FROM {table} {by_due} WHERE status = 0 AND due_at <= {now} AND {key} IS NOT NULL LIMIT 1",
+  keyed = "SELECT seq, octet_length(body) AS size, coalesce(octet_length(headers), 0) AS headers_size "
+    .. "FROM {table} WHERE status = 0 AND due_at <= {now} AND {key} IS NOT NULL ORDER BY seq LIMIT {batch}",
+  read = "SELECT seq, left(route, 256) AS route, left(id, 256) AS id, attempts, [[left({key}, 256) AS {key}, ]]"
     .. "CASE WHEN octet_length(body) <= ? THEN body END AS body, left(headers, ?) AS headers "
     .. "FROM {table} {by_seq} WHERE {listed} ORDER BY seq",
   -- An attempt's outcome counts only for a row that still waits: another scanner may have sent it meanwhile.
@@ -40,6 +45,8 @@ local PHRASES = {
     until_due = "(extract(epoch FROM due_at) - extract(epoch FROM now()))::float8",
     by_due = "",
     by_seq = "",
+    key = "key",
+    key_column = "SELECT 1 AS found FROM pg_attribute WHERE attrelid = '{table}'::regclass AND attname = 'key'",
     -- Spelled so that the planner cannot take the index on status, which a backlog makes the worse way.
     waiting = "status + 0 = 0",
     prunable = "seq = ANY (ARRAY(SELECT seq FROM {table} WHERE status = 1 AND due_at < {later} "
@@ -52,6 +59,8 @@ local PHRASES = {
     -- A scan of a small table would wait for the locks of applications' open transactions.
     by_due = "FORCE INDEX (due)",
     by_seq = "FORCE INDEX (PRIMARY)",
+    key = "`key`",
+    key_column = "SHOW COLUMNS FROM {table} LIKE 'key'",
     waiting = "status = 0",
     prunable = "status = 1 AND due_at < {later} ORDER BY due_at LIMIT {batch}",
   },
@@ -73,11 +82,13 @@ end
 ---@field id string
 ---@field body? string Absent if it is over the limit.
 ---@field headers? string
+---@field key? string
 ---@field attempts integer
 
 ---@class moonpost.TableStore
 ---@field name string
 ---@field dialect moonpost.SqlDialect
+---@field has_keys? boolean The table has been seen to have the column `key`.
 ---@field private pool moonpost.SqlPool
 ---@field private texts table<string, string>
 local Store = {}
@@ -107,6 +118,13 @@ end
 
 ---@private
 ---@param purpose string
+---@return string
+function Store:text(purpose)
+  return (self.texts[purpose]:gsub("%[%[(.-)%]%]", self.has_keys and "%1" or ""))
+end
+
+---@private
+---@param purpose string
 ---@param rows { seq: integer }[]
 ---@param ... any The values that come before the list of rows.
 ---@return moonpost.SqlStatement
@@ -122,7 +140,7 @@ function Store:about(purpose, rows, ...)
     seqs = { "{" .. table.concat(seqs, ",") .. "}" }
   end
   table.move(seqs, 1, #seqs, count + 1, values)
-  return self.pool:statement(self.texts[purpose]:gsub("{listed}", listed), table.unpack(values, 1, count + #seqs))
+  return self.pool:statement(self:text(purpose):gsub("{listed}", listed), table.unpack(values, 1, count + #seqs))
 end
 
 ---@return number? seconds Until the next row is due, or nil if none waits.
@@ -131,29 +149,52 @@ function Store:next_due()
   return row and (row.seconds or 0)
 end
 
----Takes a batch of due rows, by pushing their due time on.
----@param seconds number
+---@param rows { seq: integer, size: integer, headers_size: integer }[]
 ---@param body_limit integer
----@return moonpost.TableRow[]
-function Store:claim(seconds, body_limit)
-  local transaction <close> = Transaction.new(self.pool)
-  transaction:begin()
-  if self.dialect == "postgres" then
-    transaction:run(self.pool:statement(self.texts.steer))
-  end
+---@return table[] rows The first ones, as many as make a batch.
+local function fitting(rows, body_limit)
   local taken, bytes = {}, 0
-  for index, row in ipairs(transaction:run(self.pool:statement(self.texts.lock)).rows) do
+  for index, row in ipairs(rows) do
     if bytes < BATCH_BYTES then
       taken[index] = row
       bytes = bytes + (row.size <= body_limit and row.size or 0) + row.headers_size
     end
   end
+  return taken
+end
+
+---Takes a batch of due rows that have no key, by pushing their due time on.
+---@param seconds number
+---@param body_limit integer
+---@return moonpost.TableRow[]
+function Store:claim(seconds, body_limit)
+  -- It is asked each time, since the column may be added while scanners run.
+  self.has_keys = self.has_keys or client.run(self.pool, self.pool:statement(self.texts.column)).rows[1] ~= nil
+  local transaction <close> = Transaction.new(self.pool)
+  transaction:begin()
+  if self.dialect == "postgres" then
+    transaction:run(self.pool:statement(self.texts.steer))
+  end
+  local taken = fitting(transaction:run(self.pool:statement(self:text "lock")).rows, body_limit)
   if taken[1] then
     transaction:run(self:about("postpone", taken, seconds))
     taken = transaction:run(self:about("read", taken, body_limit, Store.HEADERS_BYTES + 1)).rows
   end
   transaction:commit()
   return taken
+end
+
+---@return boolean due Whether a row with a key is due.
+function Store:any_keyed()
+  return client.run(self.pool, self.pool:statement(self.texts.anykey)).rows[1] ~= nil
+end
+
+---The first due rows that have a key. They are not claimed: hidden for a while, they could be passed by later ones.
+---@param body_limit integer
+---@return moonpost.TableRow[]
+function Store:first_keyed(body_limit)
+  local rows = fitting(client.run(self.pool, self.pool:statement(self.texts.keyed)).rows, body_limit)
+  return rows[1] and client.run(self.pool, self:about("read", rows, body_limit, Store.HEADERS_BYTES + 1)).rows or rows
 end
 
 ---Gives up a claim without counting an attempt.

@@ -9,6 +9,7 @@ local World = require "moonpost.testing.world"
 local guard = require "moonpost.app.guard"
 local host = require "moonpost.host"
 local identity = require "moonpost.message.identity"
+local listing = require "moonpost.ledger.outbox_listing"
 local moonpost = require "moonpost"
 local scripts = require "moonpost.ledger.scripts"
 local shop = require "spec.kit.shop"
@@ -133,8 +134,8 @@ local function tour()
     worker.failures:causes(deadline)
     worker.failures:page({ words = "today" }, nil, deadline)
     worker.failures:discard(worker.failures:find("failing", deadline)[1])
-    outbox:delayed(nil, 10, deadline)
-    outbox:search("later", 1, deadline)
+    listing.delayed(outbox.ledger, nil, 10, deadline)
+    listing.search(outbox.ledger, "later", 1, deadline)
     moonpost.cancel("order", "later")
     Claims.unresolved(worker.ledger, "work", { identity.of("order", "purged"), identity.of("order", "unknown") })
   end)

@@ -2,6 +2,7 @@
 
 local Request = require "moonpost.admin.request"
 local errors = require "moonpost.errors"
+local listing = require "moonpost.ledger.outbox_listing"
 local native = require "moonpost.native"
 local reply = require "moonpost.admin.reply"
 local text = require "moonpost.text"
@@ -16,7 +17,7 @@ function delayed.list(admin, request)
   local sends, cursor, rows, began = native.json.array {}, given.cursor, Request.rows(given.limit), worker.loop.now()
   repeat
     local found
-    found, cursor = worker.producer.outbox:delayed(cursor, rows - #sends, worker.loop.now() + REDIS_SECONDS)
+    found, cursor = listing.delayed(worker.ledger, cursor, rows - #sends, worker.loop.now() + REDIS_SECONDS)
     for _, envelope in ipairs(found) do
       local route, id = envelope.route or "", envelope.id or ""
       sends[#sends + 1] = {

@@ -81,11 +81,9 @@ end
 ---@param consumer moonpost.ConsumerSpec
 ---@param path string
 local function settle_flow(spec, consumer, path)
-  local retry, per_key, size =
-    consumer.retry, --[[@as table]]
-    consumer.per_key,
-    consumer.batch and consumer.batch.size or 1
-  consumer.jitter, retry.jitter = retry.jitter or 0, nil
+  local per_key, size = consumer.per_key, consumer.batch and consumer.batch.size or 1
+  consumer.jitter = rawget(consumer.retry, "jitter") or 0
+  rawset(consumer.retry, "jitter", nil)
   if consumer.jitter > 0 and consumer.retry_in == "queue" then
     refuse(
       path .. ".retry_in",

@@ -44,15 +44,17 @@ local DURABLE = {
 local Ledger = {}
 Ledger.__index = Ledger
 
----@param worker moonpost.Worker
 ---@param redis moonpost.Redis
+---@param app { name: string, partitions: integer }
+---@param loop moonpost.Loop
+---@param log moonpost.Log
+---@param ids moonpost.Ids
 ---@return moonpost.Ledger
-function Ledger.new(worker, redis)
-  local app = worker.app
+function Ledger.new(redis, app, loop, log, ids)
   return setmetatable({
-    loop = worker.loop,
-    log = worker.log,
-    ids = worker.ids,
+    loop = loop,
+    log = log,
+    ids = ids,
     redis = redis,
     name = app.name,
     prefixes = {},

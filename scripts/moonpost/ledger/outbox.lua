@@ -6,9 +6,8 @@ local duration = require "moonpost.duration"
 local errors = require "moonpost.errors"
 local identity = require "moonpost.message.identity"
 local native = require "moonpost.native"
-local text = require "moonpost.text"
 
-local PUT_BYTES, CLAIM_BYTES, LIST_BYTES = 512 * 1024, 4 * 1024 * 1024, 512 * 1024
+local PUT_BYTES, CLAIM_BYTES = 512 * 1024, 4 * 1024 * 1024
 -- A script takes a due time below this as milliseconds from now, and from here up as Unix milliseconds.
 local ABSOLUTE = 1000000000000
 
@@ -369,80 +368,6 @@ function Outbox:drop_follow_up(consumer, digest)
   self.ledger.loop:spawn(function()
     self.ledger:send { "UNLINK", (self:follow_up_key(consumer, digest)) }
   end)
-end
-
----A place in the order of due times, as a text that sorts the same way.
----@param due string
----@param token string
----@return string
-local function place(due, token)
-  return ("%015d-%s"):format(tonumber(due), native.hex(token))
-end
-
----One page of the delayed sends, soonest first. It reads a bounded stretch, so a page may be short and not the last.
----@param cursor string? From the page before.
----@param most integer
----@param deadline number
----@return moonpost.Envelope[] sends With their `due_at`.
----@return string? cursor
-function Outbox:delayed(cursor, most, deadline)
-  local due, digits = (cursor or place("0", "")):match("^(" .. ("%d"):rep(15) .. ")%-(%x*)$")
-  if not due then
-    errors.raise("invalid", "the cursor is not one that a page of delayed sends gave")
-  end
-  local ledger, records, reached = self.ledger, {}, nil
-  for partition = 0, ledger.partitions - 1 do
-    local command = ledger:command("outbox_delayed", partition, due, text.unhex(digits), most, LIST_BYTES)
-    local reply = errors.check(ledger:send(command, deadline))
-    for at = 3, #reply, 3 do
-      records[place(reply[at], reply[at + 1])] = reply[at + 2]
-    end
-    local stop = reply[1] ~= "" and place(reply[1], reply[2])
-    reached = stop and stop < (reached or "~") and stop or reached
-  end
-  local sends = {}
-  for index, key in ipairs(text.keys(records)) do
-    local envelope = key <= (reached or key) and Envelope.read(records[key])
-    if envelope then
-      envelope.due_at, sends[#sends + 1] = tonumber(key:sub(1, 15)) / 1000, envelope
-    end
-    reached = index == most and key < (reached or "~") and key or reached
-  end
-  return sends, reached
-end
-
----@class moonpost.WaitingRecord
----@field envelope moonpost.Envelope Without its body.
----@field due_at number Unix seconds.
----@field delayed boolean
-
----Looks through the outbox, which has no index of ids, a stretch at a time.
----@param id string
----@param seconds number How long to look.
----@param deadline number
----@return moonpost.WaitingRecord[] found
----@return boolean complete
-function Outbox:search(id, seconds, deadline)
-  local ledger, found, seen = self.ledger, {}, {}
-  local give_up = ledger.loop.now() + seconds
-  for partition = 0, ledger.partitions - 1 do
-    local cursor = "0"
-    repeat
-      local reply = errors.check(ledger:send(ledger:command("outbox_search", partition, cursor, id), deadline))
-      for at = 2, #reply, 4 do
-        local envelope = not seen[reply[at]] and Envelope.read(reply[at + 1])
-        if envelope and envelope.id == id then
-          found[#found + 1] = { envelope = envelope, due_at = reply[at + 2] / 1000, delayed = reply[at + 3] == 1 }
-        end
-        seen[reply[at]] = true
-      end
-      cursor = reply[1]
-      if cursor ~= "0" and ledger.loop.now() > give_up then
-        return found, false
-      end
-    until cursor == "0"
-  end
-  return found, true
 end
 
 ---Frees the done marks and `success` records whose time is over.

@@ -134,9 +134,7 @@ end
 ---@param options moonpost.SendOptions
 ---@return { key: string, wait: number, max: number }
 local function debounce_of(options)
-  local given, spans =
-    options.debounce, --[[@as table]]
-    {}
+  local given, spans = assert(options.debounce), {}
   check_keys(given, DEBOUNCE, "debounce option")
   if options.id ~= nil then
     errors.raise("invalid", "`id` cannot be given with `debounce`: later bursts would be dropped as duplicates")

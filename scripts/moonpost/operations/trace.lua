@@ -6,6 +6,7 @@ local app = require "moonpost.app"
 local errors = require "moonpost.errors"
 local identity = require "moonpost.message.identity"
 local json = require("moonpost.native").json
+local listing = require "moonpost.ledger.outbox_listing"
 local text = require "moonpost.text"
 
 local SEARCH_SECONDS = 2
@@ -133,7 +134,7 @@ function trace.read(worker, id, routing_key)
     errors.raise("invalid", "a routing key has at most 255 bytes")
   end
   local records = worker.failures:find(id, worker:deadline())
-  local waiting, complete = worker.producer.outbox:search(id, SEARCH_SECONDS, worker:deadline() + SEARCH_SECONDS)
+  local waiting, complete = listing.search(worker.ledger, id, SEARCH_SECONDS, worker:deadline() + SEARCH_SECONDS)
   local seen = {
     id = id,
     outbox = json.array {},

@@ -88,7 +88,7 @@ function Inspector:reader(worker)
     end
     return self.redis:call(table.unpack(command)) or false
   end
-  local ledger = Ledger.new(worker, direct --[[@as any]])
+  local ledger = Ledger.new(direct --[[@as any]], worker.app, worker.loop, worker.log, worker.ids)
   return setmetatable({ ledger = ledger, failures = Failures.new(ledger) }, { __index = worker }) --[[@as any]]
 end
 

@@ -43,7 +43,7 @@
 
 ---@class moonpost.Consumer
 ---@field [string] moonpost.UnknownKey
----@field handler (fun(msg: moonpost.Message): ...any)|(fun(msgs: moonpost.Messages): ...any) Succeeds by returning. Fails by raising, or with `nil, err` or `false`.
+---@field handler fun(msg: moonpost.Message): ...any With `batch` it gets a list of them. Succeeds by returning. Fails by raising, or with `nil, err` or `false`.
 ---@field exchange? string
 ---@field bind? string|string[] Routing keys, or patterns of them.
 ---@field queue? string "<app>.<consumer>" by default.

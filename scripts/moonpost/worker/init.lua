@@ -6,6 +6,7 @@ local Control = require "moonpost.ledger.control"
 local Events = require "moonpost.worker.events"
 local Failures = require "moonpost.ledger.failures"
 local Generation = require "moonpost.app.generation"
+local Holding = require "moonpost.worker.holding"
 local Ids = require "moonpost.ids"
 local Inventory = require "moonpost.ledger.inventory"
 local Ledger = require "moonpost.ledger"
@@ -23,6 +24,7 @@ local Topology = require "moonpost.worker.topology"
 local endpoints = require "moonpost.clients.endpoints"
 local errors = require "moonpost.errors"
 local log_events = require "moonpost.worker.events.log"
+local old_workers = require "moonpost.worker.old_workers"
 local roles = require "moonpost.worker.roles"
 local task = require "moonpost.async.task"
 local text = require "moonpost.text"
@@ -76,8 +78,7 @@ local LOOK_SECONDS, FIRST_TRY_SECONDS, FLUSH_SECONDS = 0.01, 2, 5
 ---@field systemd? moonpost.Systemd
 ---@field started? boolean
 ---@field stopping? boolean
----@field private held_bytes? integer
----@field private dropped_bytes? integer Those of deliveries that were settled since the last collection of ours.
+---@field private holding moonpost.Holding
 ---@field private part_list moonpost.Part[]
 ---@field private publishing moonpost.Amqp
 ---@field private services table<string, any>
@@ -157,10 +158,9 @@ function Worker:connect()
   self.redis_endpoints = endpoints.redis(self:setting "REDIS_URL")
   self.amqp, self.publishing =
     Amqp.new(loop, log, brokers, "consume", owner), Amqp.new(loop, log, brokers, "publish", owner)
-  function self.amqp.on_weight(bytes)
-    return self:hold(bytes)
-  end
-  self.ledger = Ledger.new(self, Redis.new(loop, log, self.redis_endpoints, "ledger"))
+  self.holding = Holding.new(self.host, self.app.limits)
+  self.amqp.on_weight = roles.bound(self.holding, "add")
+  self.ledger = Ledger.new(Redis.new(loop, log, self.redis_endpoints, "ledger"), self.app, loop, log, self.ids)
   self.inventory = Inventory.new(self.ledger)
   self.topology = Topology.new { loop = loop, log = log, amqp = self.amqp, inventory = self.inventory, app = self.app }
   self.publisher = Publisher.new(loop, self.publishing, {
@@ -220,24 +220,6 @@ function Worker:add_listener(name, part)
   self[name], self.part_list[#self.part_list + 1] = part, part
 end
 
----Counts the bytes of the deliveries in hand. The memory limit is for what handlers use, so these do not count against
----it, and nor does the one copy of each that may be on its way to a queue.
----@private
----@param bytes integer More or fewer.
----@return boolean full
-function Worker:hold(bytes)
-  local limits = self.app.limits
-  self.held_bytes, self.dropped_bytes = (self.held_bytes or 0) + bytes, (self.dropped_bytes or 0) - math.min(bytes, 0)
-  if self.dropped_bytes > limits.memory // 4 then
-    -- Lua's string functions ask for memory without collecting first, so this garbage could fail a handler.
-    self.dropped_bytes = 0
-    collectgarbage()
-  end
-  local limit_memory = self.host.limit_memory or self.host.system.limit_memory
-  limit_memory(limits.memory + 2 * self.held_bytes)
-  return self.held_bytes >= limits.held
-end
-
 ---Makes a generation the one that new work runs on.
 ---@param generation moonpost.Generation
 function Worker:adopt(generation)
@@ -246,7 +228,7 @@ function Worker:adopt(generation)
   self.publisher.max_bytes = app.limits.unconfirmed
   self.producer:apply(app)
   self.events:subscribe("timeline", timeline_events(self.timeline, app, self.id))
-  self:hold(0)
+  self.holding:apply(app.limits)
   for _, part in ipairs(self.part_list) do
     if part.apply then
       part:apply(app, generation)
@@ -282,25 +264,6 @@ function Worker:await(condition, seconds)
   return true
 end
 
----A worker of 0.1.0 would read a keyed consumer's queue too, and run its messages in any order.
----@param app moonpost.AppSpec
----@return moonpost.Error? refusal
-function Worker:refuse_beside_old(app)
-  local function reports()
-    local answered, found = pcall(self.control.workers, self.control, self.loop.now() + FIRST_TRY_SECONDS)
-    return answered and found
-  end
-  for _, name in ipairs(text.keys(app.consumers)) do
-    local spec = app.consumers[name]
-    for _, report in ipairs(spec.keyed and reports() or {}) do
-      if report.consumers[name] and not report.declares then
-        local message = "consumers.%s: `%s` cannot work while %s runs Moonpost 0.1 (upgrade or stop that worker first)"
-        return errors.new("refused", message:format(name, spec.ordered and "ordered" or "per_key", report.id))
-      end
-    end
-  end
-end
-
 ---Tries each server once and starts the roles. A server that is away is waited for in the background; one that
 ---refuses our login, our queues or our data makes this raise.
 function Worker:start()
@@ -311,7 +274,7 @@ function Worker:start()
   end, FLUSH_SECONDS)
   raise_refusal(self.publisher.link.trouble)
   local opened, err = self.ledger:open(self.loop.now() + FIRST_TRY_SECONDS, true)
-  raise_refusal(err or self.roles[1] and self:refuse_beside_old(self.app))
+  raise_refusal(err or self.roles[1] and old_workers.refusal(self.control, self.app, self.loop.now()))
   self.started = true
   if self.stopping or not self.roles[1] then
     return

@@ -5,6 +5,7 @@ local Generation = require "moonpost.app.generation"
 local Topology = require "moonpost.worker.topology"
 local errors = require "moonpost.errors"
 local native = require "moonpost.native"
+local old_workers = require "moonpost.worker.old_workers"
 local task = require "moonpost.async.task"
 
 local START_SECONDS = 0.05
@@ -78,7 +79,8 @@ local function attempt(worker, test)
       return nil, err
     end
   end
-  local refusal = worker:refuse_beside_old(new) or prepare_broker(worker.topology, old, new)
+  local refusal = old_workers.refusal(worker.control, new, worker.loop.now())
+    or prepare_broker(worker.topology, old, new)
   if refusal then
     return nil, refusal
   elseif worker.stopping then

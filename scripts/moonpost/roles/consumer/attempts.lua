@@ -236,8 +236,9 @@ end
 function attempts.abort(consumer)
   consumer.aborted = true
   for _, delivery in ipairs(consumer.claims:leased()) do
-    if delivery.attempt and not delivery.attempt.ended then
-      guard.stop(delivery.attempt.batch or delivery.attempt, errors.new("interrupted", "the worker is stopping"))
+    local attempt = delivery.attempt
+    if attempt and not attempt.ended then
+      guard.stop(attempt.batch or attempt, errors.new("interrupted", "the worker is stopping"))
     end
   end
 end

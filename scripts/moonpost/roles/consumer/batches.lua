@@ -91,7 +91,7 @@ function Batches:run(deliveries, settle)
   local explained, failures, last_fault = false, {}, nil
   for _, attempt in ipairs(list) do
     local own = attempt.verdict or ((shared or (attempt.steps and attempt.steps.doubt)) and fault) or nil
-    explained = explained or (fault and attempt.verdict and attempt.verdict.value == fault.value)
+    explained = explained or (fault ~= nil and attempt.verdict ~= nil and attempt.verdict.value == fault.value)
     if fault and not own then
       again[#again + 1] = attempt.delivery
     else

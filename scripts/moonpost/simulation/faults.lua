@@ -231,6 +231,7 @@ function Faults:fate(message)
     fate, self.purges = "purge", self.purges - 1
   end
   if fate then
+    self.spans[#self.spans + 1] = { from = self.run.world.now, to = self.run.world.now }
     self:say("rabbitmq %s a publish to %s", WORDS[fate] or "confirms and then purges", message.routing_key)
   elseif self.deployed and not self:has_cut_off() then
     self.run:check_bindings(message)

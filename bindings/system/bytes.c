@@ -11,6 +11,7 @@
 #include <openssl/sha.h>
 
 #define DIGEST_SIZE 14
+#define UUID_SIZE 16
 
 static const unsigned char *check_bytes(lua_State *L, size_t *size) {
   return (const unsigned char *)luaL_checklstring(L, 1, size);
@@ -59,25 +60,26 @@ static int native_hex(lua_State *L) {
   return push_hex(L, bytes, size);
 }
 
-// Spells each 16 random bytes as a UUID of version 4.
+// Spells each 16 random bytes as a UUID of version 4. The list has the first one last, from where it is taken.
 static int native_uuids(lua_State *L) {
   static const char digits[] = "0123456789abcdef";
+  static const unsigned char places[UUID_SIZE] = {0, 2, 4, 6, 9, 11, 14, 16, 19, 21, 24, 26, 28, 30, 32, 34};
   size_t size;
   const unsigned char *bytes = check_bytes(L, &size);
-  size_t count = size / 16;
-  luaL_Buffer buffer;
-  char *text = luaL_buffinitsize(L, &buffer, 36 * count);
-  for (size_t i = 0; i < 16 * count; i++) {
-    size_t place = i % 16;
-    int byte = place == 6 ? (bytes[i] & 0x0F) | 0x40 : bytes[i];
-    byte = place == 8 ? (byte & 0x3F) | 0x80 : byte;
-    if (place == 4 || place == 6 || place == 8 || place == 10) {
-      *text++ = '-';
+  luaL_argcheck(L, size < INT_MAX, 1, "is too long");
+  int count = (int)size / UUID_SIZE;
+  lua_createtable(L, count, 0);
+  for (; count > 0; count--, bytes += UUID_SIZE) {
+    char text[] = "xxxxxxxx-xxxx-xxxx-xxxx-xxxxxxxxxxxx";
+    for (int i = 0; i < UUID_SIZE; i++) {
+      text[places[i]] = digits[bytes[i] >> 4];
+      text[places[i] + 1] = digits[bytes[i] & 15];
     }
-    *text++ = digits[byte >> 4];
-    *text++ = digits[byte & 15];
+    text[places[6]] = '4';
+    text[places[8]] = digits[8 | (bytes[8] >> 4 & 3)];
+    lua_pushlstring(L, text, sizeof text - 1);
+    lua_rawseti(L, -2, count);
   }
-  luaL_pushresultsize(&buffer, 36 * count);
   return 1;
 }
 

@@ -2,12 +2,12 @@
 
 local uuids = require("moonpost.native").uuids
 
-local UUID_LENGTH, STOCK = 36, 32
+local STOCK = 32
 
 ---@class moonpost.Ids
 ---@field private random fun(count: integer): string
----@field private stock string UUIDs, end to end. Making many at once keeps a send cheap.
----@field private used integer
+---@field private stock string[] UUIDs. Making many at once keeps a send cheap.
+---@field private left integer How many of them are not yet given out.
 ---@field private count integer
 ---@field private token_start string
 local Ids = {}
@@ -17,17 +17,17 @@ Ids.__index = Ids
 ---@return moonpost.Ids
 function Ids.new(host)
   local count = string.unpack(">I5", host.random(5))
-  return setmetatable({ random = host.random, stock = "", used = 0, count = count, token_start = host.random(10) }, Ids)
+  return setmetatable({ random = host.random, stock = {}, left = 0, count = count, token_start = host.random(10) }, Ids)
 end
 
 ---@return string uuid Of version 4: 122 random bits.
 function Ids:uuid()
-  local used = self.used
-  if used == #self.stock then
-    self.stock, used = uuids(self.random(16 * STOCK)), 0
+  local left = self.left
+  if left == 0 then
+    self.stock, left = uuids(self.random(16 * STOCK)), STOCK
   end
-  self.used = used + UUID_LENGTH
-  return self.stock:sub(used + 1, used + UUID_LENGTH)
+  self.left = left - 1
+  return self.stock[left]
 end
 
 ---@return string token 16 bytes. Those of one process sort by age.

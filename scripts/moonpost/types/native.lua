@@ -88,7 +88,7 @@
 ---@field budget fun(): moonpost.Budget
 ---@field digest fun(...: string): string The first 14 bytes of the SHA-256 of the strings, end to end.
 ---@field sha1 fun(bytes: string): string In hex.
----@field uuids fun(bytes: string): string A UUID of version 4 for each 16 random bytes, end to end.
+---@field uuids fun(bytes: string): string[] A UUID of version 4 for each 16 random bytes, in reverse order.
 ---@field hex fun(bytes: string): string
 ---@field base64 fun(bytes: string): string
 ---@field unbase64 fun(text: string): string? Nil unless the text is padded base64 and nothing else.

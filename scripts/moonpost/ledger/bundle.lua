@@ -63,16 +63,22 @@ function Bundle:break_up()
   in_flight[self.token] = nil
 end
 
----@param envelope moonpost.Envelope One of its messages, once for each.
-function Bundle:confirm(envelope)
-  local unconfirmed = self.unconfirmed - 1
-  envelope.bundle, self.unconfirmed = nil, unconfirmed
-  if not self.timer then
-    self.timer = self.loop:after(PATIENCE_SECONDS, self.break_up, self)
-  elseif unconfirmed == 0 then
+---@param envelopes moonpost.Envelope[] Confirmed, each for the first time.
+---@param place integer Of one of its messages. It also takes those of its own that follow.
+---@return integer following The place after them.
+function Bundle:confirm(envelopes, place)
+  local envelope, unconfirmed = envelopes[place], self.unconfirmed
+  while envelope and envelope.bundle == self do
+    envelope.bundle, unconfirmed, place = nil, unconfirmed - 1, place + 1
+    envelope = envelopes[place]
+  end
+  self.unconfirmed = unconfirmed
+  self.timer = self.timer or self.loop:after(PATIENCE_SECONDS, self.break_up, self)
+  if unconfirmed == 0 then
     self.timer:cancel()
     self.forget(self)
   end
+  return place
 end
 
 return Bundle

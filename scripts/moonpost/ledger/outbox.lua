@@ -221,13 +221,14 @@ end
 ---@param envelopes moonpost.Envelope[]
 function Outbox:forget(envelopes)
   self.forgetting = self.forgetting + #envelopes
-  for index = 1, #envelopes do
-    local envelope = envelopes[index]
-    local bundle = envelope.bundle
-    if bundle then
-      bundle:confirm(envelope)
+  local place = 1
+  while envelopes[place] do
+    local envelope = envelopes[place]
+    if envelope.bundle then
+      place = envelope.bundle:confirm(envelopes, place)
     else
       self.forgets[envelope.partition]:add(envelope)
+      place = place + 1
     end
   end
 end

@@ -43,6 +43,23 @@ static int native_digest(lua_State *L) {
   return 1;
 }
 
+// The length of the scope keeps two different pairs from being the same bytes.
+static int native_identity(lua_State *L) {
+  size_t scope_size, name_size;
+  const char *scope = luaL_checklstring(L, 1, &scope_size);
+  const char *name = luaL_checklstring(L, 2, &name_size);
+  luaL_argcheck(L, scope_size <= UCHAR_MAX, 1, "is longer than 255 bytes");
+  unsigned char digest[SHA256_DIGEST_LENGTH];
+  SHA256_CTX context;
+  SHA256_Init(&context);
+  SHA256_Update(&context, &(unsigned char){(unsigned char)scope_size}, 1);
+  SHA256_Update(&context, scope, scope_size);
+  SHA256_Update(&context, name, name_size);
+  SHA256_Final(digest, &context);
+  lua_pushlstring(L, (const char *)digest, DIGEST_SIZE);
+  return 1;
+}
+
 static int native_sha1(lua_State *L) {
   size_t size;
   const unsigned char *bytes = check_bytes(L, &size);
@@ -110,8 +127,8 @@ static int native_unbase64(lua_State *L) {
 
 void mp_add_bytes(lua_State *L) {
   static const luaL_Reg functions[] = {
-      {"digest", native_digest}, {"sha1", native_sha1},         {"hex", native_hex}, {"uuids", native_uuids},
-      {"base64", native_base64}, {"unbase64", native_unbase64}, {NULL, NULL},
+      {"digest", native_digest}, {"identity", native_identity}, {"sha1", native_sha1},         {"hex", native_hex},
+      {"uuids", native_uuids},   {"base64", native_base64},     {"unbase64", native_unbase64}, {NULL, NULL},
   };
   luaL_setfuncs(L, functions, 0);
 }

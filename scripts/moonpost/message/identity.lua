@@ -1,17 +1,11 @@
 -- A message's identity within one consumer: 14 bytes by which the ledger knows it. It is stored, so it never changes.
 
-local digest = require("moonpost.native").digest
-
-local char = string.char
+local native = require "moonpost.native"
 
 local identity = {}
 
----@param routing_key string
----@param id string
----@return string digest
-function identity.of(routing_key, id)
-  return digest(char(#routing_key), routing_key, id)
-end
+---@type fun(routing_key: string, id: string): string
+identity.of = native.identity
 
 ---@param name string What a consumer's `id` function returned.
 ---@param source? string A CloudEvent's id is unique only within its source.

@@ -87,6 +87,7 @@
 ---@field watchdog moonpost.Watchdog
 ---@field budget fun(): moonpost.Budget
 ---@field digest fun(...: string): string The first 14 bytes of the SHA-256 of the strings, end to end.
+---@field identity fun(scope: string, name: string): string The digest of a byte with the scope's length, the scope and the name.
 ---@field sha1 fun(bytes: string): string In hex.
 ---@field uuids fun(bytes: string): string[] A UUID of version 4 for each 16 random bytes, in reverse order.
 ---@field hex fun(bytes: string): string

@@ -112,7 +112,7 @@ function Consumer:admit()
     intake:tidy()
   elseif spec.rate or spec.breaker then
     self.gate:ask()
-  elseif self.turns.open then
+  elseif self.turns.open and intake.line.size > 0 then
     -- While handlers are quick, more are claimed than can run, so that no slot waits for a round trip to Redis.
     local slots = spec.slots - self.admitted
     self:claim(intake:take(slots, intake:lead() - self.admitted))

@@ -110,25 +110,10 @@ static int native_base64(lua_State *L) {
   return 1;
 }
 
-static int native_unbase64(lua_State *L) {
-  size_t size;
-  const unsigned char *text = check_bytes(L, &size);
-  luaL_argcheck(L, size < INT_MAX, 1, "is too long");
-  luaL_Buffer buffer;
-  int count = EVP_DecodeBlock((unsigned char *)luaL_buffinitsize(L, &buffer, size / 4 * 3 + 3), text, (int)size);
-  if (count < 0 || (size_t)count / 3 * 4 != size) {
-    lua_pushnil(L);
-    return 1;
-  }
-  // The library counts each `=` as a byte.
-  luaL_pushresultsize(&buffer, size ? (size_t)count - (text[size - 1] == '=') - (text[size - 2] == '=') : 0);
-  return 1;
-}
-
 void mp_add_bytes(lua_State *L) {
   static const luaL_Reg functions[] = {
-      {"digest", native_digest}, {"identity", native_identity}, {"sha1", native_sha1},         {"hex", native_hex},
-      {"uuids", native_uuids},   {"base64", native_base64},     {"unbase64", native_unbase64}, {NULL, NULL},
+      {"digest", native_digest}, {"identity", native_identity}, {"sha1", native_sha1}, {"hex", native_hex},
+      {"uuids", native_uuids},   {"base64", native_base64},     {NULL, NULL},
   };
   luaL_setfuncs(L, functions, 0);
 }

@@ -178,6 +178,14 @@ describe("validate", function()
     end
   end)
 
+  it("on a consumer leaves a handler's `nil, err` a failure", function()
+    local t = shop.start(function()
+      return nil, "not now"
+    end, { validate = validate })
+    publish(t, { id = "1", data = { total = 1 } })
+    assert.same({ "retrying", 1, 1 }, shop.outcome(t, "1"))
+  end)
+
   it("on a route refuses a table, JSON text and a staged send, and is stopped if it spins", function()
     local routes = { order = { exchange = "orders" }, done = { exchange = "orders", validate = validate } }
     local t = shop.start(function(msg)

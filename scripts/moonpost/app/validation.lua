@@ -46,7 +46,8 @@ local function check_before_handler(consumer)
   end
   function consumer.handler(given)
     if not consumer.batch then
-      return is_valid(given) and handler(given)
+      is_valid(given)
+      return handler(given)
     end
     local valid = setmetatable({}, getmetatable(given))
     for _, msg in ipairs(given) do

@@ -90,7 +90,7 @@ frameworks.cloudevents = {
     elseif event.data_base64 == nil then
       return event.data
     end
-    local bytes = type(event.data_base64) == "string" and native.unbase64(event.data_base64) or nil
+    local bytes = type(event.data_base64) == "string" and native.crypto.unbase64(event.data_base64) or nil
     return bytes, not bytes and "the event's `data_base64` is not base64" or nil
   end,
 }

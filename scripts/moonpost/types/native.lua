@@ -92,7 +92,6 @@
 ---@field uuids fun(bytes: string): string[] A UUID of version 4 for each 16 random bytes, in reverse order.
 ---@field hex fun(bytes: string): string
 ---@field base64 fun(bytes: string): string
----@field unbase64 fun(text: string): string? Nil unless the text is padded base64 and nothing else.
 ---@field inflate fun(bytes: string, limit: integer): string?, string? In the wrapper of gzip or of zlib.
 ---@field to_utf8 fun(bytes: string, charset: string, limit: integer): string?, string? The charset has a name of iconv's.
 ---@field parse_url fun(url: string): moonpost.Url?, string? Any scheme. The reason never quotes the URL.

@@ -89,6 +89,7 @@ add_library(moonpost_host OBJECT
   bindings/host.c
   bindings/http/http.c
   bindings/http/multi.c
+  bindings/http/stream.c
   bindings/mail/mail.c
   bindings/system/process.c
   bindings/redis/redis.c

@@ -2,6 +2,7 @@
 #include "bindings/host.h"
 #include "bindings/http/curl.h"
 #include "bindings/http/multi.h"
+#include "bindings/http/stream.h"
 #include "bindings/shared/object.h"
 #include "runtime/loop.h"
 
@@ -15,6 +16,7 @@
 struct exchange {
   struct mp_source source;
   struct mp_transfer transfer;
+  struct mp_stream http2;
   struct curl_slist *headers;
   FILE *stream; // Writes to `body` and `size`.
   char *body;
@@ -58,12 +60,20 @@ static int before_request(void *owner, char *peer, char *local, int peer_port, i
     return CURL_PREREQFUNC_ABORT;
   }
   self->sent = true;
+  mp_stream_end(&self->http2);
+  self->http2.refused = false;
   return CURL_PREREQFUNC_OK;
 }
 
 static void ended(struct mp_transfer *transfer, CURLcode code) {
   struct exchange *self = MP_OWNER(transfer, struct exchange, transfer);
   self->ended = true;
+  mp_stream_end(&self->http2);
+  if (code != CURLE_OK && self->http2.refused && self->header_lines == 0) {
+    self->sent = false;
+    self->cause = "unprocessed";
+    self->own_reason = "the server turned the request away without processing it";
+  }
   self->code = fflush(self->stream) == 0 ? code : CURLE_OUT_OF_MEMORY;
   mp_ready(&self->source);
 }
@@ -72,11 +82,13 @@ static int http_start(lua_State *L) {
   lua_Integer id = luaL_checkinteger(L, 1);
   luaL_checktype(L, 2, LUA_TTABLE);
   const char *method = mp_text_field(L, 2, "method");
-  luaL_argcheck(L, method, 2, "needs a method");
+  luaL_argcheck(L, method && mp_text_field(L, 2, "url"), 2, "needs a method and a URL");
   lua_getfield(L, 2, "limit");
   size_t limit = (size_t)luaL_checkinteger(L, -1);
   lua_getfield(L, 2, "repeatable");
   bool repeatable = lua_toboolean(L, -1);
+  lua_getfield(L, 2, "decodes");
+  bool decodes = lua_toboolean(L, -1);
 
   struct exchange *self = mp_object(L, EXCHANGE, sizeof *self, 1);
   self->source.id = id;
@@ -99,7 +111,11 @@ static int http_start(lua_State *L) {
     mp_no_memory(L);
   }
   curl_easy_setopt(easy, CURLOPT_HTTPHEADER, self->headers);
-  curl_easy_setopt(easy, CURLOPT_ACCEPT_ENCODING, "");
+  curl_easy_setopt(easy, CURLOPT_ACCEPT_ENCODING, "gzip");
+  curl_easy_setopt(easy, CURLOPT_HTTP_CONTENT_DECODING, (long)decodes);
+  if (strncmp(mp_text_field(L, 2, "url"), "https:", strlen("https:")) == 0) {
+    mp_stream_watch(&self->http2, easy);
+  }
   // IPv4 and IPv6 race from the start. The usual 200 ms is a timer that fires on connected transfers too, and libcurl
   // serves all whose timers are due in one call: in a burst, hundreds of TLS handshakes at once.
   curl_easy_setopt(easy, CURLOPT_HAPPY_EYEBALLS_TIMEOUT_MS, 0L);
@@ -156,6 +172,7 @@ static int exchange_close(lua_State *L) {
   struct exchange *self = mp_self(L, EXCHANGE);
   mp_transfer_stop(&self->transfer);
   curl_easy_cleanup(self->transfer.easy);
+  mp_stream_end(&self->http2);
   curl_slist_free_all(self->headers);
   if (self->stream) {
     fclose(self->stream);

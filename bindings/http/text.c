@@ -1,11 +1,13 @@
-// The parts of HTTP that do no I/O: `native.http_date` and `native.resolve_url`.
+// The parts of HTTP that do no I/O: `native.http_date`, `native.resolve_url` and `native.ascii_host`.
 #include "bindings/native.h"
 #include "bindings/shared/object.h"
 
 #include <curl/curl.h>
+#include <glib.h>
 #include <stdio.h>
 
 #define LONGEST_URL 16384
+#define LONGEST_HOST 255
 
 static int http_date(lua_State *L) {
   time_t moment = curl_getdate(luaL_checkstring(L, 1), NULL);
@@ -35,7 +37,22 @@ static int resolve_url(lua_State *L) {
   return 1;
 }
 
+// libcurl would do this too, but only under a UTF-8 locale.
+static int ascii_host(lua_State *L) {
+  const char *name = mp_check_text(L, 1);
+  char copy[LONGEST_HOST + 1];
+  char *ascii = g_utf8_validate(name, -1, NULL) ? g_hostname_to_ascii(name) : NULL;
+  int size = ascii ? snprintf(copy, sizeof copy, "%s", ascii) : 0;
+  g_free(ascii);
+  if (size == 0 || size > LONGEST_HOST) {
+    return mp_fail(L, "not a host name");
+  }
+  lua_pushstring(L, copy);
+  return 1;
+}
+
 void mp_add_http_text(lua_State *L) {
-  static const luaL_Reg functions[] = {{"http_date", http_date}, {"resolve_url", resolve_url}, {NULL, NULL}};
+  static const luaL_Reg functions[] = {
+      {"http_date", http_date}, {"resolve_url", resolve_url}, {"ascii_host", ascii_host}, {NULL, NULL}};
   luaL_setfuncs(L, functions, 0);
 }

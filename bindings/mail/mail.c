@@ -36,7 +36,7 @@ struct job {
   char reason[CURL_ERROR_SIZE];
   // The rest is shared between the threads, under `lock`.
   struct progress progress;
-  bool cancelled;
+  bool cancelled, needs_utf8, lacks_utf8;
   int sockets[MAX_SOCKETS], socket_count;
 };
 
@@ -126,6 +126,11 @@ static int follow(CURL *easy, curl_infotype kind, char *line, size_t size, void 
   if (kind == CURLINFO_HEADER_OUT && starts(line, size, "QUIT\r")) {
     job->cancelled = true;
     shut(job, SHUT_RD);
+  } else if (kind == CURLINFO_HEADER_OUT && job->needs_utf8 && starts(line, size, "MAIL ") &&
+             !memmem(line, size, " SMTPUTF8", strlen(" SMTPUTF8"))) {
+    // The server has not offered it, and libcurl would go on with addresses that it cannot take.
+    job->cancelled = job->lacks_utf8 = true;
+    shut(job, SHUT_RDWR);
   } else if (kind == CURLINFO_HEADER_OUT && !job->cancelled) {
     note_command(&job->progress, line, size);
   } else if (kind == CURLINFO_HEADER_IN && !job->cancelled) {
@@ -180,7 +185,6 @@ static void add_parts(lua_State *L, CURL *easy, curl_mime *mime, int depth) {
   for (lua_Integer i = 1; lua_rawgeti(L, -1, i) == LUA_TTABLE; i++) {
     curl_mimepart *part = curl_mime_addpart(mime);
     need(L, curl_mime_type(part, mp_text_field(L, -1, "type")));
-    need(L, curl_mime_filename(part, mp_text_field(L, -1, "filename")));
     need(L, curl_mime_encoder(part, mp_text_field(L, -1, "encoding")));
     const char *headers = mp_text_field(L, -1, "headers");
     struct curl_slist *lines = headers ? curl_slist_append(NULL, headers) : NULL;
@@ -211,7 +215,10 @@ static void configure(lua_State *L, struct job *job) {
   add_parts(L, easy, job->mime, 0);
   lua_getfield(L, 2, "starttls");
   need(L, curl_easy_setopt(easy, CURLOPT_USE_SSL, levels[luaL_checkoption(L, -1, NULL, policies)]));
-  lua_pop(L, 2);
+  lua_getfield(L, 2, "utf8");
+  job->needs_utf8 = lua_toboolean(L, -1);
+  lua_pop(L, 3);
+  need(L, curl_easy_setopt(easy, CURLOPT_LOGIN_OPTIONS, mp_text_field(L, 2, "mechanisms")));
   need(L, curl_easy_setopt(easy, CURLOPT_USERNAME, mp_text_field(L, 2, "user")));
   need(L, curl_easy_setopt(easy, CURLOPT_PASSWORD, mp_text_field(L, 2, "password")));
   need(L, curl_easy_setopt(easy, CURLOPT_MAIL_FROM, mp_text_field(L, 2, "sender")));
@@ -247,6 +254,16 @@ static int mail_start(lua_State *L) {
   return self->running ? 1 : mp_fail(L, "no thread could be started");
 }
 
+static const char *cause_of(const struct job *job) {
+  if (job->lacks_utf8) {
+    return "utf8";
+  }
+  if (job->code == CURLE_LOGIN_DENIED && strcmp(job->progress.stage, "hello") == 0) {
+    return "mechanism";
+  }
+  return job->code == CURLE_USE_SSL_FAILED ? "starttls" : mp_curl_cause(job->code);
+}
+
 static int submission_result(lua_State *L) {
   struct submission *self = mp_self(L, SUBMISSION);
   struct job *job = self->job;
@@ -256,7 +273,7 @@ static int submission_result(lua_State *L) {
     return 1;
   }
   mp_fail(L, "%s", job->reason[0] ? job->reason : curl_easy_strerror(job->code));
-  lua_pushstring(L, job->code == CURLE_USE_SSL_FAILED ? "starttls" : mp_curl_cause(job->code));
+  lua_pushstring(L, cause_of(job));
   return 3;
 }
 

@@ -80,13 +80,67 @@ describe("moonpost.http", function()
   end)
 
   it("raises for a status outside 2xx unless it is accepted, and shows no secret", function()
-    local url = ("http://ann:s%%40cret@%s/secret?status=404&body=secret"):format(plain.address)
+    local url = ("http://ann:s%%40cret@%s/secret?status=404"):format(plain.address)
     local err = fails("http_status", "status 404", "get", url)
     assert.equal(("HTTP GET to %s: status 404"):format(plain.url), err.message)
-    assert.same({ 404, "secret" }, { err.status, err.response.body })
+    assert.same({ 404, "" }, { err.status, err.response.body })
     assert.is_nil(err.uncertain)
     assert.equal("Basic " .. native.base64 "ann:s@cret", plain:last().headers.authorization)
     assert.equal(404, succeeds("get", url, { accept = { 404 } }).status)
+  end)
+
+  it("keeps the start of a refusal's body, less the credentials that it echoes", function()
+    local query = { status = 402, body = '{\n  "error": "card declined", "key": "sk_live_1234"}' .. ("x"):rep(900) }
+    local err = fails("http_status", "402", "post", plain.url, { query = query, auth = { bearer = "sk_live_1234" } })
+    assert.matches('status 402: { "error": "card declined", "key": "[hidden]"}xx', err.message, 1, true)
+    assert.is_true(#err.message < 400)
+    assert.equal(query.body, err.response.body)
+  end)
+
+  it("gives a reply as it came when its Content-Encoding is no compression, or is wrong", function()
+    for _, label in ipairs { "UTF-8", "binary", "gzip" } do
+      local query = { body = "paid", header = "Content-Encoding: " .. label }
+      assert.equal("paid", succeeds("post", plain.url, { query = query }).body)
+    end
+    local query = { body = "paid", header = "Content-Encoding: UTF-8", gzip = 1 }
+    assert.equal("paid", succeeds("post", plain.url, { query = query }).body)
+  end)
+
+  describe("over HTTP/2", function()
+    local server
+    local function post(body)
+      return "post", server.url, { body = body, ca = support.certificates().ca }
+    end
+    before_each(function()
+      server = outside.http2()
+    end)
+
+    it("sends again what a server that goes away has not processed", function()
+      local ended, failures = 0, {}
+      for caller = 1, 20 do
+        task.current().loop:spawn(function()
+          for number = 1, 10 do
+            failures[#failures + 1] = select(2, call(post(caller .. "." .. number)))
+          end
+          ended = ended + 1
+        end)
+      end
+      support.eventually(function()
+        return ended == 20
+      end)
+      assert.same({}, failures)
+      assert.equal(200, #server:received())
+    end)
+
+    it("is certain of a stream that was refused, and never repeats one that may have been processed", function()
+      succeeds(post "refuse")
+      assert.is_nil(fails("unavailable", "without processing", post "never").uncertain)
+      for _, fault in ipairs { "reset", "drop", "leave" } do
+        succeeds(post "first")
+        assert.is_true(fails("unavailable", server.url, post(fault)).uncertain)
+        assert.equal(1, #server:received(fault))
+      end
+    end)
   end)
 
   it("takes the next wait from Retry-After, within bounds", function()

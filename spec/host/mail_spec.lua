@@ -169,6 +169,15 @@ describe("moonpost.mail", function()
       ["550"] = true,
       ["550-5.1.1"] = true,
       ["552-5.2.2"] = true,
+      ["501-5.1.3"] = true,
+      ["550-5.4.1-Recipient-address-rejected"] = true,
+      ["550-mailbox-is-over-quota"] = true,
+      ["550-relay-not-permitted"] = false,
+      ["550-5.4.5"] = false,
+      ["550-daily-sending-quota-exceeded"] = false,
+      ["550-5.1.0-Sender-address-rejected"] = false,
+      ["554-your-host-is-blacklisted"] = false,
+      ["550-5.3.5"] = false,
       ["450"] = false,
       ["530"] = false,
       ["552"] = false,
@@ -236,6 +245,64 @@ describe("moonpost.mail", function()
       assert.is_true(fails("unavailable", "may have taken", url .. ca, { to = "drop@example.org" }).uncertain)
     end)
   end
+
+  it("logs in by password although the server offers GSSAPI and NTLM first", function()
+    local exchange = outside.smtp { password = "secret", mechanisms = "GSSAPI NTLM LOGIN" }
+    for _, user in ipairs { "ann%40example.org", "CORP%5Cann" } do
+      succeeds(("smtp://%s:secret@%s?starttls=off"):format(user, exchange.address))
+    end
+    local url = ("smtp://ann:secret@%s?starttls=off&auth="):format(exchange.address)
+    fails("refused", "the login: 504", url .. "ntlm")
+    fails("refused", "auth=", url .. "plain")
+    fails("invalid", "unknown setting", url .. "guess")
+    local windows = outside.smtp { password = "secret", mechanisms = "NTLM" }
+    fails("refused", "the login: 504", ("smtp://ann:secret@%s?starttls=off"):format(windows.address))
+  end)
+
+  it("writes a domain in punycode, and fails at once for a name that the server cannot take", function()
+    local old = outside.smtp { ascii = true }
+    succeeds(old.url, { to = "Mara <mara@Bücher.example>", from = "shop@例え.example" })
+    local got = old:last()
+    assert.same({ "mara@xn--bcher-kva.example" }, got.recipients)
+    assert.same({ "shop@xn--r8jz45g.example", true }, { got.sender, got.ascii })
+    local err = fails("refused", "SMTPUTF8", old.url, { to = { "ann@example.org", "zoë@example.org" } })
+    assert.same({ true, "zoë@example.org" }, { err.permanent, err.recipient })
+    assert.is_nil(fails("refused", "SMTPUTF8", old.url, { from = "zoë@example.org" }).permanent)
+    assert.equal(1, #old:received())
+    succeeds(server.url, { bcc = { "ann@example.org", "zoë@example.org" } })
+    assert.equal("zoë@example.org", server:last().recipients[2])
+  end)
+
+  it("names an attachment in its type too, and labels it as MIME demands", function()
+    local got = arrives {
+      attachments = {
+        { filename = "发票.PDF", content = "%PDF" },
+        { filename = "a.txt", content = "Zoë" },
+        { filename = "b.eml", content = "Subject: b\n\nb\n", type = "message/rfc822" },
+        { filename = "c.eml", content = "\xFF", type = "message/rfc822" },
+      },
+    }
+    local types = "application/pdf text/plain message/rfc822(text/plain) application/octet-stream"
+    assert.equal("multipart/mixed(text/plain " .. types .. ")", shape(got.body))
+    local _, pdf, note, forwarded = table.unpack(got.body.parts)
+    assert.same({ "发票.PDF", "发票.PDF", "a.txt", "utf-8" }, { pdf.name, pdf.filename, note.name, note.charset })
+    assert.equal("b\r\n", forwarded.parts[1].text)
+  end)
+
+  it("never encodes a URL or an id in a header, and keeps to the lengths of lines", function()
+    for _, size in ipairs { 900, 3000 } do
+      local url = "<https://example.org/u?a==?" .. ("x"):rep(size) .. ">"
+      local raw = arrives({ headers = { ["List-Unsubscribe"] = url .. ", <https://example.org/é>" } }).raw
+      assert.matches(url .. ",<https://example.org/%C3%A9>", raw:gsub("\r\n ", ""):gsub(" ", ""), 1, true)
+      assert.equal(size == 900, raw:find(url, 1, true) ~= nil)
+      assert.is_true(server:last().longest_line <= 998)
+    end
+    local note = ("é"):rep(60)
+    local got = arrives { headers = { ["List-Id"] = "Bücher <books.example.org>", ["X-A-Rather-Long-Name"] = note } }
+    assert.matches("List%-Id: =%?UTF%-8%?B%?%S+%s+<books.example.org>", got.raw)
+    assert.equal(note, got.headers["x-a-rather-long-name"])
+    assert.is_true(#got.raw:match "X%-A%-Rather[^\r]*" <= 76)
+  end)
 
   it("sends no password in the clear unless the URL asks for it", function()
     local clear = outside.smtp { password = "secret" }

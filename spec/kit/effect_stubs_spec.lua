@@ -97,6 +97,17 @@ describe("the test kit's stubs", function()
     }, smtp.sent)
   end)
 
+  it("give a refusal the words that decide whose fault it is", function()
+    smtp:stub("*", { status = 550, text = "relay not permitted" }, { status = 550, text = "<relay@a.test> is unknown" })
+    assert.is_nil(select(2, run(mail.send, { to = "relay@a.test", text = "a" })).permanent)
+    assert.is_true(select(2, run(mail.send, { to = "relay@a.test", text = "a" })).permanent)
+  end)
+
+  it("see an international host in punycode", function()
+    web:stub("GET", "https://xn--bcher-kva.test/")
+    assert.equal(200, run(http.get, "https://Bücher.test/").status)
+  end)
+
   it("refuse a reply that they cannot give", function()
     assert.matches('did you mean "status"', select(2, pcall(web.stub, web, "GET", "*", { statsu = 1 })).message)
     assert.matches('did you mean "reset"', select(2, pcall(smtp.stub, smtp, "*", { fail = "rest" })).message)

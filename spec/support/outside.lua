@@ -43,6 +43,10 @@ function outside.http(tls, mutual)
   return start("https", "http_server.py", own.cert, own.key, mutual and own.ca or nil)
 end
 
+function outside.http2()
+  return start("https", "http2_server.py", certificates().server.cert, certificates().server.key)
+end
+
 function outside.smtp(options)
   options = options or {}
   if options.tls then

@@ -1,8 +1,9 @@
 """An SMTP server on loopback. It prints each mail as a line of JSON, as Python's email package reads it.
 
 The one argument is a JSON object: tls ("starttls" or "smtps") with cert and key, password (a login is then required),
-silent (no greeting) and deaf_to_quit. A recipient's local part says how it is treated: "550" or "550-5.7.1" is
-refused with that code, "busy" gets 451 once, and "stall", "drop" and "spam" say what happens after the mail's body.
+mechanisms (those to offer; only LOGIN and PLAIN work), ascii (no SMTPUTF8), silent (no greeting) and deaf_to_quit.
+A recipient's local part says how it is treated: "550" or "550-5.7.1" is
+refused with that code, and with the words that follow it, if any. "busy" gets 451 once, and "stall", "drop" and "spam" say what happens after the mail's body.
 """
 
 import asyncio
@@ -25,6 +26,7 @@ def describe(part):
     if part.is_multipart():
         return {**found, "parts": [describe(inner) for inner in part.iter_parts()]}
     if part.get_filename():
+        found.update(name=part["Content-Type"].params.get("name"), charset=part.get_content_charset())
         found.update(filename=part.get_filename(), hex=part.get_payload(decode=True).hex(), cid=part["Content-ID"])
         return found
     return {**found, "text": part.get_content()}
@@ -45,12 +47,18 @@ def read(envelope):
         "date": mail["Date"].datetime.timestamp(),
         "body": describe(mail),
         "longest_line": max(map(len, envelope.content.split(b"\r\n"))),
+        "raw": envelope.content[:8000].decode(errors="replace"),
         "ascii": envelope.content.isascii(),
     }
 
 
 class Handler:
     was_busy = False
+
+    async def handle_EHLO(self, server, session, envelope, hostname, lines):
+        session.host_name = hostname
+        offer = options.get("mechanisms")
+        return [f"250-AUTH {offer}" if offer and line.startswith("250-AUTH") else line for line in lines]
 
     async def handle_RCPT(self, server, session, envelope, address, _):
         local = address.split("@")[0]
@@ -99,7 +107,7 @@ async def main():
         return SMTP(
             Handler(),
             hostname="localhost",
-            enable_SMTPUTF8=True,
+            enable_SMTPUTF8=not options.get("ascii"),
             tls_context=context if tls == "starttls" else None,
             authenticator=authenticate,
             auth_required="password" in options,

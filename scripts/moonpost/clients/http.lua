@@ -9,6 +9,8 @@ local task = require "moonpost.async.task"
 local text = require "moonpost.text"
 
 local SHORTEST_RETRY_AFTER, LONGEST_RETRY_AFTER = 1, 3600
+local UNPROCESSED_TRIES, EXPLANATION_BYTES = 10, 200
+local COMPRESSIONS = { gzip = true, ["x-gzip"] = true, deflate = true }
 local REDIRECTS = { [301] = true, [302] = true, [303] = true, [307] = true, [308] = true }
 -- A gateway says with these that it has no answer from the server behind it, which may have acted all the same.
 local GATEWAY_ERRORS = { [502] = true, [504] = true }
@@ -45,6 +47,32 @@ local function new_response(status, list, body)
   return setmetatable({ status = status, headers = headers, body = body }, Response)
 end
 
+---Servers also put charsets and the like in Content-Encoding. The call has had its effect by now, so a label that is
+---unknown or wrong leaves the body as it came.
+---@param response moonpost.HttpResponse
+---@param limit integer
+---@return boolean fits
+local function inflate(response, limit)
+  for label in (response.headers["content-encoding"] or ""):lower():gmatch "[%w-]+" do
+    if COMPRESSIONS[label] then
+      local body, reason = native.inflate(response.body, limit)
+      response.body = body or response.body
+      return not (reason and reason:find "more than the limit")
+    end
+  end
+  return true
+end
+
+---The start of what a server says with its refusal, for the error and so for the failure record.
+---@param call moonpost.HttpRequest
+---@param body string
+---@return string
+local function explanation(call, body)
+  local start = request.conceal(call, body:sub(1, 20 * EXPLANATION_BYTES)):gsub("%s+", " "):match "^ ?(.-) ?$"
+  local shown = text.clip(start, EXPLANATION_BYTES):gsub(" %(cut from %d+ bytes%)$", "")
+  return shown ~= "" and ": " .. text.line(shown) or ""
+end
+
 ---@param scope moonpost.Scope
 ---@param call moonpost.HttpRequest
 ---@return moonpost.HttpWire
@@ -58,6 +86,7 @@ local function to_wire(scope, call)
   for _, name in ipairs(text.keys(call.headers)) do
     table.move(call.headers[name], 1, #call.headers[name], #lines + 1, lines)
   end
+  local asked = table.concat(call.headers["accept-encoding"] or {}):lower()
   return {
     method = call.method,
     url = call.url,
@@ -65,6 +94,7 @@ local function to_wire(scope, call)
     body = call.body,
     limit = call.limit,
     repeatable = SAFE[call.method] and not scope.step_key or false,
+    decodes = (asked:find "%f[%a]br%f[%A]" or asked:find "zstd") ~= nil,
     ca = call.ca or scope.worker:setting "HTTP_CA",
     cert = call.cert,
     key = call.key,
@@ -86,34 +116,36 @@ end
 ---@param redirected boolean An earlier exchange of this call has reached a server.
 ---@return moonpost.HttpResponse?
 ---@return moonpost.Error?
+---@return boolean? unprocessed The server has said so.
 local function exchange(scope, call, deadline, redirected)
   local worker = scope.worker
   local pending <close> = effect.new(scope, function(operation)
     return redirected or operation:sent()
   end)
-  local operation = worker.host.http.start(pending.id, to_wire(scope, call))
-  local code, words
+  local wire = to_wire(scope, call)
+  local operation = worker.host.http.start(pending.id, wire)
+  local code, words, unprocessed
   if pending:wait(operation, deadline - worker.loop.now()) then
     local status, first, second = operation:result()
-    if status then
-      return new_response(status, first, second --[[@as string]])
-    elseif second == "limit" then
+    local response = status and new_response(status, first, second --[[@as string]])
+    if response and (wire.decodes or inflate(response, call.limit)) then
+      return response
+    elseif response or second == "limit" then
       code, words = "limit", ("the reply is larger than %d bytes (raise `max_size`)"):format(call.limit)
     elseif second == "certificate" then
       code, words = "tls", text.line(first) .. " (for a private CA, name its file in `ca`)"
     else
-      code, words = "unavailable", text.line(first)
+      code, words, unprocessed = "unavailable", text.line(first), second == "unprocessed"
     end
   else
     local missing = operation:sent() and "no full reply" or "no connection"
     code, words = "timeout", ("%s within %s"):format(missing, duration.format(call.timeout))
   end
   local uncertain = redirected or operation:sent() or nil
-  scope.uncertain = scope.uncertain or uncertain
   if code == "unavailable" and not uncertain then
     words = effect.excuse_shortage(scope) or words
   end
-  return nil, failure(call, code, words, { uncertain = uncertain })
+  return nil, failure(call, code, words, { uncertain = uncertain }), unprocessed
 end
 
 ---@param response moonpost.HttpResponse
@@ -144,7 +176,14 @@ function client.call(scope, call)
   local _ <close> = scope.worker:service("descriptors"):take(scope)
   local deadline, hops = scope.worker.loop.now() + call.timeout, 0
   while true do
-    local response, err = exchange(scope, call, deadline, hops > 0)
+    local response, err, unprocessed
+    for _ = 1, UNPROCESSED_TRIES do
+      response, err, unprocessed = exchange(scope, call, deadline, hops > 0)
+      if not unprocessed then
+        break
+      end
+    end
+    scope.uncertain = scope.uncertain or (err and err.uncertain)
     if response and not SAFE[call.method] and (response.status // 100 == 2 or response.status == 303) then
       effect.happened(scope)
     end
@@ -165,8 +204,9 @@ function client.call(scope, call)
         hops == call.redirects and ("`redirects` allows %d"):format(hops) or request.redirect(call, status, location)
       )
     if refusal or not location then
+      local why = refusal and ", a redirect that is not followed: " .. refusal or explanation(call, response.body)
       return nil,
-        failure(call, "http_status", refusal and words .. ", a redirect that is not followed: " .. refusal or words, {
+        failure(call, "http_status", words .. why, {
           status = status,
           response = response,
           uncertain = uncertain,

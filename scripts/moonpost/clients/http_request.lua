@@ -8,6 +8,7 @@ local native = require "moonpost.native"
 local text = require "moonpost.text"
 
 local MAX_SIZE, REDIRECTS, MAX_REDIRECTS, LONGEST_URL = 8 * 1024 * 1024, 5, 20, 16000
+local SHORTEST_SECRET = 8
 local TOKEN = "^[%w!#$%%&'*+.^_`|~-]+$"
 local PORTS = { http = 80, https = 443 }
 
@@ -125,6 +126,12 @@ local function parse(url)
     return nil, "is not valid: " .. reason
   end
   local host = parts.host:find ":" and "[" .. parts.host .. "]" or parts.host:lower()
+  if host:find "[\128-\255]" then
+    host = native.ascii_host(host) or ""
+  end
+  if not host:find "^[^/?#@ ]+$" then
+    return nil, "has a host that is not a name"
+  end
   local port = parts.port and parts.port ~= PORTS[parts.scheme] and ":" .. parts.port or ""
   return parts, parts.scheme .. "://" .. host .. port
 end
@@ -237,6 +244,30 @@ function request.new(options, method, url)
   set_body(self, options)
   aim(self, parts --[[@as moonpost.Url]], origin, options.query and url_encoded("the query field", options.query))
   return self
+end
+
+---Takes the request's own header values, and the keys in its URL, out of a text, since a server may echo a credential.
+---@param self moonpost.HttpRequest
+---@param words string
+---@return string
+function request.conceal(self, words)
+  local function hide(value)
+    words = #value >= SHORTEST_SECRET
+        and words:find(value, 1, true)
+        and words:gsub(value:gsub("%p", "%%%0"), "[hidden]")
+      or words
+  end
+  for _, name in ipairs(text.keys(self.headers)) do
+    for _, line in ipairs(not PUBLIC[name] and self.headers[name] or {}) do
+      for value in line:sub(#name + 2):gmatch "[^%s;=]+" do
+        hide(value)
+      end
+    end
+  end
+  for value in self.url:sub(#self.origin + 1):gmatch "[^/?&=]+" do
+    hide(value:find "%d" and value or "") -- A plain word of the path is no credential, and may explain the refusal.
+  end
+  return words
 end
 
 ---Turns a request into the one that a redirect asks for.

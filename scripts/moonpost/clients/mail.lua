@@ -5,13 +5,18 @@ local effect = require "moonpost.clients.effect"
 local errors = require "moonpost.errors"
 local message = require "moonpost.clients.mail_message"
 local native = require "moonpost.native"
+local refusal = require "moonpost.clients.mail_refusal"
 local text = require "moonpost.text"
 
 local MAX_PENDING = 1024
 local EXAMPLE = 'try "smtp://user:password@mail.example.org:587"'
 local PORTS = { smtp = 25, smtps = 465 }
-local SETTINGS = { starttls = true, ca = true, cert = true, key = true, hello = true }
+local SETTINGS = { starttls = true, ca = true, cert = true, key = true, hello = true, auth = true }
 local STARTTLS = { required = true, optional = true, off = true }
+local MECHANISMS =
+  { plain = true, login = true, ["cram-md5"] = true, ["digest-md5"] = true, ntlm = true, gssapi = true }
+-- Left to itself, libcurl prefers GSSAPI and NTLM, which a plain user and password seldom pass.
+local BY_PASSWORD = "AUTH=PLAIN;AUTH=LOGIN;AUTH=CRAM-MD5"
 
 local STAGES = {
   connect = "the connection",
@@ -65,33 +70,23 @@ local function parse_server(url, hostname)
   local server = { user = parts.user, password = parts.password, starttls = parts.user and "required" or "optional" }
   for pair in (parts.query or ""):gmatch "[^&]+" do
     local name, value = pair:match "^(%l+)=(.+)$"
-    if not SETTINGS[name] or (name == "starttls" and not STARTTLS[value]) then
-      return nil, "has an unknown setting (try starttls=required, optional or off; ca, cert or key=FILE; hello=NAME)"
+    if
+      not SETTINGS[name]
+      or (name == "starttls" and not STARTTLS[value])
+      or (name == "auth" and not MECHANISMS[value:lower()])
+    then
+      local advice = "starttls=required, optional or off; ca, cert or key=FILE; hello=NAME; auth=plain, login or ntlm"
+      return nil, ("has an unknown setting (try %s)"):format(advice)
     end
     server[name] = native.url_decode(value)
   end
   if ((server.user or "") .. (server.password or "") .. (server.hello or "")):find "%c" then
     return nil, "holds a control character"
   end
-  local host = parts.host:find ":" and "[" .. parts.host .. "]" or parts.host
+  local host = parts.host:find ":" and "[" .. parts.host .. "]" or native.ascii_host(parts.host) or parts.host
   local address = host .. ":" .. (parts.port or PORTS[parts.scheme])
   server.url = ("%s://%s/%s"):format(parts.scheme, address, native.url_encode(server.hello or hostname))
   return server, address
-end
-
----Whether a refusal is about this mail, so that no later attempt can succeed. Many servers wait for the recipient to
----say that they want a login, will not relay for us, or dislike the sender; those are ours to mend.
----@param stage moonpost.MailStage
----@param reply string
----@return boolean
-local function is_permanent(stage, reply)
-  local code, detail = reply:match "^5%d%d", reply:match "^5%d%d.5%.(%d+%.%d+)" or ""
-  if not code or code:find "^5[03]" or detail:find "^7%." or detail == "1.7" or detail == "1.8" then
-    return false
-  elseif stage == "recipient" then
-    return code ~= "552" or detail == "2.2" or detail == "3.4" -- A bare 552 here means "too many at once".
-  end
-  return stage == "body" or (stage == "sender" and code == "552")
 end
 
 ---@param submission moonpost.MailSubmission Closed.
@@ -119,15 +114,52 @@ local function failure(wire, address, submission, code, reason, cause)
   local recipient = stage == "recipient" and wire.recipients[count] or nil
   local fields = { uncertain = in_doubt(submission) or nil }
   local words = text.line(reason) .. (ADVICE[cause] or "")
-  if reply:find "^[45]%d%d" and not cause then
+  if cause == "utf8" then
+    code, words = "refused", ("it has no SMTPUTF8, so it cannot take the address %s"):format(wire.utf8)
+    fields = wire.utf8 ~= wire.sender and { permanent = true, recipient = wire.utf8 } or {}
+  elseif cause == "mechanism" then
+    code, words = "refused", 'it offers no way to log in that can be used (check "auth=" in MOONPOST_SMTP_URL)'
+  elseif reply:find "^[45]%d%d" and not cause then
     code, fields = "refused", { status = tonumber(reply:sub(1, 3)), recipient = recipient }
-    fields.permanent = is_permanent(stage, reply) or nil
+    fields.permanent = refusal.is_permanent(stage, reply) or nil
     local what = STAGES[stage] .. (recipient and " " .. recipient or "")
     words = ("it refused %s: %s%s"):format(what, tidy(reply), reply:find "^5" and ADVICE[stage] or "")
   elseif fields.uncertain then
     words = words .. ", and it may have taken the mail"
   end
   return errors.new(code, ("SMTP server %s: %s"):format(address, words), fields)
+end
+
+---@param scope moonpost.Scope
+---@param wire moonpost.MailWire
+---@param address string
+---@param deadline number
+---@param timeout number
+---@return moonpost.MailResult?
+---@return moonpost.Error?
+---@return string? cause
+local function submit(scope, wire, address, deadline, timeout)
+  local pending <close> = effect.new(scope, in_doubt)
+  local submission, reason = scope.worker.host.mail.start(pending.id, wire)
+  if not submission then
+    return nil, errors.new("unavailable", "mail: " .. reason)
+  end
+  local code, cause = "timeout", nil
+  if pending:wait(submission, deadline - scope.worker.loop.now()) then
+    reason, cause = select(2, submission:result())
+    code = cause and "tls" or "unavailable"
+  else
+    reason = "it did not finish within " .. duration.format(timeout)
+  end
+  submission:close()
+  local stage, reply = submission:progress()
+  if stage == "body" and reply:find "^2" then
+    effect.happened(scope)
+    return { message_id = wire.message_id, recipients = wire.recipients, reply = tidy(reply) }
+  end
+  local err = failure(wire, address, submission, code, reason or "it gave no verdict", cause)
+  scope.uncertain = scope.uncertain or err.uncertain
+  return nil, err, cause
 end
 
 ---Inside a step it is the same on every attempt, so that a receiver can drop a repeat.
@@ -172,27 +204,14 @@ function Client:send(scope, mail)
 
   self.pending = self.pending + 1
   local _ <close> = self
-  local pending <close> = effect.new(scope, in_doubt)
-  local submission, reason = host.mail.start(pending.id, wire)
-  if not submission then
-    return nil, errors.new("unavailable", "mail: " .. reason)
+  local deadline = worker.loop.now() + timeout
+  wire.mechanisms = server.auth and "AUTH=" .. server.auth:upper() or BY_PASSWORD
+  local result, err, cause = submit(scope, wire, address, deadline, timeout)
+  if cause == "mechanism" and not server.auth then
+    wire.mechanisms = nil
+    result, err = submit(scope, wire, address, deadline, timeout)
   end
-  local code, cause = "timeout", nil
-  if pending:wait(submission, timeout) then
-    reason, cause = select(2, submission:result())
-    code = cause and "tls" or "unavailable"
-  else
-    reason = "it did not finish within " .. duration.format(timeout)
-  end
-  submission:close()
-  local stage, reply = submission:progress()
-  if stage == "body" and reply:find "^2" then
-    effect.happened(scope)
-    return { message_id = wire.message_id, recipients = wire.recipients, reply = tidy(reply) }
-  end
-  local err = failure(wire, address, submission, code, reason or "it gave no verdict", cause)
-  scope.uncertain = scope.uncertain or err.uncertain
-  return nil, err
+  return result, err
 end
 
 return Client

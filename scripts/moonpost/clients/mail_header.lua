@@ -7,6 +7,9 @@ local text = require "moonpost.text"
 local WIDTH, LONGEST_WORD, LONGEST_ADDRESS, LONGEST_VALUE = 78, 900, 254, 16000
 -- An encoded word of this many bytes fits on a line of 76 columns after "Reply-To: ".
 local WORD_BYTES = 39
+local ENCODED_WIDTH, LONGEST_LINE = 76, 998
+-- These hold URLs, ids or addresses in angle brackets, where an encoded word would not be decoded.
+local BRACKETED = " references in-reply-to sender resent-from resent-to disposition-notification-to archived-at "
 local ATOM = "[%w!#$%%&'*+/=?^_`{|}~.\128-\255-]"
 
 ---@class moonpost.ParsedMailbox
@@ -42,9 +45,11 @@ end
 
 ---RFC 2047's encoded words, one to a line.
 ---@param value string
+---@param indent? integer The columns before the first word.
 ---@return string
-local function encoded(value)
-  local words = pieces(value, WORD_BYTES)
+local function encoded(value, indent)
+  local fitting = (ENCODED_WIDTH - (indent or 0) - #"=?UTF-8?B??=") // 4 * 3
+  local words = pieces(value, math.max(6, math.min(WORD_BYTES, fitting)))
   for index, piece in ipairs(words) do
     words[index] = "=?UTF-8?B?" .. native.base64(piece) .. "?="
   end
@@ -72,7 +77,7 @@ function header.text(name, value)
   local lines, line = {}, name .. ":"
   for word in (" " .. value):gmatch " +[^ ]+" do
     if #word > LONGEST_WORD or not plain(word) then
-      return name .. ": " .. encoded(value)
+      return name .. ": " .. encoded(value, #name + 2)
     elseif #line + #word > WIDTH and #line > #name + 1 then
       lines[#lines + 1], line = line, ""
     end
@@ -80,6 +85,27 @@ function header.text(name, value)
   end
   lines[#lines + 1] = line
   return table.concat(lines, "\r\n")
+end
+
+---A header of the caller's own. What it has in angle brackets is never encoded, if it is of a kind that has them.
+---@param name string
+---@param value string
+---@return string
+function header.custom(name, value)
+  if not (name:lower():find "^list%-" or BRACKETED:find(" " .. name:lower() .. " ", 1, true)) then
+    return header.text(name, value)
+  end
+  local items = {}
+  for words, bracketed, comma in one_line(name, value):gmatch " *([^<]*)(<?[^>]*>?)(,?)" do
+    words = words:match "^.*%S"
+    if words then
+      items[#items + 1] = plain(words) and #words <= LONGEST_WORD and words or encoded(words, #name + 2)
+    end
+    -- RFC 2369 has readers ignore the white space of a fold inside the brackets.
+    local url = bracketed:gsub("[\128-\255]+", native.url_encode) .. comma
+    items[#items + 1] = url ~= "" and table.concat(pieces(url, LONGEST_LINE - #name - 2), "\r\n ") or nil
+  end
+  return name .. ": " .. table.concat(items, "\r\n ")
 end
 
 ---One string is always one address, so that a user's comma cannot add a recipient.
@@ -98,11 +124,15 @@ function header.mailbox(place, value)
     name, address = inner and inner:gsub("\\(.)", "%1") or name, address or value
   end
   local valid = type(address) == "string" and #address <= LONGEST_ADDRESS and utf8.len(address)
-  if not (valid and address:find("^" .. ATOM .. "+@[%w_.\128-\255-]+$")) or (name and type(name) ~= "string") then
+  local user, domain = (valid and address or ""):match("^(" .. ATOM .. "+)@([%w_.\128-\255-]+)$")
+  if domain and domain:find "[\128-\255]" then
+    domain = (native.ascii_host(domain) or ""):match "^[%w_.-]+$"
+  end
+  if not domain or (name and type(name) ~= "string") then
     local advice = 'try "Ann <ann@example.org>", or a list for several'
     return nil, ("mail: %s: %s is not an address (%s)"):format(place, text.quote(address or value), advice)
   end
-  return { name = name and name ~= "" and one_line(place, name) or nil, address = address }
+  return { name = name and name ~= "" and one_line(place, name) or nil, address = user .. "@" .. domain }
 end
 
 ---@param name string
@@ -118,6 +148,14 @@ function header.mailboxes(name, mailboxes)
     list[index] = shown and shown .. "<" .. mailbox.address .. ">" or mailbox.address
   end
   return name .. ": " .. table.concat(list, ",\r\n ")
+end
+
+---The `name` of a Content-Type, for the mail programs that do not read RFC 2231's `filename`. They expect encoded words.
+---@param filename string
+---@return string parameter
+function header.type_name(filename)
+  filename = one_line("an attachment's filename", filename)
+  return "name=" .. (plain(filename) and #filename <= 60 and quoted(filename) or '"' .. encoded(filename) .. '"')
 end
 
 ---A name that is long or not ASCII is written as RFC 2231 says.

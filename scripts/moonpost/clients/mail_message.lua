@@ -21,6 +21,23 @@ local FIELDS = {
   timeout = "any",
 }
 local ATTACHMENT = { filename = "string", content = "string", type = "string", cid = "string" }
+local TYPES = {
+  csv = "text/csv",
+  gif = "image/gif",
+  htm = "text/html",
+  html = "text/html",
+  ics = "text/calendar",
+  jpeg = "image/jpeg",
+  jpg = "image/jpeg",
+  json = "application/json",
+  pdf = "application/pdf",
+  png = "image/png",
+  svg = "image/svg+xml",
+  txt = "text/plain",
+  xml = "application/xml",
+  zip = "application/zip",
+}
+local BYTES, LONGEST_LINE = "application/octet-stream", 998
 local OUR_HEADERS = " from to cc bcc reply-to subject date message-id mime-version "
 
 local message = {}
@@ -64,6 +81,17 @@ local function text_part(kind, content)
   }
 end
 
+---@param content string
+---@return boolean
+local function is_7bit(content)
+  for line in content:gmatch "[^\r\n]+" do
+    if #line > LONGEST_LINE or line:find "[\0\128-\255]" then
+      return false
+    end
+  end
+  return not content:find "\r[^\n]"
+end
+
 ---@param place string
 ---@param attachment moonpost.Attachment
 ---@return moonpost.MimePart
@@ -75,12 +103,22 @@ local function file_part(place, attachment)
     refuse('%s: the cid %s may hold only letters, digits and "@._-"', place, text.quote(cid))
   end
   local headers = header.disposition(cid and "inline" or "attachment", attachment.filename)
+  local content, encoding = attachment.content, "base64"
+  kind = kind or TYPES[attachment.filename:lower():match "%.(%w+)$"] or BYTES
+  local lower = kind:lower()
+  -- RFC 2046 allows no base64 for these, so what cannot go as plain lines goes as a plain file.
+  if lower:find "^message/rfc822" and is_7bit(content) then
+    content, encoding = content:gsub("\r?\n", "\r\n"), "7bit"
+  elseif lower:find "^message/rfc822" or lower:find "^multipart/" then
+    kind = BYTES
+  elseif lower:find "^text/" and not lower:find "charset=" and (utf8.len(content) or #content) < #content then
+    kind = kind .. "; charset=UTF-8"
+  end
   return {
-    type = kind,
-    filename = "file" .. (attachment.filename:match "%.%w+$" or ""),
+    type = lower:find "[; ]name=" and kind or kind .. ";\r\n " .. header.type_name(attachment.filename),
     headers = cid and ("%s\r\nContent-ID: <%s>"):format(headers, cid) or headers,
-    encoding = "base64",
-    content = attachment.content,
+    encoding = encoding,
+    content = content,
   }
 end
 
@@ -164,13 +202,18 @@ function message.compose(mail, default_from, unique, now)
     elseif OUR_HEADERS:find(" " .. name:lower() .. " ", 1, true) or name:lower():find "^content%-t" then
       refuse("headers: %s is written from the mail's own fields: leave it out", text.quote(name))
     end
-    headers[#headers + 1] = header.text(name, mail.headers[name])
+    headers[#headers + 1] = header.custom(name, mail.headers[name])
+  end
+  local international = from[1].address:find "[\128-\255]" and from[1].address
+  for _, address in ipairs(recipients) do
+    international = international or (address:find "[\128-\255]" and address)
   end
   local root = tree(mail)
   headers[#headers + 1] = "Content-Type: " .. root.type
   return {
     sender = from[1].address,
     recipients = recipients,
+    utf8 = international,
     headers = headers,
     parts = root.parts,
     message_id = id,

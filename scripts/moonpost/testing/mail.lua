@@ -4,11 +4,12 @@
 local errors = require "moonpost.errors"
 local replies = require "moonpost.testing.replies"
 
-local REPLY = { status = "number", delay = "any", fail = "string" }
+local REPLY = { status = "number", text = "string", delay = "any", fail = "string" }
 local FIELDS = { "from", "to", "cc", "bcc", "reply_to", "subject", "text", "html", "attachments", "headers" }
 
 ---@class moonpost.testing.MailReply
 ---@field status? integer The answer to the recipient: 250 by default, 4xx for "not now", 5xx for "never".
+---@field text? string The words of a refusal, as in "5.7.1 relay not permitted".
 ---@field delay? string Virtual time until the answer or the failure.
 ---@field fail? "refuse"|"reset"|"stall" No connection; or the mail is taken, and then the link breaks or goes silent.
 
@@ -92,7 +93,8 @@ function Mail:binding(machine)
         return stage, answer, recipient
       end,
       close = replies.deliver(self.world, reply, function()
-        answer = reply.fail and "" or ("%d %s\r\n"):format(status, stage == "body" and "OK" or "as the stub says")
+        answer = reply.fail and ""
+          or ("%d %s\r\n"):format(status, stage == "body" and "OK" or reply.text or "as the stub says")
         machine:signal(id)
       end),
     }

@@ -31,12 +31,14 @@
 ---@field body? string
 ---@field limit integer
 ---@field repeatable boolean It may be sent again if a reused connection closes without a reply.
+---@field decodes? boolean libcurl undoes the Content-Encoding, and fails for one that it does not know.
 ---@field ca? string
 ---@field cert? string
 ---@field key? string
 
 ---The id is ready once. `result` then gives the status, the headers as name, value, name, value..., and the body; or
----nil, a reason, and the cause "limit" or "certificate" if it was one of those. `close` cancels the exchange.
+---nil, a reason, and the cause "limit", "certificate" or "unprocessed" if it was one of those. `close`
+---cancels the exchange.
 ---@class moonpost.HttpExchange: moonpost.Closable
 ---@field result fun(self: moonpost.HttpExchange): integer?, any, string?
 ---@field sent fun(self: moonpost.HttpExchange): boolean Whether the server may have the request.
@@ -49,4 +51,5 @@
 
 ---@class (partial) moonpost.Native
 ---@field http_date fun(text: string): integer?, string? As Unix seconds.
+---@field ascii_host fun(name: string): string?, string? In lower case, and in punycode where it is not ASCII.
 ---@field resolve_url fun(base: string, reference: string): string?, string?

@@ -31,15 +31,15 @@
 ---A part has either `content` or `parts`.
 ---@class moonpost.MimePart
 ---@field type? string
----@field filename? string Only to guess the type from.
 ---@field headers? string Lines, joined with CRLF.
----@field encoding? "base64"|"quoted-printable"
+---@field encoding? "base64"|"quoted-printable"|"7bit"
 ---@field content? string
 ---@field parts? moonpost.MimePart[]
 
 ---@class moonpost.SmtpServer
 ---@field url string Without credentials. Its path is the name to greet with.
 ---@field starttls "required"|"optional"|"off"
+---@field auth? string The one way to log in, if the URL chooses it.
 ---@field user? string
 ---@field password? string
 ---@field ca? string
@@ -47,6 +47,8 @@
 ---@field key? string
 
 ---@class moonpost.MailWire: moonpost.SmtpServer
+---@field mechanisms? string The ways to log in, as libcurl takes them.
+---@field utf8? string An address that is not ASCII, so that the server must have SMTPUTF8.
 ---@field sender string
 ---@field recipients string[]
 ---@field headers string[] Encoded and folded.
@@ -56,8 +58,9 @@
 
 ---@alias moonpost.MailStage "connect"|"hello"|"starttls"|"login"|"sender"|"recipient"|"data"|"body"
 
----The id is ready once. `result` then gives true; or nil, a reason, and the cause "starttls" or "certificate" if it
----was one of those. `close` cancels the submission. After it, `progress` gives the last stage that was begun, the
+---The id is ready once. `result` then gives true; or nil, a reason, and the cause "starttls", "certificate",
+---"mechanism" or "utf8" if it was one of those.
+---`close` cancels the submission. After it, `progress` gives the last stage that was begun, the
 ---server's answer to it ("" for none), and how many recipients were named.
 ---@class moonpost.MailSubmission: moonpost.Closable
 ---@field result fun(self: moonpost.MailSubmission): boolean?, string?, string?

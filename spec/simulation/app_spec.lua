@@ -141,3 +141,30 @@ describe("a simulation", function()
     assert.matches('faults%[1%]: "crush" .*"crash"', failure_of(shop(pay, { faults = { "crush" } })).message)
   end)
 end)
+
+describe("a webhook", function()
+  it("keeps the promises for what it accepts, and lets no forgery through", function()
+    local handled = 0
+    local options = shop(function(msg)
+      handled = handled + 1
+      assert(msg.id == "genuine")
+    end, { seeds = 10, invariants = {} })
+    local function verify(request)
+      return request.headers.signature == "good" and request.body
+    end
+    options.app.webhooks = { bank = { route = "order.created", verify = verify } }
+    function options.workload(sim)
+      for _ = 1, 3 do
+        sim:webhook("bank", { body = "genuine", headers = { signature = "good" } })
+        sim:webhook("bank", function()
+          return { body = "forged" }
+        end)
+      end
+    end
+    options.invariants["nothing has failed"] = function(sim)
+      assert.same({}, sim:failed())
+    end
+    simulation.run(options)
+    assert.is_true(handled > 0)
+  end)
+end)

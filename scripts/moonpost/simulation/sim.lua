@@ -10,6 +10,7 @@ local moonpost = require "moonpost"
 local outgoing = require "moonpost.message.outgoing"
 local schema = require "moonpost.app.schema"
 local text = require "moonpost.text"
+local webhook = require "moonpost.testing.webhook"
 
 ---@param err any
 ---@return boolean expected Whether a fault can make a call raise it.
@@ -91,6 +92,19 @@ function Sim:transaction(route, id, fn)
       return data, err
     end)
     send.accepted = send.accepted or sent ~= nil
+  end)
+end
+
+---Posts to a webhook, as `run` would. The message must arrive if the answer is 202.
+---@param name string
+---@param request moonpost.testing.WebhookPost|fun(): moonpost.testing.WebhookPost A function is called at that moment.
+function Sim:webhook(name, request)
+  self:run(function()
+    local worker = guard.scope().worker
+    if not worker.app.webhooks[name] then
+      errors.raise("invalid", "unknown webhook %s (%s)", text.quote(name), text.suggest(name, worker.app.webhooks))
+    end
+    webhook(worker, name, type(request) == "function" and request() or request --[[@as table]])
   end)
 end
 

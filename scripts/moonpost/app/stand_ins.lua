@@ -32,10 +32,13 @@ end
 ---@return boolean
 function stand_ins.are_handlers(made, app)
   local handlers = { [app.on_failed or false] = true, [app.on_recovered or false] = true }
-  for _, specs in ipairs { app.consumers, app.timers, app.webhooks } do
+  for _, specs in ipairs { app.consumers, app.timers } do
     for _, spec in pairs(specs) do
-      handlers[spec.given_handler or spec.handler or spec.verify] = true
+      handlers[spec.given_handler or spec.handler] = true
     end
+  end
+  for _, hook in pairs(app.webhooks) do
+    handlers[hook.verify] = true
   end
   for stand_in in pairs(made) do
     if not handlers[stand_in] then

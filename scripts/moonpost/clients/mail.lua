@@ -142,7 +142,7 @@ local function submit(scope, wire, address, deadline, timeout)
   local pending <close> = effect.new(scope, in_doubt)
   local submission, reason = scope.worker.host.mail.start(pending.id, wire)
   if not submission then
-    return nil, errors.new("unavailable", "mail: " .. reason)
+    return nil, errors.new("unavailable", "mail: " .. reason), nil
   end
   local code, cause = "timeout", nil
   if pending:wait(submission, deadline - scope.worker.loop.now()) then

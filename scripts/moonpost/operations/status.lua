@@ -39,7 +39,7 @@ local text = require "moonpost.text"
 ---@field outbox? { records: integer, delayed: integer, age: number? }
 ---@field failed? { failed: integer, replaying: integer, success: integer, resent: integer, queued: integer? }
 ---@field consumers moonpost.ConsumerStatus[]
----@field webhooks moonpost.WebhookStatus[]
+---@field webhooks? moonpost.WebhookStatus[]
 ---@field former_queues? moonpost.FormerQueue[]
 ---@field workers moonpost.WorkerReport[]
 

@@ -61,7 +61,8 @@ function Webhooks:find(request)
       events:emit("webhook", hook.name, outcome)
       if outcome == "unavailable" then
         reply.refuse(503, "unavailable", "the request cannot be taken now (send it again)")
-      elseif not id then
+      end
+      if not id then
         return reply.json({ error = { code = "unauthorized", message = "the request was not verified" } }, 401)
       end
       return reply.json({ id = text.utf8(id) }, 202)

@@ -17,7 +17,7 @@ groups:
         labels: { severity: critical }
         annotations:
           summary: "{{ $labels.app }}: {{ $labels.instance }} has lost its {{ $labels.link }} connection"
-          description: Messages wait, and spend no attempts. `moonpost doctor` says what is wrong.
+          description: Messages wait; only mail and plain SQL calls spend attempts. `moonpost doctor` says what is wrong.
 
       - alert: MoonpostPublisherBlocked
         expr: max by (app) (moonpost_publisher_blocked) == 1

@@ -134,6 +134,29 @@ function databases.shared(dialect)
   end)
 end
 
+-- Starts a PgBouncer in transaction mode before a PostgreSQL server, and gives the URL that leads through it.
+function databases.pooler(server)
+  local folder, port = scratch.folder(), host.system.free_port()
+  local lines = {
+    "[databases]",
+    "* = host=127.0.0.1 port=" .. server.port,
+    "[pgbouncer]",
+    "listen_addr = 127.0.0.1",
+    "listen_port = " .. port,
+    "unix_socket_dir =",
+    "pool_mode = transaction",
+    "auth_type = scram-sha-256",
+    "auth_file = " .. scratch.write(folder .. "/users", ('"moonpost" "%s"\n'):format(PASSWORD)),
+  }
+  local argv = { "/usr/sbin/pgbouncer", scratch.write(folder .. "/pgbouncer.ini", table.concat(lines, "\n") .. "\n") }
+  if host.system.uid == 0 then
+    must { "chown", "-R", "65534", folder }
+    argv = { "setpriv", "--reuid=65534", "--regid=65534", "--clear-groups", "--pdeathsig=TERM", table.unpack(argv) }
+  end
+  Process.start(argv):await "process up"
+  return (server.url:gsub(":" .. server.port, ":" .. port))
+end
+
 local Database = {}
 Database.__index = Database
 

@@ -43,7 +43,7 @@ local function process(family, worker, lag)
   family("loop_lag_seconds", "gauge", "The longest that the loop was late in the last 30 to 60 seconds.")(lag)
   family("resident_memory_bytes", "gauge", "This process's resident memory.")(system.usage().rss)
   add = family("connection_up", "gauge", "Whether a connection to a server is open.")
-  for _, link in ipairs(worker:links()) do
+  for _, link in ipairs(worker:all_links()) do
     add(link.tried and (not link.trouble or link.trouble.blocked == true), "link", link.name)
   end
   local trouble = worker.publisher.link.trouble

@@ -5,6 +5,7 @@ local leftovers = require "moonpost.worker.topology.leftovers"
 local output = require "moonpost.cli.output"
 local overview = require "moonpost.operations.status"
 local task = require "moonpost.async.task"
+local text = require "moonpost.text"
 
 local REDIS_SECONDS, REFRESH_SECONDS = 2, 2
 local WAITING = { paused = "paused", breaker = "waiting: its breaker is open", rate = "waiting: rate limit" }
@@ -84,6 +85,9 @@ local function show(seen, now)
   rows = { { "WORKER", "GENERATION", "UP", "ROLES", "STATE" } }
   for _, report in ipairs(seen.workers) do
     local trouble = report.links.consume.error or report.links.publish.error or report.refusal
+    for _, name in ipairs(text.keys(report.links)) do
+      trouble = trouble or report.links[name].error
+    end
     local roles = table.concat(report.roles, ",")
     rows[#rows + 1] =
       { report.id, report.generation, output.span(now - report.started_at), roles, trouble or "working" }

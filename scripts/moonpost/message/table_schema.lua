@@ -40,12 +40,14 @@ CREATE TABLE IF NOT EXISTS {table} (
   id         varchar(255) NOT NULL DEFAULT (uuid()),
   headers    mediumtext,                                         -- a JSON object
   `key`      varchar(255),                                       -- rows of one key are sent in the order of seq
-  due_at     timestamp(6) NOT NULL DEFAULT current_timestamp(6), -- once it is sent, when that was
+  due_at     datetime(6) NOT NULL DEFAULT current_timestamp(6),  -- once it is sent, when that was
   status     tinyint NOT NULL DEFAULT 0,                         -- 0 waiting, 1 sent, 2 failed
   attempts   integer NOT NULL DEFAULT 0,
   error      text,
-  created_at timestamp(6) NOT NULL DEFAULT current_timestamp(6),
-  INDEX due (status, due_at)
+  created_at datetime(6) NOT NULL DEFAULT current_timestamp(6),
+  utc_offset integer NOT NULL DEFAULT (timestampdiff(SECOND, utc_timestamp(), now())), -- of due_at
+  due_utc    datetime(6) AS (due_at - INTERVAL utc_offset SECOND) STORED,
+  INDEX due (status, due_utc)
 ) ENGINE = InnoDB CHARACTER SET utf8mb4 COLLATE utf8mb4_bin]],
   },
 }

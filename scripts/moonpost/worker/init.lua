@@ -333,6 +333,19 @@ function Worker:links()
   return { self.amqp.link, self.publisher.link, self.ledger.redis.link }
 end
 
+---Those of `links`, and the ways to the databases, message tables and mail server that it has tried.
+---@return moonpost.Link[]
+function Worker:all_links()
+  local links, others = self:links(), self.parts.tables and self.parts.tables:links() or {}
+  for _, name in ipairs(text.keys(self.services)) do
+    others[#others + 1] = self.services[name].link
+  end
+  for _, link in ipairs(others) do
+    links[#links + 1] = link.tried and link or nil
+  end
+  return links
+end
+
 ---@return boolean idle Whether every part has finished the work that it had.
 function Worker:idle()
   for _, part in ipairs(self.part_list) do

@@ -47,7 +47,7 @@ end
 ---@return moonpost.WorkerReport
 function Presence:report()
   local worker, links = self.worker, {}
-  for _, link in ipairs(worker:links()) do
+  for _, link in ipairs(worker:all_links()) do
     local trouble = link.trouble
     links[link.name] =
       { up = not trouble, blocked = trouble and trouble.blocked, error = trouble and text.utf8(trouble.message) }

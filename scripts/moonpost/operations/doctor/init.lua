@@ -3,6 +3,7 @@
 local Findings = require "moonpost.operations.doctor.findings"
 local app = require "moonpost.app"
 local broker = require "moonpost.operations.doctor.broker"
+local outside = require "moonpost.operations.doctor.outside"
 local queues = require "moonpost.operations.doctor.queues"
 local redis = require "moonpost.operations.doctor.redis"
 local status = require "moonpost.operations.status"
@@ -131,6 +132,7 @@ function doctor.examine(worker)
     returned = examine_ledger(worker, findings)
   end
   examine_routes(worker, findings, returned)
+  outside.examine(worker, findings)
   return table.move(findings, 1, #findings, 1, {})
 end
 

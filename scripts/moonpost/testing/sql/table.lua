@@ -138,6 +138,7 @@ Table.STATEMENTS = {
     end
     return { soonest < math.huge and { seconds = soonest - self:now() } or nil }
   end,
+  form = function() end,
   steer = function() end,
   column = function()
     return { { found = 1 } }

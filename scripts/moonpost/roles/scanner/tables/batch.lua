@@ -73,6 +73,11 @@ local function envelope_of(origin, app, row)
       "the body has more than %d bytes (limits.body), so only the row holds it: mend that, and set status 0"
     errors.raise("limit", message, app.limits.body)
   end
+  for _, column in ipairs(row.unchecked and { "route", "id", "key", "headers", "body" } or {}) do
+    if not utf8.len(row[column] or "") then
+      errors.raise("invalid", "its %s is not UTF-8, which a database of encoding SQL_ASCII lets pass", column)
+    end
+  end
   local options = { id = row.id, headers = headers_of(app, row.headers), properties = properties_of(row) }
   options.key = row.key ~= "" and row.key or nil
   local envelope = outgoing.envelope(origin, app, row.route, row.body, options)

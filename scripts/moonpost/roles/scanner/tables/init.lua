@@ -64,6 +64,15 @@ function TableScanner:ready()
   return true
 end
 
+---@return moonpost.Link[]
+function TableScanner:links()
+  local links = {}
+  for _, feed in ipairs(self.feeds) do
+    links[#links + 1] = not feed.stopped and feed.link or nil
+  end
+  return links
+end
+
 function TableScanner:stop()
   for _, feed in ipairs(self.feeds) do
     feed:stop()

@@ -15,24 +15,26 @@ local BATCH_ROWS, BATCH_BYTES = 1000, 4 << 20
 
 -- What stands in [[ ]] is left out for a table without the column `key`.
 local STATEMENTS = {
-  next = "SELECT {until_due} AS seconds FROM {table} WHERE status = 0 ORDER BY due_at LIMIT 1",
+  next = "SELECT {until_due} AS seconds FROM {table} WHERE status = 0 ORDER BY {due} LIMIT 1",
   -- PostgreSQL's statistics know nothing of a sudden backlog, and would have it sort all of that for each batch.
   steer = "SELECT set_config('enable_sort', 'off', true), set_config('jit', 'off', true)",
   lock = "SELECT seq, octet_length(body) AS size, coalesce(octet_length(headers), 0) AS headers_size "
-    .. "FROM {table} {by_due} WHERE status = 0 AND due_at <= {now} [[AND {key} IS NULL ]]"
-    .. "ORDER BY due_at LIMIT {batch} FOR UPDATE SKIP LOCKED",
+    .. "FROM {table} {by_due} WHERE status = 0 AND {due} <= {now} [[AND {key} IS NULL ]]"
+    .. "ORDER BY {due} LIMIT {batch} FOR UPDATE SKIP LOCKED",
   column = "{key_column}",
-  anykey = "SELECT seq FROM {table} {by_due} WHERE status = 0 AND due_at <= {now} AND {key} IS NOT NULL LIMIT 1",
+  form = "{other_form}",
+  anykey = "SELECT seq FROM {table} {by_due} WHERE status = 0 AND {due} <= {now} AND {key} IS NOT NULL LIMIT 1",
   keyed = "SELECT seq, octet_length(body) AS size, coalesce(octet_length(headers), 0) AS headers_size "
-    .. "FROM {table} WHERE status = 0 AND due_at <= {now} AND {key} IS NOT NULL ORDER BY seq LIMIT {batch}",
-  read = "SELECT seq, left(route, 256) AS route, left(id, 256) AS id, attempts, [[left({key}, 256) AS {key}, ]]"
-    .. "CASE WHEN octet_length(body) <= ? THEN body END AS body, left(headers, ?) AS headers "
+    .. "FROM {table} WHERE status = 0 AND {due} <= {now} AND {key} IS NOT NULL ORDER BY seq LIMIT {batch}",
+  read = "SELECT seq, {text:left(route, 256)} AS route, {text:left(id, 256)} AS id, attempts, "
+    .. "[[{text:left({key}, 256)} AS {key}, ]]"
+    .. "CASE WHEN octet_length(body) <= ? THEN {text:body} END AS body, {text:left(headers, ?)} AS headers "
     .. "FROM {table} {by_seq} WHERE {listed} ORDER BY seq",
   -- An attempt's outcome counts only for a row that still waits: another scanner may have sent it meanwhile.
-  postpone = "UPDATE {table} {by_seq} SET due_at = {later} WHERE {listed} AND {waiting}",
-  sent = "UPDATE {table} {by_seq} SET status = 1, due_at = {now}, error = NULL WHERE {listed}",
-  retry = "UPDATE {table} {by_seq} SET due_at = {later}, attempts = ?, error = ? WHERE {listed} AND {waiting}",
-  failed = "UPDATE {table} {by_seq} SET status = 2, due_at = {now}, attempts = ?, error = ? "
+  postpone = "UPDATE {table} {by_seq} SET {set_due} = {later} WHERE {listed} AND {waiting}",
+  sent = "UPDATE {table} {by_seq} SET status = 1, {set_due} = {now}, error = NULL WHERE {listed}",
+  retry = "UPDATE {table} {by_seq} SET {set_due} = {later}, attempts = ?, error = ? WHERE {listed} AND {waiting}",
+  failed = "UPDATE {table} {by_seq} SET status = 2, {set_due} = {now}, attempts = ?, error = ? "
     .. "WHERE {listed} AND {waiting}",
   prune = "DELETE FROM {table} WHERE {prunable}",
   listen = "LISTEN {channel}",
@@ -46,6 +48,7 @@ local PHRASES = {
     by_due = "",
     by_seq = "",
     key = "key",
+    other_form = "SELECT 1 AS found WHERE getdatabaseencoding() = 'SQL_ASCII'",
     key_column = "SELECT 1 AS found FROM pg_attribute WHERE attrelid = '{table}'::regclass AND attname = 'key'",
     -- Spelled so that the planner cannot take the index on status, which a backlog makes the worse way.
     waiting = "status + 0 = 0",
@@ -55,15 +58,24 @@ local PHRASES = {
   mysql = {
     now = "now(6)",
     later = "now(6) + INTERVAL round(? * 1000000) MICROSECOND",
-    until_due = "timestampdiff(MICROSECOND, now(6), due_at) / 1e6",
+    until_due = "timestampdiff(MICROSECOND, now(6), {due}) / 1e6",
     -- A scan of a small table would wait for the locks of applications' open transactions.
     by_due = "FORCE INDEX (due)",
     by_seq = "FORCE INDEX (PRIMARY)",
     key = "`key`",
+    other_form = "SHOW COLUMNS FROM {table} LIKE 'due_utc'",
     key_column = "SHOW COLUMNS FROM {table} LIKE 'key'",
     waiting = "status = 0",
-    prunable = "status = 1 AND due_at < {later} ORDER BY due_at LIMIT {batch}",
+    prunable = "status = 1 AND {due} < {later} ORDER BY {due} LIMIT {batch}",
   },
+}
+
+local PLAIN_FORM = { due = "due_at", set_due = "due_at", text = "%1" }
+local OTHER_FORMS = {
+  -- A database of encoding SQL_ASCII holds any bytes, and would refuse a whole result for one text that is not UTF-8.
+  postgres = { due = "due_at", set_due = "due_at", text = "convert_to(%1, 'SQL_ASCII')", unchecked = true },
+  -- A timestamp ends in 2038. So only the tables of Moonpost 0.1 have one; others have a datetime and its UTC offset.
+  mysql = { due = "due_utc", set_due = "utc_offset = 0, due_at", text = "%1" },
 }
 
 ---Local time repeats an hour each year, and gap locks would hold up applications' inserts. But a server that logs
@@ -84,6 +96,7 @@ end
 ---@field headers? string
 ---@field key? string
 ---@field attempts integer
+---@field unchecked? boolean The database does not know whether its texts are UTF-8.
 
 ---@class moonpost.TableStore
 ---@field name string
@@ -91,11 +104,27 @@ end
 ---@field has_keys? boolean The table has been seen to have the column `key`.
 ---@field private pool moonpost.SqlPool
 ---@field private texts table<string, string>
+---@field private form? table Once it is known.
 local Store = {}
 Store.__index = Store
 
 Store.BATCH_ROWS = BATCH_ROWS
 Store.HEADERS_BYTES = 128 << 10
+
+---@param dialect moonpost.SqlDialect
+---@param name string
+---@param form table
+---@return table<string, string> texts
+local function spell(dialect, name, form)
+  local names, texts = schema.names(dialect, name), {}
+  names.batch, names.due, names.set_due = tostring(BATCH_ROWS), form.due, form.set_due
+  for purpose, written in pairs(STATEMENTS) do
+    local body = written:gsub("{([%l_]+)}", PHRASES[dialect]):gsub("{(later)}", PHRASES[dialect])
+    body = body:gsub("{([%l_]+)}", names):gsub("{text:(.-)}", form.text)
+    texts[purpose] = ("/* moonpost:%s %s */ %s"):format(purpose, name, body)
+  end
+  return texts
+end
 
 ---It has connections of its own, so that busy handlers cannot starve the scanner.
 ---@param loop moonpost.Loop
@@ -104,16 +133,10 @@ Store.HEADERS_BYTES = 128 << 10
 ---@return moonpost.TableStore
 function Store.new(loop, target, name)
   local dialect = target.dialect
-  local names, texts = schema.names(dialect, name), {}
-  names.batch = tostring(BATCH_ROWS)
-  for purpose, written in pairs(STATEMENTS) do
-    local body = written:gsub("{([%l_]+)}", PHRASES[dialect]):gsub("{(later)}", PHRASES[dialect]):gsub("{(%l+)}", names)
-    texts[purpose] = ("/* moonpost:%s %s */ %s"):format(purpose, name, body)
-  end
   -- A claim bounds its own result.
   target.pool, target.max_result = 2, math.maxinteger
   local pool = Pool.new(loop, target, dialect == "mysql" and set_up_mysql or nil)
-  return setmetatable({ name = name, dialect = dialect, pool = pool, texts = texts }, Store)
+  return setmetatable({ name = name, dialect = dialect, pool = pool, texts = spell(dialect, name, PLAIN_FORM) }, Store)
 end
 
 ---@private
@@ -143,8 +166,29 @@ function Store:about(purpose, rows, ...)
   return self.pool:statement(self:text(purpose):gsub("{listed}", listed), table.unpack(values, 1, count + #seqs))
 end
 
+---Finds out, once, which form the statements must have.
+---@private
+function Store:survey()
+  if not self.form then
+    local other = client.run(self.pool, self.pool:statement(self.texts.form)).rows[1]
+    self.form = other and OTHER_FORMS[self.dialect] or PLAIN_FORM
+    self.texts = spell(self.dialect, self.name, self.form)
+  end
+end
+
+---@private
+---@param rows moonpost.TableRow[]
+---@return moonpost.TableRow[] rows
+function Store:marked(rows)
+  for _, row in ipairs(self.form.unchecked and rows or {}) do
+    row.unchecked = true
+  end
+  return rows
+end
+
 ---@return number? seconds Until the next row is due, or nil if none waits.
 function Store:next_due()
+  self:survey()
   local row = client.run(self.pool, self.pool:statement(self.texts.next)).rows[1]
   return row and (row.seconds or 0)
 end
@@ -168,6 +212,7 @@ end
 ---@param body_limit integer
 ---@return moonpost.TableRow[]
 function Store:claim(seconds, body_limit)
+  self:survey()
   -- It is asked each time, since the column may be added while scanners run.
   self.has_keys = self.has_keys or client.run(self.pool, self.pool:statement(self.texts.column)).rows[1] ~= nil
   local transaction <close> = Transaction.new(self.pool)
@@ -181,7 +226,7 @@ function Store:claim(seconds, body_limit)
     taken = transaction:run(self:about("read", taken, body_limit, Store.HEADERS_BYTES + 1)).rows
   end
   transaction:commit()
-  return taken
+  return self:marked(taken)
 end
 
 ---@return boolean due Whether a row with a key is due.
@@ -194,7 +239,16 @@ end
 ---@return moonpost.TableRow[]
 function Store:first_keyed(body_limit)
   local rows = fitting(client.run(self.pool, self.pool:statement(self.texts.keyed)).rows, body_limit)
-  return rows[1] and client.run(self.pool, self:about("read", rows, body_limit, Store.HEADERS_BYTES + 1)).rows or rows
+  local read = rows[1] and self:about("read", rows, body_limit, Store.HEADERS_BYTES + 1)
+  return self:marked(read and client.run(self.pool, read).rows or {})
+end
+
+---Shows that the scanner's writes would be taken, by making one on no row.
+---@return number? seconds As `next_due` gives them.
+function Store:rehearse()
+  local due = self:next_due()
+  self:postpone({ { seq = -1 } } --[[@as any]], 0)
+  return due
 end
 
 ---Gives up a claim without counting an attempt.
@@ -253,5 +307,7 @@ end
 function Store:close()
   self.pool:close()
 end
+
+Store.__close = Store.close
 
 return Store

@@ -1,4 +1,5 @@
 local databases = require "spec.support.databases"
+local json = require("moonpost.native").json
 local support = require "spec.support"
 
 local APP = [[
@@ -20,7 +21,7 @@ return {
 
 local function failures(app, env)
   local found = {}
-  for _, finding in ipairs(require("moonpost").json.decode(app:run("doctor", "--json", { env = env }).stdout).findings) do
+  for _, finding in ipairs(json.decode(app:run("doctor", "--json", { env = env }).stdout).findings) do
     found[#found + 1] = finding.level == "fail" and finding.check or nil
   end
   return found
@@ -54,7 +55,8 @@ describe("an app's database", function()
     app:ok("schema", "--apply")
     app:ok("schema", "--apply", "--inbox")
     app:start()
-    db:query [[INSERT INTO moonpost_messages (route, id, body) VALUES ('job', 'bad', E'caf\xE9'), ('job', 'good', 'café')]]
+    local rows = [[('job', 'bad', E'caf\xE9'), ('job', 'good', 'café')]]
+    db:query("INSERT INTO moonpost_messages (route, id, body) VALUES " .. rows)
     support.eventually(function()
       assert.same({ { id = "good" } }, db:query "SELECT id FROM seen")
       assert.same({ { status = 2 }, { status = 1 } }, db:query "SELECT status FROM moonpost_messages ORDER BY seq")

@@ -2,6 +2,7 @@
 
 local CATALOGUE = require "spec.faults.catalogue"
 local argparse = require "argparse"
+local bank = require "spec.faults.bank"
 local errors = require "moonpost.errors"
 local storm = require "spec.faults.storm"
 local task = require "moonpost.async.task"
@@ -26,6 +27,7 @@ parser:option("--messages", "How many messages to send.", "100000"):convert(whol
 parser:option("--faults", "How many faults strike.", "28"):convert(whole(0, 1000))
 parser:option("--seed", "Picks the faults and their order.", "1"):convert(whole(0, math.maxinteger))
 parser:option("--only", "A fault to deal, by its name in the output. Without this, all are."):count "*"
+parser:flag("--sql", "Move money between accounts in PostgreSQL, under faults of its own.")
 local parsed, options = parser:pparse { ... }
 if not parsed then
   errors.raise("usage", "%s (see ./dev faults --help)", options)
@@ -34,7 +36,7 @@ elseif options.messages < 10 * options.faults then
 end
 
 local known, only = {}, {}
-for _, fault in ipairs(CATALOGUE) do
+for _, fault in ipairs(options.sql and bank.FAULTS or CATALOGUE) do
   known[fault.name] = true
 end
 for _, name in ipairs(options.only) do
@@ -48,6 +50,24 @@ local started = now()
 function options.on_round(names, recovery)
   local outcome = recovery and ("recovered in %4.1fs"):format(recovery) or "never recovered   "
   say("%5.0fs  %s  %s", now() - started, outcome, names)
+end
+
+if options.sql then
+  local tally = bank.run(options)
+  say("\nseed %d: %.0fs", options.seed, now() - started)
+  for _, row in ipairs {
+    { "transfers", tally.transfers },
+    { "wrong balances", tally.wrong_balances },
+    { "staged sends committed", tally.sends },
+    { "staged sends lost", tally.lost_sends },
+    { "staged sends committed twice", tally.doubled_sends },
+    { "transfers charged an attempt", tally.charged },
+    { "failed for good", tally.failed },
+  } do
+    say("%-32s %8d", row[1], row[2])
+  end
+  local faulty = tally.wrong_balances + tally.lost_sends + tally.doubled_sends + tally.failed > 0
+  return faulty and errors.raise("failed", "the accounts are not exact") or 0
 end
 
 local tally = storm(options)

@@ -178,7 +178,7 @@ describe("MySQL", function()
 
   for form, definition in pairs {
     ["a new table"] = false,
-    ["a table of Moonpost 0.1"] = "CREATE TABLE messages (seq bigint AUTO_INCREMENT PRIMARY KEY, route text, body text, "
+    ["a table of 0.1"] = "CREATE TABLE messages (seq bigint AUTO_INCREMENT PRIMARY KEY, route text, body text, "
       .. "id text, headers text, due_at timestamp(6) NOT NULL DEFAULT current_timestamp(6), error text, "
       .. "status tinyint NOT NULL DEFAULT 0, attempts integer NOT NULL DEFAULT 0, INDEX due (status, due_at))",
   } do

@@ -337,6 +337,21 @@ describe("msg:transaction", function()
     assert.same({ "done", 1 }, { t:outcome("next", t:sent("done")[1].id).status, #t.sql.queries })
   end)
 
+  it("keeps a redelivery until a scanner has published what its dead worker left in Redis", function()
+    local t = shop.start(function(msg)
+      msg:transaction("book", function()
+        msg:send("done", {})
+      end)
+    end, nil, { inbox = {} })
+    t:crash { at = "after" }
+    t:send("order", {}, { id = "a" })
+    t:advance "2s"
+    assert.same({}, t:sent "done")
+    t.redis:call "FLUSHALL"
+    t:advance "1m"
+    assert.equal(1, #t:sent "done")
+  end)
+
   it("commits a list of messages without ids once, and an outage splits nothing", function()
     local sizes = {}
     local t = shop.start(function(msgs)

@@ -190,7 +190,10 @@ end
 ---@param finding moonpost.ClaimFinding
 function Consumer:follow_verdict(delivery, finding)
   local verdict, seconds = finding.verdict, finding.number / 1000
-  if verdict == "done" then
+  local doubt = verdict == "done" and Relay.doubt(delivery, self.generation.app)
+  if doubt then
+    self:later(delivery, doubt)
+  elseif verdict == "done" then
     self.needs.events:emit("duplicate", delivery)
     delivery.follow_up = true
     self:succeed(delivery)

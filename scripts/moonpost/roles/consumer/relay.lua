@@ -3,6 +3,8 @@
 -- They are in the outbox like any staged send. But should Redis be lost, only a redelivery would stage them again, so
 -- this is their home until the broker has them, and it never leaves them to a scanner because the broker is away.
 
+local Outbox = require "moonpost.ledger.outbox"
+
 -- A refused send that is to wait longer than this is left to the outbox, since a delivery cannot stay unacked for ever.
 local LONGEST_WAIT_SECONDS, LOOK_SECONDS = 30, 0.1
 
@@ -11,6 +13,7 @@ local LONGEST_WAIT_SECONDS, LOOK_SECONDS = 30, 0.1
 
 ---@class moonpost.Delivery
 ---@field owed? moonpost.Envelope[] Sends that must be confirmed before its ack.
+---@field doubted? boolean
 
 ---@class moonpost.Relay: moonpost.Home
 ---@field package needs moonpost.ConsumerNeeds
@@ -34,6 +37,18 @@ function Relay.sort(staged, others)
     end
   end
   return owed
+end
+
+---A worker that dies between its commit and the confirm leaves its sends in Redis alone. So a redelivery that finds its
+---message done is kept until a scanner has had the time to publish them: if Redis is lost first, it then runs again.
+---@param delivery moonpost.Delivery
+---@param app moonpost.AppSpec
+---@return number? seconds To keep it for.
+function Relay.doubt(delivery, app)
+  if delivery.redelivered and app.inbox.declared and not (delivery.doubted or delivery.taken) then
+    delivery.doubted = true
+    return Outbox.GRACE_SECONDS + 3
+  end
 end
 
 ---Does not wait.

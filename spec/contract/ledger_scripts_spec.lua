@@ -129,6 +129,8 @@ local function tour()
     local worker = guard.scope().worker
     local deadline, outbox = worker:deadline(), worker.producer.outbox
     worker.control:pause("work", true, deadline)
+    worker.control:mark_timer("paused", "clock", true, deadline)
+    require("moonpost.operations.timers").run(worker, "clock")
     worker.control:workers(deadline)
     worker.control:counts(deadline)
     worker.failures:causes(deadline)
@@ -159,6 +161,9 @@ local function tour_of_keys(keys)
     t:send("order", {}, { key = index, debounce = { key = "B", wait = "2s" } })
   end
   t:advance "6m"
+  t:run(function()
+    require("moonpost.operations.keys").list(guard.scope().worker, 5)
+  end)
   t:replay("work", "A4")
   t:advance "5s"
   t:discard("work", "A4")

@@ -69,3 +69,40 @@ describe("a timer", function()
     assert.equal("woke", result)
   end)
 end)
+
+describe("an operator", function()
+  local function operate(t, fn)
+    return t:run(function()
+      return fn(require("moonpost.app.guard").scope().worker)
+    end)
+  end
+
+  local function pause(t, paused)
+    operate(t, function(worker)
+      worker.control:mark_timer("paused", "report", paused, worker:deadline())
+    end)
+  end
+
+  it("pauses a timer through a restart, and its ticks meanwhile are not made up for", function()
+    local t, ticks = start({ every = "10m" }, { workers = 2 })
+    pause(t, true)
+    t:advance "15m"
+    t:crash()
+    t:advance "10m"
+    pause(t, false)
+    t:advance "6m"
+    assert.same({ "01 00:30" }, ticks)
+  end)
+
+  it("runs a paused timer now, once for three workers, and leaves its schedule as it was", function()
+    local t, ticks = start({ every = "10m" }, { workers = 3 })
+    pause(t, true)
+    t:advance "3m"
+    assert.is_true(operate(t, function(worker)
+      return require("moonpost.operations.timers").run(worker, "report")
+    end))
+    pause(t, false)
+    t:advance "8m"
+    assert.same({ "01 00:03", "01 00:10" }, ticks)
+  end)
+end)

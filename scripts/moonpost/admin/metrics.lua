@@ -151,6 +151,34 @@ local function app(family, seen)
   end
 end
 
+---Keys are no labels, since there can be millions of them.
+---@param family moonpost.Family
+---@param seen moonpost.Overview
+local function keys_and_timers(family, seen)
+  for _, gauge in ipairs {
+    { "parked", "parked_messages", "Messages in the lines of a consumer's keys, running or not." },
+    { "longest_line", "longest_line", "Messages in the longest line of a consumer's keys." },
+    { "held_keys", "held_keys", "Keys that wait for a message that has failed for good." },
+    { "full", "consumer_full", "Whether a consumer has reached max_parked, and reads no more of its queue." },
+    { "deferred", "deferred_messages", "Messages that have deferred, and are neither done nor failed." },
+    { "deferred_age", "deferred_age_seconds", "How long ago the oldest of those first deferred." },
+  } do
+    local add = family(gauge[2], "gauge", gauge[3])
+    for _, consumer in ipairs(seen.consumers) do
+      add(consumer[gauge[1]] or 0, "consumer", consumer.name)
+    end
+  end
+  local add = family("former_consumer_parked", "gauge", "Messages parked for a consumer that the app no longer has.")
+  for _, owner in ipairs(seen.lines or {}) do
+    add(owner.removed and owner.parked, "consumer", owner.consumer or "")
+  end
+  family("outbox_keyed", "gauge", "Those of the outbox's records that wait in a key's line.")(seen.outbox.keyed)
+  add = family("timer_paused", "gauge", "Whether a timer is paused.")
+  for _, timer in ipairs(seen.timers or {}) do
+    add(timer.paused, "timer", timer.name)
+  end
+end
+
 ---@param worker moonpost.Worker
 ---@param seen moonpost.Overview
 ---@param lag number
@@ -166,6 +194,9 @@ function metrics.render(worker, seen, lag)
     webhooks(family, worker)
   end
   app(family, seen)
+  if seen.lines then
+    keys_and_timers(family, seen)
+  end
   return table.concat(lines)
 end
 

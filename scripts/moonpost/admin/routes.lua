@@ -4,6 +4,7 @@ local delayed = require "moonpost.admin.delayed"
 local errors = require "moonpost.errors"
 local failures = require "moonpost.admin.failures"
 local fleet = require "moonpost.operations.fleet"
+local keys = require "moonpost.admin.keys"
 local metrics = require "moonpost.admin.metrics"
 local native = require "moonpost.native"
 local reply = require "moonpost.admin.reply"
@@ -120,6 +121,8 @@ local ROUTES = {
   { "DELETE", "^/api/jobs/([^/]+)$", run = failures.stop_job },
   { "GET", "^/api/delayed$", run = delayed.list, redis = true },
   { "DELETE", "^/api/delayed$", run = delayed.cancel, redis = true },
+  { "GET", "^/api/keys$", run = keys.list, redis = true },
+  { "POST", "^/api/keys/release$", run = keys.release, redis = true },
   { "GET", "^/api/trace$", run = show_trace, redis = true },
   { "GET", "^/$", run = page_file },
 }

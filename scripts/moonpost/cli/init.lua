@@ -24,6 +24,8 @@ local COMMANDS = {
   { "reload", "Make every worker load the app again" },
   { "pause", "Stop consumers from starting messages, on every worker" },
   { "resume", "Let paused consumers go on" },
+  { "keys", "List the keys that wait and the messages that defer, or let a held key go on" },
+  { "timers", "List, pause, resume or run timers" },
   { "trace", "Tell what is known of a message" },
   { "doctor", "Check the servers, the topology and the workers, and say what to mend" },
   { "validate", "Check app.lua and what it requires" },

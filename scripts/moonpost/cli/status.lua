@@ -1,11 +1,13 @@
 -- `moonpost status`.
 
 local common = require "moonpost.cli.common"
+local keys = require "moonpost.cli.keys"
 local leftovers = require "moonpost.worker.topology.leftovers"
 local output = require "moonpost.cli.output"
 local overview = require "moonpost.operations.status"
 local task = require "moonpost.async.task"
 local text = require "moonpost.text"
+local timers = require "moonpost.cli.timers"
 
 local REDIS_SECONDS, REFRESH_SECONDS = 2, 2
 local WAITING = { paused = "paused", breaker = "waiting: its breaker is open", rate = "waiting: rate limit" }
@@ -26,6 +28,7 @@ local function show_summary(seen)
   local outbox, failed = seen.outbox, seen.failed
   if outbox and failed then
     local age = outbox.age and outbox.records > 0 and (" (for %s)"):format(output.span(outbox.age)) or ""
+    age = age .. ((outbox.keyed or 0) > 0 and (", %d of them with a key"):format(outbox.keyed) or "")
     rows[4] = {
       "Outbox",
       ("%d waiting%s, %d delayed; %d accepted in all"):format(outbox.records, age, outbox.delayed, seen.sent),
@@ -48,8 +51,12 @@ local function show(seen, now)
     { { "CONSUMER", "READY", "RUNNING", "RETRYING", "DONE", "DUPLICATES", "FAILED", "WORKERS", "HELD", "STATE" } }
   for _, c in ipairs(seen.consumers) do
     local state = WAITING[c.waiting]
+      or (c.full and "waiting: it has reached max_parked")
       or (c.starved and "gets nothing, although its queue is not empty")
       or (not seen.outbox and "unknown" or c.workers == 0 and "no worker runs it" or "working")
+    for _, word in ipairs { "parked", "deferred" } do
+      state = (c[word] or 0) > 0 and ("%s; %d %s"):format(state, c[word], word) or state
+    end
     rows[#rows + 1] = {
       c.name,
       c.ready or (c.doubtful and "?" or "-"),
@@ -73,6 +80,11 @@ local function show(seen, now)
   if rows[2] then
     io.stdout:write "\n"
     output.table(rows)
+  end
+  keys.show(seen, true)
+  if seen.timers and seen.timers[1] then
+    io.stdout:write "\n"
+    timers.show(seen.timers)
   end
   rows = { { "OLD QUEUE", "MESSAGES", "STATE" } }
   for index, former in ipairs(seen.former_queues) do

@@ -10,6 +10,8 @@ local STATUS = {
   done = "done",
   running = "running now",
   retrying = "waiting for a retry",
+  deferred = "deferred, and due",
+  parked = "parked in its key's line",
   waiting = "waiting for a worker",
   lost = "lost: its retry never came back from the broker",
   failed = "failed",
@@ -42,6 +44,15 @@ local function describe_consumers(seen, add)
       entry.retry_in and " in " .. output.span(entry.retry_in) or "",
       key
     )
+    local line, deferred = entry.line, entry.deferred
+    if line then
+      local holder = line.held_by and ("; the failure of %s holds it"):format(line.held_by.id or "a message") or ""
+      add("", "key %s has %s in its line%s", text.quote(line.key), output.count(line.length, "message"), holder)
+    end
+    if deferred then
+      local times = output.count(deferred.count, "time")
+      add("", "deferred %s in %s: %s", times, output.span(deferred.age), text.clip(deferred.reason, 300))
+    end
     for _, name in ipairs(text.keys(entry.steps)) do
       add("", "step %s is done: %s", name, text.clip(json.encode(entry.steps[name], 255) or "", 200))
     end
@@ -64,6 +75,7 @@ local function describe(seen)
     local refused = record.attempts > 0 and (", refused by the broker %s"):format(output.count(record.attempts, "time"))
       or ""
     local how = record.delayed and "delayed until" or "waiting, due at"
+    how = record.line and ("in the line of key %s since"):format(text.quote(record.line.key)) or how
     add("outbox", "%s: %s %s%s", record.route or record.queue, how, output.time(record.due_at), refused)
   end
   if not seen.outbox_complete then

@@ -18,6 +18,13 @@ local BUSY = { verdict = "busy", number = 0 }
 ---@field steps table<string, string> Each finished step's result, as JSON.
 ---@field uncertain? string A once step that was started and not finished.
 
+---@class moonpost.Deferrals
+---@field count integer
+---@field since number The first, in Unix seconds.
+---@field reason string That of the last, as are the round and the attempts that were spent by then.
+---@field round integer
+---@field attempts integer
+
 ---@class moonpost.ClaimState: moonpost.Notes
 ---@field done boolean
 ---@field known boolean It has been claimed, and is not resolved.
@@ -26,7 +33,9 @@ local BUSY = { verdict = "busy", number = 0 }
 ---@field attempts integer
 ---@field lapses integer
 ---@field retry_in number
----@field deferred? { count: integer, since: number, reason: string } `since` is its first deferral, in Unix seconds.
+---@field deferred? moonpost.Deferrals
+---@field deferring? boolean Its last run ended with a deferral.
+---@field id? string Once an attempt has failed or deferred.
 ---@field lost boolean The scanner has found that it never came back.
 
 ---Hears how claims and commits ended. Neither may wait. The second argument has the exceptions, by place in the list.
@@ -222,12 +231,15 @@ function Claims.inspect(ledger, consumer, digest, deadline)
       local value = notes[at + 1]
       state.deferred = state.deferred or {}
       state.deferred[name] = name == "reason" and value:sub(2) or name == "since" and value / 1000 or tonumber(value)
+    elseif notes[at] == "id" then
+      state.id = notes[at + 1]:sub(2)
     elseif kind == "started" then
       state.uncertain = name
     elseif tonumber(round) == state.round then
       state.errors[#state.errors + 1] = { attempt = tonumber(attempt), at = time / 1000, error = reason }
     end
   end
+  state.deferring = state.deferred and state.deferred.round == state.round and state.deferred.attempts == state.attempts
   table.sort(state.errors, function(a, b)
     return a.attempt < b.attempt
   end)

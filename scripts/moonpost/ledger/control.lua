@@ -28,6 +28,7 @@ local milliseconds = duration.milliseconds
 ---@field failed? integer
 ---@field resent? integer
 ---@field lost? integer
+---@field deferrals? integer
 ---@field missing? integer Those of the lost that have neither come back nor been freed. Like `parked`, it is of now.
 ---@field parked? integer
 
@@ -56,12 +57,13 @@ end
 ---@param report table? Nil to leave.
 ---@param lasts number
 ---@param deadline? number
----@return { reload: table?, paused: string[], lines: string[] }?
+---@return { reload: table?, paused: string[], lines: string[], timers: string[] }?
 function Control:announce(id, report, lasts, deadline)
   local command =
     self.ledger:command("presence", 0, id, report and assert(json.encode(report)) or "", milliseconds(lasts))
   local reply = self.ledger:send(command, deadline)
-  return reply and { reload = reply[1] and json.decode(reply[1]) or nil, paused = reply[2], lines = reply[3] }
+  return reply
+    and { reload = reply[1] and json.decode(reply[1]) or nil, paused = reply[2], lines = reply[3], timers = reply[4] }
 end
 
 ---@param deadline number
@@ -97,14 +99,37 @@ function Control:pause(consumer, paused, deadline)
   self:write(deadline, paused and "SADD" or "SREM", "paused", consumer)
 end
 
+---@private
+---@param key string
+---@param deadline number
+---@return table<string, true>
+function Control:members(key, deadline)
+  local members = {}
+  for _, name in ipairs(errors.check(self.ledger:send({ "SMEMBERS", self.ledger:prefix(0) .. key }, deadline))) do
+    members[name] = true
+  end
+  return members
+end
+
 ---@param deadline number
 ---@return table<string, true>
 function Control:paused(deadline)
-  local paused = {}
-  for _, name in ipairs(errors.check(self.ledger:send({ "SMEMBERS", self.ledger:prefix(0) .. "paused" }, deadline))) do
-    paused[name] = true
-  end
-  return paused
+  return self:members("paused", deadline)
+end
+
+---@param mark "paused"|"asked" The second is for one run, now.
+---@param timer string
+---@param on boolean
+---@param deadline number
+function Control:mark_timer(mark, timer, on, deadline)
+  self:write(deadline, on and "SADD" or "SREM", "timers:" .. mark, timer)
+end
+
+---@param mark "paused"|"asked"
+---@param deadline number
+---@return table<string, true> timers Those that have it.
+function Control:timers(mark, deadline)
+  return self:members("timers:" .. mark, deadline)
 end
 
 ---Lets one worker at a time do some work. It may lapse meanwhile, so it must only spare effort.
@@ -118,14 +143,14 @@ function Control:take_turn(name, seconds)
   return taken
       and function()
         if ledger.loop.now() < lapse then
-          ledger:send({ "DEL", key }, ledger.loop.now() + 1)
+          ledger:send({ "UNLINK", key }, ledger.loop.now() + 1)
         end
       end
     or nil
 end
 
 ---@param timer string
----@param last? integer To take the tick that follows this run.
+---@param last? integer|"asked" To take the tick that follows this one, or the run that an operator has asked for.
 ---@return boolean ours
 ---@return integer last Unix milliseconds, by Redis's clock.
 ---@return integer now

@@ -3,17 +3,25 @@
 local Tally = require "moonpost.worker.events.tally"
 local errors = require "moonpost.errors"
 local json = require("moonpost.native").json
+local keys = require "moonpost.operations.keys"
 local leftovers = require "moonpost.worker.topology.leftovers"
 local queues = require "moonpost.message.queues"
 local text = require "moonpost.text"
+local timers = require "moonpost.operations.timers"
 
 ---@class moonpost.ConsumerStatus
 ---@field name string
 ---@field queue string
 ---@field ready? integer Messages in its queue. Absent if the queue does not exist, or RabbitMQ is away.
 ---@field doubtful? boolean `ready` is absent because the queue's leader may not have answered.
+---@field parked? integer Messages in its keys' lines, running or not. Absent while Redis is away, as are the next five.
+---@field held_keys? integer Keys that a failure holds.
+---@field longest_line? integer
+---@field full? boolean It has reached `max_parked`.
+---@field deferred? integer Messages that have deferred, and are neither done nor failed.
+---@field deferred_age? number Seconds since the oldest of them first did.
 ---@field starved? boolean A worker gets nothing from its queue, although that is not empty.
----@field retrying? integer Messages in its wait queues, and retries that wait in the ledger.
+---@field retrying? integer Messages in its wait queues, and retries and deferrals that wait in the outbox.
 ---@field workers integer
 ---@field running integer
 ---@field held integer Deliveries that workers have in hand, running or not.
@@ -36,10 +44,13 @@ local text = require "moonpost.text"
 ---@field app string
 ---@field servers table<"rabbitmq"|"redis", { up: boolean, error: string? }>
 ---@field sent? integer Absent while Redis is away, as are `outbox` and `failed`.
----@field outbox? { records: integer, delayed: integer, age: number? }
+---@field outbox? { records: integer, delayed: integer, keyed: integer?, age: number? }
 ---@field failed? { failed: integer, replaying: integer, success: integer, resent: integer, queued: integer? }
 ---@field consumers moonpost.ConsumerStatus[]
 ---@field webhooks? moonpost.WebhookStatus[]
+---@field lines? moonpost.OwnerLines[]
+---@field deferred? moonpost.Deferred[] Each consumer's oldest.
+---@field timers? moonpost.TimerStatus[]
 ---@field former_queues? moonpost.FormerQueue[]
 ---@field workers moonpost.WorkerReport[]
 
@@ -130,7 +141,7 @@ function overview.read(worker, seconds, broker_error)
   local servers = { rabbitmq = { up = not broker_error, error = broker_error }, redis = { up = true } }
   ---@type moonpost.Overview
   local status = { app = app.name, servers = servers, consumers = json.array {}, workers = json.array {} }
-  local totals, paused = {}, {}
+  local totals, paused, of_keys = {}, {}, {}
   local ok, err = pcall(function()
     local counts = control:counts(deadline)
     status.workers, paused, totals, status.sent =
@@ -139,6 +150,7 @@ function overview.read(worker, seconds, broker_error)
     status.outbox = { records = counts.outbox, delayed = counts.delayed, age = age }
     status.failed =
       { failed = counts.failed, replaying = counts.replaying, success = counts.success, resent = counts.resent }
+    of_keys, status.timers = keys.add_to(worker, status, totals, deadline), timers.list(worker, deadline)
   end)
   if not ok then
     servers.redis = { up = false, error = errors.is(err) and text.utf8(tostring(err)) or error(err, 0) }
@@ -149,6 +161,9 @@ function overview.read(worker, seconds, broker_error)
   end
   for index, name in ipairs(text.keys(app.consumers)) do
     local entry = consumer_status(worker, status, app.consumers[name], totals[name] or {})
+    for field, value in pairs(of_keys[name] or {}) do
+      entry[field] = value
+    end
     entry.waiting, status.consumers[index] = paused[name] and "paused" or entry.waiting, entry
   end
   status.webhooks = overview.webhooks(app, status.workers)

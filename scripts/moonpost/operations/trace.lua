@@ -6,6 +6,7 @@ local app = require "moonpost.app"
 local errors = require "moonpost.errors"
 local identity = require "moonpost.message.identity"
 local json = require("moonpost.native").json
+local keyed = require "moonpost.operations.keys"
 local listing = require "moonpost.ledger.outbox_listing"
 local text = require "moonpost.text"
 
@@ -14,19 +15,21 @@ local SEARCH_SECONDS = 2
 ---@class moonpost.ConsumerTrace
 ---@field consumer string
 ---@field routing_key? string Absent where the consumer's `id` function gives the identity.
----@field status "done"|"running"|"retrying"|"waiting"|"lost"|"failed"|"replaying"
+---@field status "done"|"running"|"retrying"|"deferred"|"parked"|"waiting"|"lost"|"failed"|"replaying"
 ---@field attempts integer That have failed in this round. The ledger forgets them, and the steps, at the commit.
 ---@field round integer
 ---@field retry_in? number Seconds.
 ---@field errors moonpost.AttemptError[]
 ---@field steps table<string, any>
 ---@field uncertain? string
+---@field line? moonpost.Line That of its key, while it is in it.
+---@field deferred? { count: integer, age: number, reason: string }
 
 ---@class moonpost.Trace
 ---@field id string
 ---@field known boolean
----@field outbox { route: string?, queue: string?, delayed: boolean, due_at: number, attempts: integer }[]
----@field outbox_complete boolean False if the outbox was too large to search whole.
+---@field outbox { route: string?, queue: string?, delayed: boolean, due_at: number, attempts: integer, line: moonpost.Line? }[]
+---@field outbox_complete boolean False if the outbox, or the lines of keys, were too large to search whole.
 ---@field consumers moonpost.ConsumerTrace[]
 ---@field receipts { route: string, received: string[], missing: string[] }[]
 ---@field failures moonpost.FailureRecord[]
@@ -62,16 +65,19 @@ end
 
 ---@param state moonpost.ClaimState
 ---@param record? moonpost.FailureRecord
+---@param parked boolean
 ---@return string
-local function status_of(state, record)
+local function status_of(state, record, parked)
   if state.done or state.lease > 0 then
     return state.done and "done" or "running"
   elseif record and record.status == "failed" then
     return "failed"
   elseif state.lost then
     return "lost"
+  elseif state.retry_in > 0 then
+    return state.deferring and "deferred" or "retrying"
   end
-  return state.retry_in > 0 and "retrying" or record and record.status == "replaying" and "replaying" or "waiting"
+  return record and record.status == "replaying" and "replaying" or parked and "parked" or "waiting"
 end
 
 ---@param worker moonpost.Worker
@@ -79,8 +85,11 @@ end
 ---@param records moonpost.FailureRecord[]
 ---@param given? string
 ---@return moonpost.ConsumerTrace[]
+---@return boolean complete Whether the lines of keys were searched whole.
 local function consumers_of(worker, id, records, given)
   local keys, found = routing_keys(worker.app, records, given), json.array {}
+  local has_lines = keyed.owners(worker)
+  local stop_at, complete = worker.loop.now() + SEARCH_SECONDS, true
   for _, name in ipairs(text.keys(keys)) do
     local spec = worker.app.consumers[name]
     local custom, source = spec.id, spec.id_from_envelope and spec.envelope == "cloudevents" and given or nil
@@ -90,8 +99,23 @@ local function consumers_of(worker, id, records, given)
       for _, candidate in ipairs(records) do
         record = candidate.ref == worker.failures.ref(name, digest) and candidate or record
       end
-      if state.done or state.known then
-        local entry = { consumer = name, routing_key = key or nil, status = status_of(state, record), steps = {} }
+      local places, whole = {}, true
+      if has_lines[name] and not state.done then
+        places, whole = keyed.find(worker, name, digest, stop_at)
+      end
+      local line = places[1] and places[1].line
+      complete = complete and (whole or line ~= nil)
+      if state.done or state.known or line then
+        local entry = {
+          consumer = name,
+          routing_key = key or nil,
+          status = status_of(state, record, line ~= nil),
+          steps = {},
+          line = line,
+        }
+        local deferred = state.deferred
+        entry.deferred = deferred
+          and { count = deferred.count, age = worker.host.time() - deferred.since, reason = deferred.reason }
         entry.attempts, entry.round, entry.errors = state.attempts, state.round, json.array(state.errors)
         entry.retry_in, entry.uncertain = state.retry_in > 0 and state.retry_in or nil, state.uncertain
         for step, result in pairs(state.steps) do
@@ -101,7 +125,7 @@ local function consumers_of(worker, id, records, given)
       end
     end
   end
-  return found
+  return found, complete
 end
 
 ---@param worker moonpost.Worker
@@ -135,11 +159,13 @@ function trace.read(worker, id, routing_key)
   end
   local records = worker.failures:find(id, worker:deadline())
   local waiting, complete = listing.search(worker.ledger, id, SEARCH_SECONDS, worker:deadline() + SEARCH_SECONDS)
+  local sends, sends_complete = keyed.find_sends(worker, id, worker.loop.now() + SEARCH_SECONDS)
+  local consumers, lines_complete = consumers_of(worker, id, records, routing_key)
   local seen = {
     id = id,
     outbox = json.array {},
-    outbox_complete = complete,
-    consumers = consumers_of(worker, id, records, routing_key),
+    outbox_complete = complete and sends_complete and lines_complete,
+    consumers = consumers,
     receipts = receipts_of(worker, id),
     failures = json.array(records),
     timeline = worker.timeline:read(id, worker:deadline()),
@@ -154,7 +180,8 @@ function trace.read(worker, id, routing_key)
       attempts = envelope.attempts,
     }
   end
-  seen.known = (waiting[1] or records[1] or seen.consumers[1] or seen.receipts[1] or seen.timeline[1]) ~= nil
+  table.move(sends, 1, #sends, #seen.outbox + 1, seen.outbox)
+  seen.known = (seen.outbox[1] or records[1] or seen.consumers[1] or seen.receipts[1] or seen.timeline[1]) ~= nil
   return text.printable(seen)
 end
 

@@ -84,6 +84,8 @@ function Consumer:parked(delivery, status)
     return self:aside(self.give_up, delivery) -- Its id has failed for good, and this may be a resend.
   elseif status == "known" then
     self.needs.events:emit("duplicate", delivery, true)
+  else
+    self.needs.events:emit("parked", delivery)
   end
   self:conclude(delivery)
 end

@@ -9,16 +9,18 @@ local content = require "moonpost.message.body"
 local errors = require "moonpost.errors"
 local failed_store = require "moonpost.operations.failures"
 local list = require "moonpost.testing.list"
+local listing = require "moonpost.ledger.line_listing"
 local native = require "moonpost.native"
 local text = require "moonpost.text"
 
 ---@class moonpost.testing.Outcome
----@field status "pending"|"running"|"retrying"|"lost"|"done"|"failed"|"replaying"|"discarded"
+---@field status "pending"|"parked"|"running"|"retrying"|"deferred"|"lost"|"done"|"failed"|"replaying"|"discarded"
 ---@field attempts integer Those that counted, since the last replay.
 ---@field runs integer How often the handler began, whatever came of it.
 ---@field duplicates integer Deliveries that were dropped because it was done.
 ---@field error? string That of the last attempt that failed.
----@field retry_in? number Seconds, while it is retrying.
+---@field retry_in? number Seconds, while it is retrying or deferred.
+---@field deferrals? integer While it is deferred.
 
 ---@class moonpost.testing.Sent
 ---@field id string
@@ -123,7 +125,10 @@ function Inspector:outcome(worker, consumer, id, routing_key)
   elseif state.lost then
     outcome.status = "lost"
   elseif state.known then
-    outcome.status, outcome.retry_in = "retrying", state.retry_in
+    outcome.status, outcome.retry_in = state.deferring and "deferred" or "retrying", state.retry_in
+    outcome.deferrals = state.deferring and state.deferred.count or nil
+  elseif listing.search(reader.ledger, consumer, story.digest, math.huge, math.huge)[1] then
+    outcome.status = "parked"
   else
     outcome.status = "discarded"
   end

@@ -9,6 +9,7 @@ local errors = require "moonpost.errors"
 local failed_store = require "moonpost.operations.failures"
 local foreign = require "moonpost.testing.foreign"
 local guard = require "moonpost.app.guard"
+local keys = require "moonpost.operations.keys"
 local list = require "moonpost.testing.list"
 local moonpost = require "moonpost"
 local outgoing = require "moonpost.message.outgoing"
@@ -315,6 +316,15 @@ end
 ---@param id string|integer
 function Kit:discard(owner, id)
   self:resolve(owner, id, failed_store.discard)
+end
+
+---`moonpost keys release`. It raises if no failure holds the key.
+---@param consumer string
+---@param key string|integer
+function Kit:release(consumer, key)
+  self:call(function(worker)
+    keys.release(worker, self:consumer(consumer), outgoing.key(key))
+  end)
 end
 
 ---@private

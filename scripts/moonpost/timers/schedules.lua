@@ -17,6 +17,7 @@ local MISSED_MILLISECONDS, LONGEST_SLEEP = 5000, 60
 ---@field package generation moonpost.Generation
 ---@field package stopped? boolean
 ---@field package loops table<string, moonpost.Condition>
+---@field package asked table<string, true> Timers that an operator wants run now.
 ---@field package running table<string, moonpost.Scope>
 local Schedules = {}
 Schedules.__index = Schedules
@@ -31,6 +32,8 @@ local function tick_after(spec, last)
   local every = duration.milliseconds(spec.every)
   return (last // every + 1) * every
 end
+
+Schedules.tick_after = tick_after
 
 ---@package
 ---@param name string
@@ -59,7 +62,15 @@ function Schedules:follow(name)
   while self.generation.app.timers[name] and not self.stopped do
     local spec = self.generation.app.timers[name]
     local tick, ours = tick_after(spec, last), false
-    if spec.every and last > now then
+    if self.asked[name] then
+      self.asked[name] = nil
+      local taken
+      taken, _, now = self.control:tick(name, "asked")
+      if taken then
+        self:fire(name, now, false)
+      end
+      _, last, now = self.control:tick(name)
+    elseif spec.every and last > now then
       -- Redis's clock has stepped back. An interval starts anew, whereas a cron tick must not come twice.
       _, last, now = self.control:tick(name, last)
     elseif tick > now then
@@ -87,7 +98,7 @@ end
 ---@return moonpost.Schedules
 function Schedules.start(needs)
   return setmetatable(
-    { loop = needs.loop, log = needs.log, control = needs.control, loops = {}, running = {} },
+    { loop = needs.loop, log = needs.log, control = needs.control, loops = {}, running = {}, asked = {} },
     Schedules
   )
 end
@@ -96,6 +107,16 @@ end
 function Schedules:wake()
   for _, name in ipairs(text.keys(self.loops)) do
     self.loops[name]:notify()
+  end
+end
+
+---@param asked string[] The timers that an operator wants run now, as the heartbeat has brought them.
+function Schedules:hear(asked)
+  for _, name in ipairs(asked) do
+    if self.loops[name] then
+      self.asked[name] = true
+      self.loops[name]:notify()
+    end
   end
 end
 

@@ -128,6 +128,7 @@ function Presence:beat(deadline)
   worker.lines:hear(news.lines)
   if worker.parts.consumers then
     worker.parts.consumers:review()
+    worker.parts.schedules:hear(news.timers)
   end
 end
 

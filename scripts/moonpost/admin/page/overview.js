@@ -5,6 +5,7 @@ import { chart } from "./chart.js";
 import { ask, attempt, notify } from "./dialog.js";
 import { h } from "./dom.js";
 import { count, number, span } from "./format.js";
+import { lineCards } from "./lines.js";
 import { changed, live } from "./live.js";
 import { badge, button, card, empty, link, table } from "./widgets.js";
 
@@ -231,6 +232,7 @@ export function overviewView(_, page) {
           charts.map((draw) => draw(live.samples, range)),
         ),
         consumersCard(seen),
+        lineCards(seen),
         ...webhooksCard(seen),
         workersCard(seen),
       ];

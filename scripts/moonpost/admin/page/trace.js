@@ -4,6 +4,7 @@ import { get } from "./api.js";
 import { cancelButton } from "./delayed.js";
 import { h } from "./dom.js";
 import { count, dateTime, firstLine, span, visible } from "./format.js";
+import { lineFacts } from "./lines.js";
 import {
   attempts,
   badge,
@@ -55,7 +56,7 @@ const TIMELINE = [
 ];
 
 const outboxColumns = (id) => [
-  ["Bound for", "main", (one) => one.route ?? one.queue],
+  ["Bound for", "main", (one) => [one.route ?? one.queue, one.line && h("small", `key ${visible(one.line.key)}`)]],
   [
     "State",
     "",
@@ -83,6 +84,7 @@ const consumerCard = (one) =>
       ["Replays", one.round || undefined],
       ["Next attempt", one.retry_in && `in ${span(one.retry_in)}`],
       ["Uncertain step", one.uncertain],
+      ...lineFacts(one),
     ]),
     steps(one.steps),
     attempts(one.errors),

@@ -11,6 +11,8 @@ const STATUS = {
   running: ["info", "Running"],
   retrying: ["warn", "Retrying"],
   waiting: ["warn", "Waiting"],
+  parked: ["info", "Parked"],
+  deferred: ["info", "Deferred"],
   lost: ["bad", "Lost"],
 };
 

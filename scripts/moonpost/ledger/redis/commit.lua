@@ -89,7 +89,7 @@ local function commit(group, at)
   end
   for place = 1, count do
     if not outcomes[place] and (not states[place] or #states[place] > ledger.FRESH) then
-      call("UNLINK", prefix .. "notes:" .. consumer .. ":" .. digests[place])
+      ledger.drop_notes(consumer .. ":" .. digests[place])
       ledger.resolve(consumer .. ":" .. digests[place])
     end
   end

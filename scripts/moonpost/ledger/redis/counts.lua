@@ -11,7 +11,9 @@ local head = first[1] and #first[1] <= 16 and string.sub(redis.call("HGET", pref
   or ""
 local totals, seen = redis.call("HGETALL", prefix .. "totals"), {}
 for at = 1, #totals, 2 do
-  local consumer = string.match(totals[at], "^retried:(.+)$") or string.match(totals[at], "^lost:(.+)$")
+  local consumer = string.match(totals[at], "^retried:(.+)$")
+    or string.match(totals[at], "^lost:(.+)$")
+    or string.match(totals[at], "^deferrals:(.+)$")
   if consumer and not seen[consumer] then
     local last = #totals
     totals[last + 1], totals[last + 2] = "parked:" .. consumer, ledger.parked("outbox:parked:" .. consumer)

@@ -17,7 +17,13 @@ for at = 2, #ARGV, 6 do
       redis.call("HINCRBY", notes, "deferred:count", 1)
       redis.call("HSETNX", notes, "deferred:since", ledger.whole(ledger.now))
       redis.call("HSET", notes, "deferred:reason", "=" .. ARGV[at + 4], "id", "=" .. ARGV[at + 5])
+      redis.call("HSET", notes, "deferred:round", state.round, "deferred:attempts", state.attempts)
+      redis.call("ZADD", ledger.prefix .. "deferred:" .. consumer, "NX", ledger.whole(ledger.now), digest)
+      ledger.count("deferrals:" .. consumer, 1)
     elseif kind ~= "free" then
+      if kind == "final" then
+        redis.call("ZREM", ledger.prefix .. "deferred:" .. consumer, digest)
+      end
       state.attempts, state.final = state.attempts + 1, kind == "final" and 1 or 0
       local note = string.format("%d %d %d ", state.round, state.attempts, ledger.now) .. ARGV[at + 4]
       local field = "error:" .. ledger.whole(math.min(state.attempts, KEPT_ERRORS))

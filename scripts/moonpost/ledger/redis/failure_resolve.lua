@@ -7,6 +7,6 @@ local consumer = redis.call("HGET", ledger.prefix .. "failure:" .. key, "consume
 ledger.resolve(key)
 if consumer and consumer ~= "" then
   redis.call("HDEL", ledger.prefix .. "claims:" .. consumer, string.sub(key, -14))
-  redis.call("UNLINK", ledger.prefix .. "notes:" .. key)
+  ledger.drop_notes(key)
 end
 return 1

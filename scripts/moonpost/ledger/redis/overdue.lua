@@ -59,7 +59,7 @@ local function judge(digest)
   elseif verdict == "freed" then
     call("HDEL", claims, digest)
     call("HDEL", lost, digest)
-    call("UNLINK", notes)
+    ledger.drop_notes(key)
   end
   return verdict or "", string.sub(known[1] or "", 2), string.match(known[2] or "", "^%d+ %d+ %d+ (.*)$") or ""
 end

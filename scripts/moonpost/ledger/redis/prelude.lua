@@ -104,6 +104,13 @@ function ledger.save_state(consumer, digest, state)
   call("HSET", prefix .. "claims:" .. consumer, digest, (state.token or NO_TOKEN) .. rest)
 end
 
+---Deletes a message's errors, steps and deferrals.
+---@param key string Its consumer, a colon and its digest.
+function ledger.drop_notes(key)
+  call("UNLINK", prefix .. "notes:" .. key)
+  call("ZREM", prefix .. "deferred:" .. string.sub(key, 1, -16), string.sub(key, -14))
+end
+
 ---Moves a failure record between the indexes. Scores are unique microseconds, so that a score is a cursor.
 ---@param key string
 ---@param status string? Nil takes it out of all of them.

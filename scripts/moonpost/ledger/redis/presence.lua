@@ -1,6 +1,6 @@
 -- Announces a worker, forgets those that have fallen silent, and reads what operators have asked for.
 -- ARGV: worker id, its report (empty to leave), milliseconds that it lasts.
--- Returns: the newest reload request, the paused consumers, and the owners of lines.
+-- Returns: the newest reload request, the paused consumers, the owners of lines, and the timers to run now.
 local ledger = ...
 local workers, seen = ledger.prefix .. "workers", ledger.prefix .. "workers:until"
 
@@ -16,4 +16,5 @@ return {
   redis.call("GET", ledger.prefix .. "reload"),
   redis.call("SMEMBERS", ledger.prefix .. "paused"),
   redis.call("SMEMBERS", ledger.prefix .. "lines"),
+  redis.call("SMEMBERS", ledger.prefix .. "timers:asked"),
 }

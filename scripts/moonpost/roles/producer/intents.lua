@@ -112,6 +112,7 @@ function Intents:forward(envelope, deadline)
       { { name = intent.name, key = intent.key, round = copy.round, record = Parked.write(copy) } }
     )
   else
+    envelope.at = self.loop.host.time() -- The age of a line does not count a delay that came before it.
     local record = record_with(envelope, nil)
     envelope.parked_as = Lines.send_prefix(envelope.id or "") .. native.digest(token):sub(1, 8)
     local parking = { name = envelope.parked_as, key = intent.key, round = 0, record = record, deadline = deadline }

@@ -17,6 +17,7 @@
 ---@field not_resent? fun(check: moonpost.DueCheck, why: { reason: string, expected: boolean })
 ---@field anonymous? fun(delivery: moonpost.Delivery) It came without an id.
 ---@field prioritised? fun(delivery: moonpost.Delivery) It has a priority, and its queue was declared without any.
+---@field parked? fun(delivery: moonpost.Delivery) It has joined its key's line.
 ---@field started? fun(delivery: moonpost.Delivery, attempt: integer)
 ---@field step? fun(delivery: moonpost.Delivery, name: string)
 ---@field step_ended? fun(delivery: moonpost.Delivery, name: string)

@@ -76,6 +76,9 @@ return function(timeline, app, worker_id)
   function on.step(delivery, name)
     add(delivery, "step", name)
   end
+  function on.parked(delivery)
+    add(delivery, "parked", delivery.key and "key " .. delivery.key)
+  end
   function on.duplicate(delivery)
     add(delivery, "duplicate")
   end

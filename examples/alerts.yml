@@ -102,3 +102,11 @@ groups:
         annotations:
           summary: "{{ $labels.app }}: the loop of {{ $labels.instance }} runs {{ $value | humanizeDuration }} late"
           description: A handler holds the CPU, or the machine is overloaded.
+
+      - alert: MoonpostKeysWait
+        expr: max by (app, consumer) (moonpost_held_keys + moonpost_consumer_full) > 0
+        for: 10m
+        labels: { severity: warning }
+        annotations:
+          summary: "{{ $labels.app }}: a failure holds a key of {{ $labels.consumer }}, or it has reached max_parked"
+          description: See `moonpost keys list`. Replay or discard the failure, or release the key.

@@ -69,7 +69,7 @@ describe("an ordered consumer", function()
       return line.held_by.id and line
     end, "a held key")
     assert.same({ "月 1", 2, "m2" }, { held.key, held.length, held.held_by.id })
-    assert.matches("work +月 1 +2 +held by m2: rejected: no such order", shop:ok("status").stdout)
+    assert.matches("work +月 1 +2 +held by m2: .*no such order", shop:ok("status").stdout)
     assert.matches('key "月 1" has 2 messages in its line; the failure of m2', shop:ok("trace", "m3").stdout)
     assert.matches('message "m2" holds key "月 1"', shop:run("doctor").stdout)
     assert.matches('moonpost_held_keys{[^}]*"work"} 1', (select(2, admin.http("GET", url .. "/metrics"))))

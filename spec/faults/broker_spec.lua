@@ -115,6 +115,19 @@ describe("a broker", function()
     assert.not_matches("ACCESS_REFUSED", worker:log())
   end)
 
+  it("that does not grant an ordered consumer's lock ends the worker, which names that queue", function()
+    assert(rabbitmq:ctl("add_user", "narrow", "secret"))
+    assert(rabbitmq:ctl("set_permissions", "narrow", "^(?!.*reader$)", ".*", ".*"))
+    local url = rabbitmq.url:gsub("guest:guest", "narrow:secret")
+    local app = support.app(
+      'return { name = "$APP", consumers = { work = { queue = "$APP.old", ordered = true, handler = print } } }',
+      { MOONPOST_AMQP_URL = url }
+    )
+    local result = app:run("run", { timeout = 30 })
+    assert.equal(1, result.status)
+    assert.matches("ACCESS_REFUSED.*%.old%.reader", result.stderr)
+  end)
+
   it("whose ack timeout fires is consumed from again, and the slow message commits once", function()
     assert(
       rabbitmq:ctl(

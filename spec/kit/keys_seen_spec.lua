@@ -75,6 +75,18 @@ describe("a key that waits", function()
     assert.same({ true, "work has reached max_parked" }, { work_of(t).full, troubles(t)[1] })
   end)
 
+  it("is reported when no worker can become its queue's reader", function()
+    local t = shop.start(function() end)
+    local other = { name = "other", consumers = { tap = { queue = "shop.work", declare = false, handler = print } } }
+    local rival = shop.launch { app = other, beside = t }
+    t:reload(shop.app(function() end, { ordered = true }))
+    t:advance "5s"
+    assert.same({ "No worker reads the queue of work" }, troubles(t))
+    rival:stop()
+    t:advance "5s"
+    assert.same({}, troubles(t))
+  end)
+
   it("is reported when its consumer is removed, and goes on when that is back", function()
     local t, without = stuck {}, shop.app(print, nil, { partitions = 4 })
     without.consumers.work = nil

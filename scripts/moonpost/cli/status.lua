@@ -52,6 +52,7 @@ local function show(seen, now)
   for _, c in ipairs(seen.consumers) do
     local state = WAITING[c.waiting]
       or (c.full and "waiting: it has reached max_parked")
+      or (c.unread and "waiting to be the only reader of its queue")
       or (c.starved and "gets nothing, although its queue is not empty")
       or (not seen.outbox and "unknown" or c.workers == 0 and "no worker runs it" or "working")
     for _, word in ipairs { "parked", "deferred" } do

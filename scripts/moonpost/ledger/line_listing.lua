@@ -32,7 +32,7 @@ end
 ---@param b moonpost.StoredLine
 ---@return boolean
 local function more_urgent(a, b)
-  if not a.holder ~= not b.holder then
+  if (a.holder == nil) ~= (b.holder == nil) then
     return a.holder ~= nil
   end
   return a.length > b.length or (a.length == b.length and a.key < b.key)

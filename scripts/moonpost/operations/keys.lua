@@ -158,7 +158,11 @@ function keys.add_to(worker, status, totals, deadline)
       table.move(oldest, 1, #oldest, #status.deferred + 1, status.deferred)
     end
     for _, report in ipairs(status.workers) do
-      own.full = own.full or (report.consumers[name] or {}).full == true
+      local told = report.consumers[name]
+      if told then
+        own.full = own.full or told.full == true
+        own.unread = own.unread ~= false and told.standing_by == true and told.waiting ~= "paused"
+      end
     end
     fields[name] = own
   end
@@ -235,6 +239,13 @@ function keys.troubles(add, seen)
       local message = "consumer %s has %d messages parked, which is its `max_parked`, so every key waits in the queue"
       local advice = "see `moonpost keys list` for what holds them, or raise `max_parked`"
       add("warn", "keys", name .. " has reached max_parked", message:format(name, consumer.parked), advice)
+    elseif consumer.unread then
+      local message = ("consumer %s is ordered, and waits to be the only reader of queue %s"):format(
+        name,
+        consumer.queue
+      )
+      local advice = "stop whatever else consumes that queue; a frozen worker loses it with its heartbeat"
+      add("warn", "keys", "No worker reads the queue of " .. name, message, advice)
     end
     if (consumer.deferred_age or 0) > LONG_DEFERRAL_SECONDS then
       local message = ("a message of consumer %s has been deferring for over a day"):format(name)

@@ -14,10 +14,11 @@ local timers = require "moonpost.operations.timers"
 ---@field queue string
 ---@field ready? integer Messages in its queue. Absent if the queue does not exist, or RabbitMQ is away.
 ---@field doubtful? boolean `ready` is absent because the queue's leader may not have answered.
----@field parked? integer Messages in its keys' lines, running or not. Absent while Redis is away, as are the next five.
+---@field parked? integer Messages in its keys' lines, running or not. Absent while Redis is away, as are the next six.
 ---@field held_keys? integer Keys that a failure holds.
 ---@field longest_line? integer
 ---@field full? boolean It has reached `max_parked`.
+---@field unread? boolean It is ordered, and none of its workers has become its queue's reader.
 ---@field deferred? integer Messages that have deferred, and are neither done nor failed.
 ---@field deferred_age? number Seconds since the oldest of them first did.
 ---@field starved? boolean A worker gets nothing from its queue, although that is not empty.
@@ -82,7 +83,7 @@ local function consumer_status(worker, status, spec, totals)
   local entry, consumed = { name = spec.name, queue = spec.queue, workers = 0, running = 0 }, false
   for _, report in ipairs(status.workers) do
     local own = report.consumers[spec.name]
-    consumed = consumed or (own ~= nil and not own.waiting and report.links.consume.up)
+    consumed = consumed or (own ~= nil and not (own.waiting or own.full or own.standing_by) and report.links.consume.up)
     for _, queue in ipairs(report.starved or {}) do
       entry.starved = entry.starved or queue == spec.queue or nil
     end

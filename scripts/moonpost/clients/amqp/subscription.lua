@@ -20,7 +20,7 @@ local QUIET_SECONDS, LONGEST_QUIET_WAIT, CANCEL_SECONDS, STAND_BY_SECONDS = 0.05
 ---@field prefetch integer
 ---@field fixed? boolean Keep to that prefetch, whatever the pace of the work and the size of the bodies.
 ---@field wanted? boolean False starts it suspended.
----@field may_read? fun(lost: boolean): boolean Asked before each start, and again while it says no. `lost`: the last channel was closed while deliveries could be in hand.
+---@field may_read? fun(lost: boolean): boolean, moonpost.Error? Asked before each start, and again while it says no. `lost`: the last channel was closed while deliveries could be in hand.
 ---@field on_deliver fun(deliveries: moonpost.Delivery[]) Must not wait. It may still be called after `want(false)`.
 
 ---@alias moonpost.Subscribe fun(options: moonpost.SubscriptionOptions): moonpost.Subscription
@@ -38,9 +38,9 @@ local QUIET_SECONDS, LONGEST_QUIET_WAIT, CANCEL_SECONDS, STAND_BY_SECONDS = 0.05
 ---@field package on_deliver fun(deliveries: moonpost.Delivery[])
 ---@field package channel? moonpost.Channel
 ---@field package tag? string
----@field package may_read? fun(lost: boolean): boolean
+---@field package may_read? fun(lost: boolean): boolean, moonpost.Error?
 ---@field package lost? boolean
----@field package standing_by? boolean
+---@field standing_by? boolean It waits to become its queue's only reader.
 ---@field package first integer The first delivery tag under this consumer tag.
 ---@field package arrived_at number
 ---@field package settled integer The channel's count when this period began.
@@ -215,8 +215,12 @@ function Subscription:maintain()
       break
     elseif self.wanted and not self.consuming then
       needs.prepare(self, failures)
-      self.standing_by = self.may_read and not self.may_read(self.lost == true)
-      local err = not self.standing_by and self:subscribe() or nil
+      local allowed, ban = true, nil
+      if self.may_read then
+        allowed, ban = self.may_read(self.lost == true)
+      end
+      self.standing_by = not (allowed or ban)
+      local err = ban or allowed and self:subscribe() or nil
       failures, self.renewing = err and failures + 1 or 0, nil
       -- A queue that is gone is declared again, and one without a leader gets one; only a ban is lasting.
       self.obstacle = err and err.reply_code == ACCESS_REFUSED and err or nil

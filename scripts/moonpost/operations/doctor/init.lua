@@ -4,6 +4,7 @@ local Findings = require "moonpost.operations.doctor.findings"
 local app = require "moonpost.app"
 local broker = require "moonpost.operations.doctor.broker"
 local outside = require "moonpost.operations.doctor.outside"
+local keys = require "moonpost.operations.keys"
 local queues = require "moonpost.operations.doctor.queues"
 local redis = require "moonpost.operations.doctor.redis"
 local status = require "moonpost.operations.status"
@@ -130,6 +131,9 @@ function doctor.examine(worker)
   if redis.examine(worker, findings) then
     examine_workers(worker, findings)
     returned = examine_ledger(worker, findings)
+    keys.troubles(function(level, check, _, message, advice)
+      findings:add(level, check, message, advice)
+    end, status.read(worker, 10, "it is not asked"))
   end
   examine_routes(worker, findings, returned)
   outside.examine(worker, findings)

@@ -38,6 +38,7 @@ local LEAVING_SECONDS = 0.05
 ---@field running integer
 ---@field held? integer Deliveries in hand, running or not. A worker of 0.1.0 does not say.
 ---@field waiting? "paused"|"breaker"|"rate"
+---@field standing_by? boolean It is ordered, and this worker is not its queue's reader.
 ---@field full? boolean It reads no more of its queue, since it has reached `max_parked`.
 
 ---@class moonpost.Consumers: moonpost.Part
@@ -144,6 +145,7 @@ function Consumers:report()
     local waiting = consumer.intake.paused and "paused" or consumer.gate.waiting
     report[name] =
       { running = consumer.running, held = consumer.intake.held, waiting = waiting, full = consumer.intake.full }
+    report[name].standing_by = consumer.intake.subscription.standing_by or nil
   end
   return report
 end

@@ -6,6 +6,8 @@
 
 local queues = require "moonpost.message.queues"
 
+local ACCESS_REFUSED = 403
+
 ---@class moonpost.SoleReader
 ---@field private amqp moonpost.Amqp
 ---@field private depth fun(queue: string): moonpost.Depth?
@@ -32,24 +34,34 @@ end
 ---@param method string
 ---@param fields table
 ---@return moonpost.AmqpConnection? connection On which the broker agreed.
+---@return moonpost.Error? ban
 function SoleReader:ask(method, fields)
   local channel <close> = self.amqp:channel(0)
   fields.queue = queues.reader(self.queue)
-  return channel and channel:call(method, fields) and channel.connection or nil
+  if not channel then
+    return nil
+  end
+  local agreed, err = channel:call(method, fields)
+  return agreed and channel.connection or nil, err and err.reply_code == ACCESS_REFUSED and err or nil
 end
 
 ---@param lost boolean Our last channel was closed with deliveries that the broker may not have taken back yet.
 ---@return boolean allowed Whether this process may subscribe now.
+---@return moonpost.Error? ban The broker's user may not take the lock.
 function SoleReader:may_read(lost)
   if self.locked_on and not self.locked_on.closed then
     return not lost or self:is_unread()
   end
   -- The count comes first too, since the broker logs each lock that it refuses.
-  self.locked_on = self:is_unread() and self:ask("queue.declare", { exclusive = true }) or nil
+  local ban
+  self.locked_on = nil
+  if self:is_unread() then
+    self.locked_on, ban = self:ask("queue.declare", { exclusive = true })
+  end
   if self.locked_on and not self:is_unread() then
     self:resign()
   end
-  return self.locked_on ~= nil
+  return self.locked_on ~= nil, ban
 end
 
 ---Only once nothing is in hand.

@@ -1,0 +1,31 @@
+-- A worker of 0.1.0 knows no lines, and would run a keyed consumer's messages in any order.
+
+local Shop = require "spec.e2e.shop"
+local builds = require "spec.upgrade.builds"
+local support = require "spec.support"
+
+it(
+  "refuses `ordered` at a start and at a reload while a worker of 0.1.0 runs the consumer, and then takes it",
+  function()
+    local shop = Shop.new()
+    local old, new = builds.release(shop):start(), shop:start()
+    support.eventually(function()
+      return #shop:status().workers == 2
+    end, "both workers' reports")
+    shop:edit { consumer = "ordered = true" }
+    local refusal = "consumers.work: `ordered` cannot work while %S+ runs Moonpost 0.1"
+    local started = shop:run "run"
+    assert.equal(1, started.status)
+    assert.matches(refusal, started.stderr)
+    new:signal "HUP"
+    new:await(refusal)
+
+    assert.equal(0, old:stop())
+    shop:ok "reload"
+    local ids, lines = Shop.numbered(20)
+    shop:ok("send", "job", "--key", "A", "--id-field", "n", { input = lines })
+    support.eventually(function()
+      assert.same(ids, shop:list "done")
+    end)
+  end
+)

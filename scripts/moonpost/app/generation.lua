@@ -3,6 +3,7 @@
 local app = require "moonpost.app"
 local errors = require "moonpost.errors"
 local guard = require "moonpost.app.guard"
+local release = require "moonpost.app.release"
 local text = require "moonpost.text"
 local validation = require "moonpost.app.validation"
 
@@ -10,10 +11,12 @@ local LOAD_SECONDS, LOAD_CPU_SECONDS = 10, 1
 
 ---@class moonpost.Generation
 ---@field number integer
----@field app moonpost.AppSpec Absent while it loads.
+---@field app moonpost.AppSpec Absent while it loads, as is the next.
+---@field release string Names the files that ran while it loaded; see app/release.lua.
 ---@field env table
 ---@field folder string
 ---@field files table<string, true> The paths of the app's files that it has loaded.
+---@field digests table<string, string> Of those files, by their paths within the folder.
 ---@field secrets table<string, string> Those that its code has read, by name.
 ---@field busy integer Handlers and hooks that are running on it.
 ---@field state "loaded"|"active"|"retired"
@@ -35,7 +38,7 @@ function Generation:compile(path, name)
   if not source then
     return nil, reason or path .. ": is a folder", true
   end
-  self.files[path] = true
+  self.files[path], self.digests[name] = true, release.digest(source)
   source = source:gsub("^\xEF\xBB\xBF", ""):gsub("^#!", "--")
   if source:find "^\xFF\xFE" or source:find "^\xFE\xFF" then
     return nil, name .. ": the file is saved as UTF-16 (save it as UTF-8)"
@@ -101,6 +104,7 @@ local function blank(worker, number, folder)
     number = number,
     folder = folder,
     files = {},
+    digests = {},
     secrets = {},
     busy = 0,
     state = "loaded",
@@ -150,7 +154,7 @@ function Generation.load(worker, source, number)
   if not ok then
     return nil, errors.new("invalid", file .. ": " .. tostring(result))
   end
-  self.app = result
+  self.app, self.release = result, release.name(self.digests, result.release)
   validation.install(self)
   return self
 end

@@ -255,6 +255,7 @@ local limits = record {
 
 ---@class moonpost.AppSpec
 ---@field name string
+---@field release? string The label.
 ---@field routes table<string, moonpost.RouteSpec>
 ---@field consumers table<string, moonpost.ConsumerSpec>
 ---@field timers table<string, moonpost.TimerSpec>
@@ -276,6 +277,7 @@ local limits = record {
 
 return record {
   name = { schema.name, required = '"shop"' },
+  release = { schema.text(1, 100) },
   routes = { map(schema.text(1, 200), route), default = {} },
   consumers = { map(schema.name, consumer), default = {} },
   timers = { map(schema.name, timer), default = {} },

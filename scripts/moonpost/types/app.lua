@@ -26,6 +26,7 @@
 ---@field partitions? integer 1 by default; more for Redis Cluster. It cannot change once there is data.
 ---@field server_timeout? moonpost.Duration How long a call waits for a server that is away. "30s" by default.
 ---@field shutdown? moonpost.Duration How long a stopping worker lets its handlers finish. "25s" by default.
+---@field release? string A label for this version of the code, such as "v1.4". It is shown before the digest of the files.
 ---@field keep_recovered? moonpost.Duration How long a record of status `success` stays. "7d" by default.
 ---@field limits? moonpost.AppLimits
 

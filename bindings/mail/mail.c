@@ -98,8 +98,8 @@ static bool starts(const char *line, size_t size, const char *prefix) {
 
 // Only the names of commands are kept: their arguments may be a password.
 static void note_command(struct progress *progress, const char *line, size_t size) {
-  static const char *const stages[] = {"EHLO", "HELO", "STARTTLS", "AUTH", "MAIL ", "RCPT ", "DATA\r"};
-  static const char *const names[] = {"hello", "hello", "starttls", "login", "sender", "recipient", "data"};
+  static const char *const stages[] = {"EHLO", "HELO", "STARTTLS", "AUTH", "MAIL ", "RCPT ", "DATA\r", "HELP\r"};
+  static const char *const names[] = {"hello", "hello", "starttls", "login", "sender", "recipient", "data", "idle"};
   for (size_t i = 0; i < sizeof stages / sizeof *stages; i++) {
     if (starts(line, size, stages[i])) {
       progress->stage = names[i];

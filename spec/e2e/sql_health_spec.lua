@@ -1,5 +1,6 @@
 local databases = require "spec.support.databases"
 local json = require("moonpost.native").json
+local outside = require "spec.support.outside"
 local support = require "spec.support"
 
 local APP = [[
@@ -61,6 +62,31 @@ describe("an app's database", function()
       assert.same({ { id = "good" } }, db:query "SELECT id FROM seen")
       assert.same({ { status = 2 }, { status = 1 } }, db:query "SELECT status FROM moonpost_messages ORDER BY seq")
       assert.matches("its body is not UTF%-8", app:json("failed", "list", "--json")[1].error)
+    end)
+  end)
+end)
+
+describe("an app's mail server", function()
+  it("is tried by the doctor, which sends nothing, and a refused login shows in status", function()
+    local smtp = outside.smtp { password = "sesame" }
+    local function url(password)
+      return ("smtp://user:%s@%s?starttls=off"):format(password, smtp.address)
+    end
+    local app = support.app(
+      [[return { name = "$APP", timers = { mail = { every = "200ms", handler = function()
+        require("moonpost").mail.send { to = "ann@example.org", text = "hello" }
+      end } } }]],
+      { MOONPOST_SMTP_URL = url "wrong" }
+    )
+    assert.same({ "smtp" }, failures(app))
+    assert.matches(
+      "the SMTP server takes our",
+      app:run("doctor", { env = { MOONPOST_SMTP_URL = url "sesame" } }).stdout
+    )
+    assert.same({}, smtp:received())
+    app:start()
+    support.eventually(function()
+      assert.matches("refused the login", app:ok("status").stdout)
     end)
   end)
 end)

@@ -1,5 +1,6 @@
 -- Sends mail through the server that MOONPOST_SMTP_URL names, and tells what a failure means for the attempt.
 
+local Link = require "moonpost.clients.link"
 local duration = require "moonpost.duration"
 local effect = require "moonpost.clients.effect"
 local errors = require "moonpost.errors"
@@ -28,6 +29,8 @@ local STAGES = {
   data = "the mail",
   body = "the mail",
 }
+-- A failure in one of these keeps every mail from being sent.
+local WAY_IN = { connect = true, hello = true, starttls = true, login = true }
 local ADVICE = {
   certificate = ' (for a private CA, add "?ca=FILE" to MOONPOST_SMTP_URL)',
   starttls = ' (use "smtps://", or add "?starttls=off" to MOONPOST_SMTP_URL to send in the clear)',
@@ -39,6 +42,7 @@ local ADVICE = {
 ---@field mails? table<string, integer> How many mails each step has begun in this attempt, by its key.
 
 ---@class moonpost.MailClient
+---@field link? moonpost.Link Whether the last mail got as far as the server's login.
 ---@field private worker moonpost.Worker
 ---@field private pending integer
 local Client = {}
@@ -47,7 +51,8 @@ Client.__index = Client
 ---@param worker moonpost.Worker
 ---@return moonpost.MailClient
 function Client.open(worker)
-  return setmetatable({ worker = worker, pending = 0 }, Client)
+  local link = worker.log and Link.new(worker.loop, worker.log, "smtp")
+  return setmetatable({ worker = worker, pending = 0, link = link }, Client)
 end
 
 ---Each submission belongs to its caller, so there is nothing to release.
@@ -138,6 +143,7 @@ end
 ---@return moonpost.MailResult?
 ---@return moonpost.Error?
 ---@return string? cause
+---@return moonpost.MailStage? stage Where it failed.
 local function submit(scope, wire, address, deadline, timeout)
   local pending <close> = effect.new(scope, in_doubt)
   local submission, reason = scope.worker.host.mail.start(pending.id, wire)
@@ -156,10 +162,12 @@ local function submit(scope, wire, address, deadline, timeout)
   if stage == "body" and reply:find "^2" then
     effect.happened(scope)
     return { message_id = wire.message_id, recipients = wire.recipients, reply = tidy(reply) }
+  elseif stage == "idle" then
+    return { message_id = wire.message_id, recipients = {}, reply = tidy(reply) }
   end
   local err = failure(wire, address, submission, code, reason or "it gave no verdict", cause)
   scope.uncertain = scope.uncertain or err.uncertain
-  return nil, err, cause
+  return nil, err, cause, stage
 end
 
 ---Inside a step it is the same on every attempt, so that a receiver can drop a repeat.
@@ -183,15 +191,14 @@ function Client:__close()
   self.pending = self.pending - 1
 end
 
+---@private
 ---@param scope moonpost.Scope
----@param mail moonpost.Mail
+---@param wire moonpost.MailWire
+---@param timeout number
 ---@return moonpost.MailResult?
 ---@return moonpost.Error?
-function Client:send(scope, mail)
+function Client:deliver(scope, wire, timeout)
   local worker, host = self.worker, self.worker.host
-  local from = worker:setting "MAIL_FROM" or ("moonpost@" .. host.hostname)
-  local wire = message.compose(mail, from, self:unique(scope), host.time())
-  local timeout = effect.timeout("mail", mail.timeout)
   local server, address = parse_server(worker:setting "SMTP_URL" or host.mail.url, host.hostname)
   if not server then
     return nil, errors.new("invalid", "MOONPOST_SMTP_URL " .. address)
@@ -206,12 +213,39 @@ function Client:send(scope, mail)
   local _ <close> = self
   local deadline = worker.loop.now() + timeout
   wire.mechanisms = server.auth and "AUTH=" .. server.auth:upper() or BY_PASSWORD
-  local result, err, cause = submit(scope, wire, address, deadline, timeout)
+  local result, err, cause, stage = submit(scope, wire, address, deadline, timeout)
   if cause == "mechanism" and not server.auth then
     wire.mechanisms = nil
-    result, err = submit(scope, wire, address, deadline, timeout)
+    local _
+    result, err, _, stage = submit(scope, wire, address, deadline, timeout)
+  end
+  if self.link and err and WAY_IN[stage] and cause ~= "utf8" then
+    self.link:fail(err)
+  elseif self.link and (result or stage) then
+    self.link:recover()
   end
   return result, err
+end
+
+---@param scope moonpost.Scope
+---@param mail moonpost.Mail
+---@return moonpost.MailResult?
+---@return moonpost.Error?
+function Client:send(scope, mail)
+  local worker, host = self.worker, self.worker.host
+  local from = worker:setting "MAIL_FROM" or ("moonpost@" .. host.hostname)
+  local wire = message.compose(mail, from, self:unique(scope), host.time())
+  return self:deliver(scope, wire, effect.timeout("mail", mail.timeout))
+end
+
+---Connects and logs in, and sends nothing.
+---@param seconds number
+---@return moonpost.Error? err
+function Client:try(seconds)
+  local wire = { sender = "", recipients = {}, headers = {}, parts = { { content = "" } } }
+  return (
+    select(2, self:deliver({ worker = self.worker } --[[@as any]], wire --[[@as any]], seconds))
+  )
 end
 
 return Client

@@ -56,7 +56,8 @@
 ---@field mail moonpost.Mail As the caller gave it, with `from` filled in. Only the test kit reads it.
 ---@field message_id string
 
----@alias moonpost.MailStage "connect"|"hello"|"starttls"|"login"|"sender"|"recipient"|"data"|"body"
+---Without recipients no mail is begun, and the last stage is "idle".
+---@alias moonpost.MailStage "connect"|"hello"|"starttls"|"login"|"sender"|"recipient"|"data"|"body"|"idle"
 
 ---The id is ready once. `result` then gives true; or nil, a reason, and the cause "starttls", "certificate",
 ---"mechanism" or "utf8" if it was one of those.

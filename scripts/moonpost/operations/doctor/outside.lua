@@ -130,6 +130,12 @@ function outside.examine(worker, findings)
   for _, name in ipairs(worker.app.databases) do
     examine_database(worker, name, findings)
   end
+  if worker:setting "SMTP_URL" then
+    try(findings, "smtp", "start the mail server, or correct MOONPOST_SMTP_URL", function()
+      errors.check(nil, worker:service("mail"):try(ASK_SECONDS))
+      findings:add("ok", "smtp", "the SMTP server takes our connection and any login")
+    end)
+  end
 end
 
 return outside

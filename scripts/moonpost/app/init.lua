@@ -236,9 +236,9 @@ local function check_table(spec, place, path)
   if not named then
     refuse(path .. ".table", "%s", err)
   end
-  named, err = pcall(sql.named, spec, place.database)
-  if not named then
-    refuse(path .. ".database", "%s", err)
+  local known, reason = pcall(sql.named, spec, place.database)
+  if not known then
+    refuse(path .. ".database", "%s", reason)
   end
 end
 

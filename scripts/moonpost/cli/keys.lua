@@ -84,6 +84,7 @@ function command.run(loop, args)
   elseif (args.action == "release") ~= (args.keys[1] ~= nil) then
     errors.raise("usage", "try `moonpost keys list [CONSUMER]` or `moonpost keys release CONSUMER KEY...`")
   end
+  ---@cast most integer
   local worker <close> = common.open_to_operate(loop, args)
   if args.action == "release" then
     return release(worker, args)

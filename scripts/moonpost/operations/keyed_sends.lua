@@ -10,7 +10,7 @@ local WAIT_SECONDS, LOOK_SECONDS = 5, 0.01
 ---@field private worker moonpost.Worker
 ---@field private keys { key: string, count: integer, last: string }[]
 ---@field private by_key table<string, table>
----@field private failed integer
+---@field package failed integer
 local KeyedSends = {}
 KeyedSends.__index = KeyedSends
 

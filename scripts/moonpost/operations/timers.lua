@@ -30,7 +30,7 @@ function timers.list(worker, deadline)
     local tick = Schedules.tick_after(spec, math.floor(worker.host.time() * 1000))
     found[index] = {
       name = name,
-      schedule = spec.cron or "every " .. duration.format(spec.every),
+      schedule = spec.cron or ("every " .. duration.format(spec.every)),
       paused = paused[name] == true,
       asked = asked[name] == true,
       next_at = not paused[name] and tick < math.huge and tick / 1000 or nil,

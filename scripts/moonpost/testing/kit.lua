@@ -78,14 +78,15 @@ function Kit.new(world, options)
     companions = {},
     real = options.sql and stubs.bindings.sql,
   }, Kit)
+  local real = self.sql --[[@as moonpost.testing.RealSql]]
   env.MOONPOST_AMQP_URL, env.MOONPOST_REDIS_URL = self.broker.url, redis.url
   self.fleet = Fleet.new(world, {
     app = options.app,
     roles = options.roles,
     env = env,
     bindings = stubs.bindings,
-    connected = self.sql.prepare and function(member)
-      self.sql:prepare(member.worker.app, env)
+    connected = real.prepare and function(member)
+      real:prepare(member.worker.app, env)
     end,
     observer = function(member, event, consumer, delivery, detail)
       self.inspector:note(event, consumer, delivery, detail)

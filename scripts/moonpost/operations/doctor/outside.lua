@@ -30,7 +30,10 @@ local function try(findings, check, advice, fn)
   ---@type boolean, any
   local ok, err = pcall(fn)
   if not ok then
-    findings:add("fail", check, errors.is(err) and err.message or error(err, 0), advice)
+    if not errors.is(err) then
+      error(err, 0)
+    end
+    findings:add("fail", check, err.message, advice)
   end
   return ok
 end

@@ -91,10 +91,8 @@ end
 ---@param fresh moonpost.Attempt[]
 ---@return moonpost.InboxRecord[]? records For each of them. Nil if it has decided on one, which then must not commit.
 local function run_fresh(call, fresh)
-  local scope, open, staging =
-    call.scope,
-    call.open, --[[@as moonpost.SqlTransaction]]
-    {}
+  local open = call.open --[[@as moonpost.SqlTransaction]]
+  local scope, staging = call.scope, {}
   for _, attempt in ipairs(fresh) do
     staging[attempt] = {}
   end
@@ -127,9 +125,8 @@ local Watch = {
   ---@param self { call: moonpost.TransactionCall }
   __close = function(self)
     local call = self.call
-    local open, attempt =
-      call.open, --[[@as moonpost.SqlTransaction]]
-      call.scope.attempt or call.attempts[1]
+    local open = call.open --[[@as moonpost.SqlTransaction]]
+    local attempt = call.scope.attempt or call.attempts[1]
     if not call.entered then
       attempt.stalled = true
     elseif open:unanswered() then

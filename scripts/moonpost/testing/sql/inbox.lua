@@ -29,40 +29,40 @@ function Table.new(world)
 end
 
 ---The rows that values of the form `identity..., app, consumer, name` name.
----@param self moonpost.testing.Inbox
+---@param inbox moonpost.testing.Inbox
 ---@param values table
 ---@param first integer
 ---@param last integer
 ---@return fun(): string?, moonpost.testing.InboxRow
-local function named(self, values, first, last)
+local function named(inbox, values, first, last)
   return coroutine.wrap(function()
     for index = first, last - 3 do
       local key = values[index] .. " " .. table.concat(values, " ", last - 2, last)
-      if self.rows[key] then
-        coroutine.yield(key, self.rows[key])
+      if inbox.rows[key] then
+        coroutine.yield(key, inbox.rows[key])
       end
     end
   end)
 end
 
----@type table<string, fun(self: moonpost.testing.Inbox, values: table, session: moonpost.testing.SqlSession): table[]?, integer?>
+---@type table<string, fun(inbox: moonpost.testing.Inbox, values: table, session: moonpost.testing.SqlSession): table[]?, integer?>
 local STATEMENTS = {}
 
-function STATEMENTS.enter(self, values, session)
+function STATEMENTS.enter(inbox, values, session)
   local count = 0
   for at = 1, values.n, 5 do
     local key = table.concat(values, " ", at, at + 3)
-    if not self.rows[key] then
+    if not inbox.rows[key] then
       local row = { identity = values[at], app = values[at + 1], consumer = values[at + 2], name = values[at + 3] }
-      row.run, row.kept_from, row.owner = values[at + 4], self.world.now, session
-      self.rows[key], count = row, count + 1
+      row.run, row.kept_from, row.owner = values[at + 4], inbox.world.now, session
+      inbox.rows[key], count = row, count + 1
       session:record {
         query = {},
         apply = function()
           row.owner = nil
         end,
         undo = function()
-          self.rows[key] = nil
+          inbox.rows[key] = nil
         end,
       }
     end
@@ -70,17 +70,17 @@ function STATEMENTS.enter(self, values, session)
   return nil, count
 end
 
-function STATEMENTS.read(self, values)
+function STATEMENTS.read(inbox, values)
   local found = {}
-  for _, row in named(self, values, 1, values.n - 1) do
+  for _, row in named(inbox, values, 1, values.n - 1) do
     found[#found + 1] = row.run ~= values[values.n] and { identity = row.identity, record = row.record } or nil
   end
   return found
 end
 
-function STATEMENTS.write(self, values)
+function STATEMENTS.write(inbox, values)
   local count, at = (values.n - 3) // 3, 0
-  for _, row in named(self, values, 2 * count + 1, values.n) do
+  for _, row in named(inbox, values, 2 * count + 1, values.n) do
     at = at + 2
     row.record = values[at].bytes
   end
@@ -90,25 +90,25 @@ function STATEMENTS.find()
   return { { found = true } }
 end
 
-function STATEMENTS.expired(self, values)
+function STATEMENTS.expired(inbox, values)
   local found = {}
-  for _, key in ipairs(text.keys(self.rows)) do
-    local row = self.rows[key]
-    local due = not row.owner and row.app == values[1] and row.kept_from < self.world.now - values[2]
+  for _, key in ipairs(text.keys(inbox.rows)) do
+    local row = inbox.rows[key]
+    local due = not row.owner and row.app == values[1] and row.kept_from < inbox.world.now - values[2]
     found[#found + 1] = due and #found < Inbox.STEP_ROWS and row or nil
   end
   return found
 end
 
-function STATEMENTS.delete(self, values)
-  for key in named(self, values, 1, values.n) do
-    self.rows[key] = nil
+function STATEMENTS.delete(inbox, values)
+  for key in named(inbox, values, 1, values.n) do
+    inbox.rows[key] = nil
   end
 end
 
-function STATEMENTS.renew(self, values)
-  for _, row in named(self, values, 1, values.n) do
-    row.kept_from = self.world.now
+function STATEMENTS.renew(inbox, values)
+  for _, row in named(inbox, values, 1, values.n) do
+    row.kept_from = inbox.world.now
   end
 end
 

@@ -87,7 +87,7 @@ function Database:insert(row, table_name)
   if fault then
     errors.raise("invalid", "%s", fault)
   end
-  local id = Table.stored(row.id) or "row-" .. native.hex(world.random:bytes(8))
+  local id = Table.stored(row.id) or ("row-" .. native.hex(world.random:bytes(8)))
   local written = "INSERT INTO %s (route, body, id, headers, due_at%s) VALUES (?, ?, ?, ?, %s%s)"
   local dialect, key = self.pool.target.dialect, Table.stored(row.key)
   local column = key and (dialect == "mysql" and ", `key`" or ", key") or "" -- The spec's own table may lack it.

@@ -1,47 +1,81 @@
--- The dashboard in headless Chromium, against a real worker. What the operator does is in dashboard.mjs.
+-- The dashboard in headless Chromium, against two real workers behind a load balancer. What the operator does is in
+-- dashboard.mjs, which also orders what happens to the app and its servers meanwhile.
 
 local admin = require "spec.support.admin"
 local support = require "spec.support"
 
-local BROWSER_SECONDS = 180
+local BROWSER_SECONDS = 240
 
-local function operator(shop, story)
-  local options = { env = { TOKEN = shop.app.env.MOONPOST_ADMIN_TOKEN } }
-  return support.start({ "node", "spec/e2e/dashboard.mjs", story, shop.url }, options)
+local function seed(shop)
+  shop:orders("bank-", 120, "bank")
+  shop:orders("odd-", 3, "<img src=x> is no <b>address</b>")
+  shop:orders("later-", 2, nil, "--delay", "1h")
+  for id, send in pairs {
+    ["unsure-1"] = { "order.created", { trouble = "unsure" } },
+    ["unsure-2"] = { "order.created", { trouble = "refund" } },
+    ["<a>#1/2"] = { "raw?header=<u>=<s>", '{"note":"</pre><i>x</i>","big":1234567890123456789}' },
+    binary = { "raw", "\xFF\0<b>" },
+  } do
+    shop:call("POST", "/api/send/" .. send[1], send[2], { shop.login, "Idempotency-Key: " .. id })
+  end
+  shop:await_failures(127)
 end
 
 describe("the dashboard", function()
-  it("lets an operator sign in, read failures as text, and replay, discard, cancel and pause", function()
-    local shop = admin.shop { MOONPOST_ADMIN_TOKEN = "open-sesame" }
-    shop:orders("bank-", 120, "bank")
-    shop:orders("odd-", 3, "<img src=x> is no <b>address</b>")
-    shop:orders("unsure-", 1, "unsure")
-    shop:orders("later-", 2, nil, "--delay", "1h")
-    local markup = '{"note":"</pre><i>x</i>","big":1234567890123456789}'
-    shop:call("POST", "/api/send/raw?header=<u>=<s>", markup, { shop.login, "Idempotency-Key: <a>#1/2" })
-    shop:call("POST", "/api/send/raw", "\xFF\0<b>", { shop.login, "Idempotency-Key: binary" })
-    shop:await_failures(126)
-    shop.app:write("mended.lua", "return true")
+  it("tells an operator the truth, keeps the place, and does what its dialogs say", function()
+    local redis_url = support.servers.redis().url
+    local redis, broker = support.proxy(redis_url), support.proxy(support.servers.amqp_url())
+    local shop = admin.shop {
+      MOONPOST_ADMIN_TOKEN = "open-sesame",
+      MOONPOST_REDIS_URL = redis.url,
+      MOONPOST_AMQP_URL = broker.url,
+    }
+    local second, call = shop.app:start(), support.redis(redis_url)
+    seed(shop)
 
-    assert.equal(0, operator(shop, "triage"):wait(BROWSER_SECONDS))
+    local function save(source)
+      shop.app:write("mended.lua", source)
+      shop.worker:signal "HUP"
+      second:signal "HUP"
+    end
+    local ORDERS = {
+      ["break the code"] = function()
+        save "return ("
+      end,
+      ["mend the code"] = function()
+        save "return true"
+      end,
+      ["fill Redis"] = function()
+        call("CONFIG", "SET", "maxmemory", "1000")
+      end,
+      ["cut Redis"] = function()
+        redis:cut()
+      end,
+      ["cut RabbitMQ"] = function()
+        broker:cut()
+      end,
+      restore = function()
+        call("CONFIG", "SET", "maxmemory", "0")
+        redis:restore()
+        broker:restore()
+      end,
+      stop = function()
+        local seen = shop:get "/api/overview"
+        assert.same({ 4, 116, 1 }, { seen.failed.failed, seen.failed.success, seen.outbox.delayed })
+        assert.equal("2", call("GET", shop.app.name .. ":charges"))
+        assert.same({ 0, 0 }, { shop.worker:stop(), second:stop() })
+      end,
+    }
 
-    shop:await_failures(121, "success")
-    local seen = shop:get "/api/overview"
-    assert.same({ 3, 1 }, { seen.failed.failed, seen.outbox.delayed })
-    assert.equal("paused", seen.consumers[1].waiting)
-    assert.equal("1", support.redis()("GET", shop.app.name .. ":charges"))
-  end)
-
-  it("says when a server is away, when it is back, and when the worker is gone", function()
-    local redis = support.proxy(support.servers.redis_url())
-    local shop = admin.shop { MOONPOST_REDIS_URL = redis.url }
-    local browser = operator(shop, "outage")
-    browser:await("saw it working", BROWSER_SECONDS)
-    redis:cut()
-    browser:await("saw it away", BROWSER_SECONDS)
-    redis:restore()
-    browser:await("saw it back", BROWSER_SECONDS)
-    assert.equal(0, shop.worker:stop())
+    local argv = { "node", "spec/e2e/dashboard.mjs", shop.url, second:await "the dashboard is at (http://[^/]+)/" }
+    local browser = support.start(argv, { env = { TOKEN = shop.app.env.MOONPOST_ADMIN_TOKEN } })
+    for number = 1, math.huge do
+      local order = browser:await(("order %d: ([^\n]+)\n"):format(number), BROWSER_SECONDS)
+      ORDERS[order]()
+      if order == "stop" then
+        break
+      end
+    end
     assert.equal(0, browser:wait(BROWSER_SECONDS))
   end)
 end)

@@ -21,8 +21,10 @@ return {
         msg:step("reserve", function() return { shelf = 7 } end)
         if trouble == "bank" and not mended then
           error("the bank answered HTTP 503 for order " .. msg.id)
-        elseif trouble == "unsure" then
-          msg:step("charge", function()
+        elseif trouble == "wait" then
+          msg:retry "7m"
+        elseif trouble == "unsure" or trouble == "refund" then
+          msg:step(trouble == "refund" and "refund" or "charge", function()
             moonpost.redis.call("INCR", "$APP:charges")
             error(require("moonpost.errors").new("timeout", "the bank did not answer", { uncertain = true }))
           end, { once = true })

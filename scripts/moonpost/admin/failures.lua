@@ -15,7 +15,9 @@ local LIST = { status = "text", cause = "text", consumer = "text", q = "text", c
 local JOB = {
   action = "string",
   step = "string",
+  steps = "table",
   refs = "table",
+  versions = "table",
   all = "boolean",
   cause = "string",
   consumer = "string",

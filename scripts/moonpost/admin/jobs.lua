@@ -14,7 +14,9 @@ local AT_ONCE, PAGE, MOST_RUNNING, MOST_KEPT, MOST_REFUSALS = 50, 200, 4, 20, 10
 ---@class moonpost.JobOrder
 ---@field action? string
 ---@field step? "happened"|"rerun"
+---@field steps? table<string, "happened"|"rerun"> In place of `step`: an answer for each "consumer:step".
 ---@field refs? string[]
+---@field versions? table<string, string> By ref: the version that the operator saw. Another is refused.
 ---@field all? boolean
 ---@field cause? string
 ---@field consumer? string
@@ -59,9 +61,19 @@ local function check(order)
   elseif order.refs and not order.refs[1] then
     errors.raise("invalid", "refs must be a list that is not empty")
   end
+  for name, answer in pairs(order.steps or {}) do
+    if type(name) ~= "string" or (answer ~= "happened" and answer ~= "rerun") then
+      errors.raise("invalid", 'steps must give "happened" or "rerun" for each "consumer:step"')
+    end
+  end
+  if order.versions and not order.refs then
+    errors.raise("invalid", "versions go with `refs`")
+  end
   for _, ref in ipairs(order.refs or {}) do
     if type(ref) ~= "string" then
       errors.raise("invalid", "refs: %s is not a record's ref", text.quote(ref))
+    elseif order.versions and type(order.versions[ref]) ~= "string" then
+      errors.raise("invalid", "versions: there is none for %s", text.quote(ref))
     end
   end
 end
@@ -73,8 +85,11 @@ end
 ---@param record moonpost.FailureRecord?
 local function change(worker, job, order, ref, record)
   local changed, err
-  if record and job.action == "replay" then
-    changed, err = failed_store.replay(worker, record, order.step)
+  if record and order.versions and order.versions[ref] ~= record.version then
+    err = errors.new("conflict", ("it has changed meanwhile (its status is now %s)"):format(record.status))
+  elseif record and job.action == "replay" then
+    local answer = record.uncertain and (order.steps or {})[text.utf8(record.consumer .. ":" .. record.uncertain)]
+    changed, err = failed_store.replay(worker, record, answer or order.step)
   elseif record then
     changed, err = failed_store.discard(worker, record)
   end

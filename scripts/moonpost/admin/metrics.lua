@@ -1,6 +1,7 @@
 -- Writes the metrics as Prometheus text: those of this process, and then those of the whole app.
 
 local Tally = require "moonpost.worker.events.tally"
+local health = require "moonpost.operations.health"
 local text = require "moonpost.text"
 
 local ESCAPES = { ["\\"] = "\\\\", ['"'] = '\\"', ["\n"] = "\\n" }
@@ -108,6 +109,10 @@ local function app(family, seen)
   for _, consumer in ipairs(seen.consumers) do
     add(consumer.ready, "consumer", consumer.name, "state", "ready")
     add(consumer.retrying, "consumer", consumer.name, "state", "retrying")
+  end
+  add = family("trouble", "gauge", "What one check of the app's health finds: 0 nothing, 1 note, 2 warning, 3 failure.")
+  for _, check in ipairs(seen.health and health.CHECKS or {}) do
+    add(health.rank(seen, check), "check", check)
   end
   if not (outbox and failed) then
     return

@@ -70,16 +70,12 @@ end
 function Monitor:note(seen)
   local samples, now = self.samples, self.worker.host.time()
   local sample = { at = now, sent = seen.sent, outbox = seen.outbox and seen.outbox.records }
-  for name, server in pairs {
-    done = "redis",
-    retried = "redis",
-    failed = "redis",
-    ready = "rabbitmq",
-    retrying = "rabbitmq",
-  } do
-    for _, consumer in ipairs(seen.servers[server].up and seen.consumers or {}) do
-      sample[name] = (sample[name] or 0) + (consumer[name] or 0)
+  for _, name in ipairs { "done", "retried", "failed", "ready", "retrying" } do
+    local sum = seen.consumers[1] and 0 ---@type integer?
+    for _, consumer in ipairs(seen.consumers) do
+      sum = sum and consumer[name] and sum + consumer[name]
     end
+    sample[name] = sum
   end
   if not samples[1] or math.abs(now - samples[#samples].at) >= CLOSEST_SECONDS then
     samples[#samples + 1] = sample

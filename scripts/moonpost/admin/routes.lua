@@ -84,7 +84,8 @@ end
 
 ---@type moonpost.Answer
 local function reload(admin)
-  return reply.json { workers = native.json.array(fleet.reload(admin.worker)) }
+  local answers, silent = fleet.reload(admin.worker)
+  return reply.json { workers = native.json.array(answers), silent = native.json.array(silent) }
 end
 
 ---@type moonpost.Answer

@@ -82,7 +82,10 @@ end
 ---@return moonpost.ReloadAnswer[]
 local function ask(loop, args)
   local worker <close>, defect = reach(loop, args)
-  local answers = fleet.reload(worker, args.test)
+  local answers, silent = fleet.reload(worker, args.test)
+  for _, id in ipairs(silent) do
+    loop.host.log(("moonpost: note: worker %s fell silent before it answered\n"):format(id))
+  end
   if not answers[1] then
     errors.raise(
       "missing",

@@ -24,7 +24,7 @@ end
 local function show_summary(seen)
   local rows = { { "App", seen.app } }
   rows[2] = { "RabbitMQ", seen.servers.rabbitmq.error or "up" }
-  rows[3] = { "Redis", seen.servers.redis.error or "up" }
+  rows[3] = { "Redis", seen.servers.redis.error or seen.servers.redis.refusal or "up" }
   local outbox, failed = seen.outbox, seen.failed
   if outbox and failed then
     local age = outbox.age and outbox.records > 0 and (" (for %s)"):format(output.span(outbox.age)) or ""
@@ -40,6 +40,10 @@ local function show_summary(seen)
       ("%d failed, %d replaying, %d recovered%s"):format(failed.failed, failed.replaying, failed.success, queued),
     }
   end
+  rows[#rows + 1] = { "Health", seen.health.headline }
+  for _, trouble in ipairs(seen.health.troubles) do
+    rows[#rows + 1] = trouble.level ~= "note" and trouble.check ~= "connection" and { "", trouble.message } or nil
+  end
   output.table(rows)
 end
 
@@ -54,21 +58,22 @@ local function show(seen, now)
       or (c.full and "waiting: it has reached max_parked")
       or (c.unread and "waiting to be the only reader of its queue")
       or (c.starved and "gets nothing, although its queue is not empty")
-      or (not seen.outbox and "unknown" or c.workers == 0 and "no worker runs it" or "working")
+      or (not seen.outbox and "unknown" or c.workers == 0 and "no worker runs it")
+      or ((seen.servers.redis.refusal or not seen.servers.rabbitmq.up) and "waiting for a server" or "working")
     for _, word in ipairs { "parked", "deferred" } do
       state = (c[word] or 0) > 0 and ("%s; %d %s"):format(state, c[word], word) or state
     end
     rows[#rows + 1] = {
       c.name,
       c.ready or (c.doubtful and "?" or "-"),
-      c.running,
-      c.retrying or "-",
-      c.done,
-      c.duplicate,
-      c.failed,
-      c.workers,
-      c.held,
-      state .. (c.lost > 0 and ("; %d never came back from a retry"):format(c.lost) or ""),
+      c.running or "?",
+      c.retrying or (seen.outbox and "-" or "?"),
+      c.done or "?",
+      c.duplicate or "?",
+      c.failed or "?",
+      c.workers or "?",
+      c.held or "?",
+      state .. ((c.lost or 0) > 0 and ("; %d never came back from a retry"):format(c.lost) or ""),
     }
   end
   io.stdout:write "\n"
@@ -101,6 +106,7 @@ local function show(seen, now)
     for _, name in ipairs(text.keys(report.links)) do
       trouble = trouble or report.links[name].error
     end
+    trouble = trouble or (report.reload_error and "its last reload failed")
     local roles = table.concat(report.roles, ",")
     rows[#rows + 1] =
       { report.id, report.generation, output.span(now - report.started_at), roles, trouble or "working" }

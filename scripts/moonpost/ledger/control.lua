@@ -7,6 +7,8 @@ local json = require("moonpost.native").json
 
 local milliseconds = duration.milliseconds
 
+local REFUSALS = { OOM = true, MISCONF = true, NOREPLICAS = true, READONLY = true }
+
 ---@class moonpost.Counts
 ---@field now number By Redis's clock, in Unix seconds.
 ---@field outbox integer Records that are neither delayed sends nor parked.
@@ -14,6 +16,7 @@ local milliseconds = duration.milliseconds
 ---@field outbox_due? number When the first record of any kind is due.
 ---@field resent integer Unresolved failure records whose id was sent again.
 ---@field outbox_since? number When the one that is due first was accepted, in Unix seconds.
+---@field refusal? string Why Redis, although it answers, takes no writes.
 ---@field delayed integer
 ---@field failed integer
 ---@field replaying integer
@@ -191,6 +194,7 @@ function Control:counts(deadline)
     local due = tonumber(reply[8])
     counts.outbox_due = due and math.min(due / 1000, counts.outbox_due or math.huge) or counts.outbox_due
     counts.now, counts.parked, counts.resent = reply[9] / 1000, counts.parked + reply[10], counts.resent + reply[11]
+    counts.refusal = counts.refusal or (REFUSALS[reply[12]:match "^%u+"] and reply[12])
     reply[1] = math.max(0, reply[1] - reply[2] - reply[10])
     for index, name in ipairs { "outbox", "delayed", "failed", "replaying", "success" } do
       counts[name] = counts[name] + reply[index]

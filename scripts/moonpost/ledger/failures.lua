@@ -15,6 +15,7 @@ local NUMBERS = { "round", "resends", "first_failed_at", "failed_at", "changed_a
 
 ---@class moonpost.FailureRecord
 ---@field ref string Names this record and no other.
+---@field version string Changes with its status, its round, or the message that a replay would use.
 ---@field id string
 ---@field consumer? string
 ---@field route? string
@@ -130,10 +131,13 @@ function Failures:read(keys, deadline)
       for index, name in ipairs(FIELDS) do
         record[name] = values[index] ~= "" and values[index] or nil
       end
+      local exact = {}
       for index, name in ipairs(NUMBERS) do
         local number = tonumber(values[#FIELDS + index]) or 0
+        exact[name] = number
         record[name] = name:find "_at$" and number / 1000 or number
       end
+      record.version = table.concat({ record.status, exact.round, exact.changed_at, exact.replaced_at }, "-")
       record.replaced_at, record.size = record.replaced_at > 0 and record.replaced_at or nil, values[#values]
       record.id, record.error = record.id or "", record.error or ""
       records[#records + 1] = record
@@ -288,7 +292,7 @@ function Failures:replay(record, envelope, step, deadline)
   envelope.token, envelope.partition = ledger.ids:token(), ledger:partition(key)
   local command = ledger:command("failure_replay", envelope.partition, key, record.round)
   Outbox.append(command, envelope)
-  table.move({ record.uncertain or "", step or "" }, 1, 2, #command + 1, command)
+  table.move({ record.uncertain or "", step or "", record.version }, 1, 3, #command + 1, command)
   return errors.check(ledger:send(command, deadline)) == 1
 end
 
@@ -298,7 +302,10 @@ end
 function Failures:discard(record, deadline)
   local ledger, key = self.ledger, key_of(record.ref)
   return errors.check(
-    ledger:send(ledger:command("failure_discard", ledger:partition(key), key, record.round), deadline)
+    ledger:send(
+      ledger:command("failure_discard", ledger:partition(key), key, record.round, 0, record.version),
+      deadline
+    )
   ) == 1
 end
 

@@ -1,6 +1,7 @@
 -- Asks all of an app's workers for something through Redis, and waits until each has answered or is gone.
 
 local task = require "moonpost.async.task"
+local text = require "moonpost.text"
 
 local LOOK_SECONDS, PAUSE_SECONDS, RELOAD_SECONDS, TESTED_RELOAD_SECONDS = 0.1, 10, 60, 360
 
@@ -33,10 +34,14 @@ end
 ---@param worker moonpost.Worker
 ---@param test? boolean Each worker runs the app's specs first.
 ---@return moonpost.ReloadAnswer[]
+---@return string[] silent The workers that stopped reporting before they answered: frozen, or gone.
 function fleet.reload(worker, test)
-  local token, answers = worker:uuid(), {}
-  if not worker.control:workers(worker:deadline())[1] then
-    return answers
+  local token, answers, silent = worker:uuid(), {}, {}
+  for _, report in ipairs(worker.control:workers(worker:deadline())) do
+    silent[report.id] = true
+  end
+  if not next(silent) then
+    return answers, {}
   end
   -- Workers answer only the newest request, and a load for a later one answers ours too.
   local ours_or_later = { [token] = true }
@@ -51,8 +56,9 @@ function fleet.reload(worker, test)
   for index, report in ipairs(await(worker, test and TESTED_RELOAD_SECONDS or RELOAD_SECONDS, answered)) do
     local err = not answered(report) and "it did not answer in time" or report.reload.error
     answers[index] = { worker = report.id, ok = not err, generation = report.generation, error = err }
+    silent[report.id] = nil
   end
-  return answers
+  return answers, text.keys(silent)
 end
 
 ---Once this has returned, no worker starts another of a paused consumer's messages.

@@ -2,6 +2,7 @@
 
 local Tally = require "moonpost.worker.events.tally"
 local errors = require "moonpost.errors"
+local health = require "moonpost.operations.health"
 local json = require("moonpost.native").json
 local keys = require "moonpost.operations.keys"
 local leftovers = require "moonpost.worker.topology.leftovers"
@@ -23,16 +24,16 @@ local timers = require "moonpost.operations.timers"
 ---@field deferred_age? number Seconds since the oldest of them first did.
 ---@field starved? boolean A worker gets nothing from its queue, although that is not empty.
 ---@field retrying? integer Messages in its wait queues, and retries and deferrals that wait in the outbox.
----@field workers integer
----@field running integer
----@field held integer Deliveries that workers have in hand, running or not.
----@field lost integer Retries that never came back, until they are sent again or freed.
+---@field workers? integer Absent while Redis is away, as is all that follows.
+---@field running? integer
+---@field held? integer Deliveries that workers have in hand, running or not.
+---@field lost? integer Retries that never came back, until they are sent again or freed.
 ---@field waiting? "paused"|"breaker"|"rate"
----@field done integer Since the app began, as are the four that follow.
----@field duplicate integer
----@field retried integer
----@field failed integer
----@field resent integer Deliveries of an id that had failed for good.
+---@field done? integer Since the app began, as are the four that follow.
+---@field duplicate? integer
+---@field retried? integer
+---@field failed? integer
+---@field resent? integer Deliveries of an id that had failed for good.
 
 ---The counts are those of the live workers, each since it started.
 ---@class moonpost.WebhookStatus
@@ -43,9 +44,10 @@ local timers = require "moonpost.operations.timers"
 
 ---@class moonpost.Overview
 ---@field app string
----@field servers table<"rabbitmq"|"redis", { up: boolean, error: string? }>
+---@field servers table<"rabbitmq"|"redis", { up: boolean, error: string?, refusal: string? }>
+---@field health? moonpost.Health
 ---@field sent? integer Absent while Redis is away, as are `outbox` and `failed`.
----@field outbox? { records: integer, delayed: integer, keyed: integer?, age: number? }
+---@field outbox? { records: integer, delayed: integer, keyed: integer?, age: number?, overdue: number? }
 ---@field failed? { failed: integer, replaying: integer, success: integer, resent: integer, queued: integer? }
 ---@field consumers moonpost.ConsumerStatus[]
 ---@field webhooks? moonpost.WebhookStatus[]
@@ -89,12 +91,15 @@ local function consumer_status(worker, status, spec, totals)
     end
   end
   entry.ready, entry.doubtful = depth(worker, status, spec.queue, consumed)
+  if not status.servers.redis.up then
+    return { name = entry.name, queue = entry.queue, ready = entry.ready, doubtful = entry.doubtful }
+  end
   local seen = {}
   for _, seconds in ipairs(entry.ready and spec.retry or {}) do
     local waiting = seconds > 0 and not seen[seconds] and depth(worker, status, queues.wait(spec.queue, seconds))
     entry.retrying, seen[seconds] = (entry.retrying or 0) + (waiting or 0), true
   end
-  entry.retrying = entry.ready and (entry.retrying or 0) + (totals.parked or 0)
+  entry.retrying = entry.ready and status.servers.rabbitmq.up and (entry.retrying or 0) + (totals.parked or 0) or nil
   entry.held, entry.lost = 0, totals.missing or 0
   for _, outcome in ipairs { "done", "duplicate", "retried", "failed", "resent" } do
     entry[outcome] = totals[outcome] or 0
@@ -113,7 +118,7 @@ end
 ---@param app moonpost.AppSpec
 ---@param reports moonpost.WorkerReport[]
 ---@return moonpost.WebhookStatus[]
-function overview.webhooks(app, reports)
+local function webhooks(app, reports)
   local entries = json.array {}
   for index, name in ipairs(text.keys(app.webhooks)) do
     local entry = { name = name, route = app.webhooks[name].route, workers = 0 }
@@ -149,6 +154,9 @@ function overview.read(worker, seconds, broker_error)
       control:workers(deadline), control:paused(deadline), counts.consumers, counts.sent
     local age = counts.outbox_since and math.max(0, worker.host.time() - counts.outbox_since)
     status.outbox = { records = counts.outbox, delayed = counts.delayed, age = age }
+    status.outbox.overdue = counts.outbox_due and counts.outbox_due < counts.now and counts.now - counts.outbox_due
+      or nil
+    servers.redis.refusal = counts.refusal and text.utf8(counts.refusal)
     status.failed =
       { failed = counts.failed, replaying = counts.replaying, success = counts.success, resent = counts.resent }
     of_keys, status.timers = keys.add_to(worker, status, totals, deadline), timers.list(worker, deadline)
@@ -167,9 +175,14 @@ function overview.read(worker, seconds, broker_error)
     end
     entry.waiting, status.consumers[index] = paused[name] and "paused" or entry.waiting, entry
   end
-  status.webhooks = overview.webhooks(app, status.workers)
+  status.webhooks = webhooks(app, status.workers)
   local items = servers.rabbitmq.up and servers.redis.up and worker.inventory:read(worker.loop.now() + seconds)
   status.former_queues = json.array(leftovers.former_queues(worker.topology, items or {}, status.workers))
+  for _, report in ipairs(status.workers) do
+    -- A worker of 0.1 tells only of the reloads that were asked for through Redis.
+    report.reload_error = report.reload_error or (not report.declares and report.reload and report.reload.error) or nil
+  end
+  status.health = health.judge(status, app)
   return status
 end
 

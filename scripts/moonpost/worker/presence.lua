@@ -23,8 +23,10 @@ local BEAT_SECONDS, LASTS_SECONDS = 1, 6
 ---@field starved? string[] The queues from which it gets nothing although they are not empty.
 ---@field refusal? string Why the broker does not take its app's topology.
 ---@field reload? { token: string, done: boolean, error: string? } The newest request that it has seen.
+---@field reload_error? string Why its last reload was refused, whatever asked for it.
 
 ---@class moonpost.Presence
+---@field reload_error? string
 ---@field heard boolean It has heard from Redis, and so knows what is paused.
 ---@field paused table<string, true>
 ---@field package worker moonpost.Worker
@@ -77,6 +79,7 @@ function Presence:report()
     consumers = consumers,
     settled = settled,
     reload = self.reload,
+    reload_error = self.reload_error,
   }
   if worker.webhooks then
     report.webhooks = {}

@@ -7,6 +7,7 @@ local errors = require "moonpost.errors"
 local native = require "moonpost.native"
 local old_workers = require "moonpost.worker.old_workers"
 local task = require "moonpost.async.task"
+local text = require "moonpost.text"
 
 local START_SECONDS = 0.05
 
@@ -122,8 +123,9 @@ function reload.run(worker, test)
     worker.log:error("reload refused: " .. err.message, { generation = worker.generation.number })
   else
     worker.log:info("reloaded", { generation = worker.generation.number })
-    worker.presence:refresh()
   end
+  worker.presence.reload_error = err and text.clip(err.message, 4000)
+  worker.presence:refresh()
   return ok, err
 end
 

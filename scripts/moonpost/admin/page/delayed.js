@@ -40,15 +40,14 @@ const COLUMNS = [
   ["Actions", "act", (one) => cancelButton(one, one.cancel)],
 ];
 
-export function delayedView(_, page) {
-  const sends = pager("delayed", {}, page);
+export function delayedView(parameters, page) {
+  const sends = pager("delayed", parameters, page);
   const none = () =>
     sends.searching
       ? empty("Looking through the outbox…")
       : empty("No delayed sends", "A send with a delay or a time would wait here.");
   return {
     load: sends.load,
-    polls: true,
     draw: () => [
       heading("Delayed sends", "Soonest first. One can be cancelled until it falls due."),
       sends.rows &&

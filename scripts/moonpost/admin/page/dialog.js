@@ -6,8 +6,9 @@ import { button } from "./widgets.js";
 const NOTICE_MILLISECONDS = 6000;
 let fading;
 
-/** Resolves to the form's data, or to undefined if the operator backs out. */
+/** Resolves to the form's data, or to undefined if the operator backs out or leaves, or has a question open. */
 export function ask({ title, content, confirm, cancel = "Cancel", danger, forced }) {
+  if (!forced && document.querySelector("dialog[open]")) return Promise.resolve();
   const back = !forced && button("plain", cancel, () => dialog.close(), { autofocus: Boolean(danger) });
   const actions = confirm
     ? [back, h(`button.${danger ? "danger" : "primary"}`, confirm)]
@@ -17,6 +18,7 @@ export function ask({ title, content, confirm, cancel = "Cancel", danger, forced
   if (!danger && !form.querySelector("input")) form.querySelector(".primary").autofocus = true;
   document.body.append(dialog);
   dialog.showModal();
+  if (!forced) addEventListener("hashchange", () => dialog.close(), { once: true });
   return new Promise((resolve) => {
     form.onsubmit = (event) => {
       event.preventDefault();

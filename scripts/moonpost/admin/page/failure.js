@@ -4,7 +4,7 @@ import { get, request } from "./api.js";
 import { attempt } from "./dialog.js";
 import { h } from "./dom.js";
 import { count, dateTime, hexDump, indented, visible } from "./format.js";
-import { triageButtons } from "./jobs.js";
+import { exactly, triageButtons } from "./jobs.js";
 import { attempts, button, card, empty, facts, heading, link, statusBadge, steps } from "./widgets.js";
 
 const DUMPED_BYTES = 4096;
@@ -14,6 +14,7 @@ const STAGES = {
   publish: "RabbitMQ refused to take it",
   check: "A consumer's receipt never came",
 };
+const STATES = { replaying: "It is on its way again", success: "It failed at first, and has since succeeded" };
 
 const download = (path, query) =>
   attempt("download the body", async () => {
@@ -51,14 +52,7 @@ function valuesCard(title, values) {
 
 function content(failure, path) {
   const { headers, ...properties } = failure.properties;
-  const buttons = triageButtons({
-    which: { refs: [failure.ref] },
-    amount: 1,
-    about: visible(failure.id),
-    uncertain: failure.uncertain,
-    replayable: failure.stage !== "write" && failure.status !== "success",
-    lead: true,
-  });
+  const buttons = triageButtons({ ...exactly([failure]), lead: true });
   const summary = facts([
     [failure.consumer ? "Consumer" : "Route", failure.consumer ?? failure.route],
     ["Routing key", failure.routing_key],
@@ -80,7 +74,11 @@ function content(failure, path) {
       : " It runs only when it is replayed.",
   );
   return [
-    heading([visible(failure.id), " ", statusBadge(failure.status)], STAGES[failure.stage], buttons),
+    heading(
+      [visible(failure.id), " ", statusBadge(failure.status)],
+      STATES[failure.status] ?? STAGES[failure.stage],
+      buttons,
+    ),
     h("div", failure.uncertain && h("div.banner.warn", uncertain)),
     h("div", failure.resends > 0 && h("div.banner.warn", resent)),
     h(
@@ -121,8 +119,5 @@ export function failureView({ ref }) {
       failure === null &&
         h("div.card", empty("This record is gone.", "It was discarded, or it recovered and has expired.")),
     ],
-    get polls() {
-      return failure?.status === "replaying";
-    },
   };
 }

@@ -3,12 +3,12 @@
 import { get } from "./api.js";
 import { h } from "./dom.js";
 import { count, firstLine, number, relative, visible } from "./format.js";
-import { triageButtons } from "./jobs.js";
+import { exactly, triageButtons } from "./jobs.js";
 import { live } from "./live.js";
 import { pager } from "./pager.js";
-import { badge, card, empty, heading, link, statusBadge, table, when } from "./widgets.js";
+import { selection } from "./selection.js";
+import { badge, button, card, empty, heading, link, statusBadge, table, when } from "./widgets.js";
 
-const TYPING_MILLISECONDS = 250;
 const MOST_GROUPS = 100;
 const TABS = [
   ["failed", "Failed"],
@@ -26,8 +26,8 @@ const groupButtons = (group, more) =>
     amount: group.count,
     about: `${group.owner}: ${visible(group.error)}`,
     replayable: group.stage !== "write",
-    uncertain: async () =>
-      (await get("failures", { cause: group.cause })).failures.find((one) => one.uncertain)?.uncertain,
+    committed: group.stage === "write",
+    uncertain: async () => (await get("failures", { cause: group.cause })).failures,
     ...more,
   });
 
@@ -56,23 +56,11 @@ function groupsCard({ causes, total, count: amount, last_at: before }, searched)
   );
 }
 
-function recordsCard(records, selected, { status, q }, page) {
+function recordsCard(records, selected, q) {
   const rows = records.rows;
-  const chosen = rows.filter((one) => selected.has(one.ref));
-  const box = (label, some) => {
-    const onchange = ({ target }) => {
-      some.forEach((one) => (target.checked ? selected.add(one.ref) : selected.delete(one.ref)));
-      page.draw();
-    };
-    return h("input", {
-      type: "checkbox",
-      "aria-label": label,
-      checked: some.every((one) => selected.has(one.ref)),
-      onchange,
-    });
-  };
+  const chosen = selected.rows();
   const columns = [
-    [box("Select this page", rows), "pick", (one) => box(`Select ${one.id}`, [one])],
+    [selected.box("Select this page", rows), "pick", (one) => selected.box(`Select ${one.id}`, [one])],
     [
       "Message",
       "main",
@@ -87,15 +75,11 @@ function recordsCard(records, selected, { status, q }, page) {
   ];
   const actions =
     chosen.length > 0 &&
-    triageButtons({
-      which: { refs: chosen.map((one) => one.ref) },
-      amount: chosen.length,
-      label: "selected",
-      replayable: status !== "success",
-      uncertain: chosen.find((one) => one.uncertain)?.uncertain,
-      lead: true,
-      then: () => (selected.clear(), page.draw()),
-    });
+    h(
+      "div.actions.chosen",
+      triageButtons({ ...exactly(chosen), label: "selected", lead: true, then: selected.clear }),
+      button("quiet", "Clear", selected.clear),
+    );
   const searching =
     records.searching && h("div.card-foot.muted", `Searching… looked at ${count(records.scanned, "record")}`);
   const none =
@@ -113,43 +97,33 @@ function recordsCard(records, selected, { status, q }, page) {
   );
 }
 
-export function failuresView({ status = "failed", cause, q }, page) {
-  const parameters = { status, cause, q };
-  const records = pager("failures", parameters, page);
-  const selected = new Set();
+export function failuresView(parameters, page) {
+  const { status = "failed", cause } = parameters;
+  const records = pager("failures", parameters, page, () => ({ status, cause }));
+  const selected = () => selection(JSON.stringify([status, cause, parameters.q]), (one) => one.ref, page.draw);
   const listsRecords = () => cause || parameters.q || status !== "failed";
-  let groups, typing;
+  let groups;
 
-  async function load(fresh) {
+  async function load() {
     const asked = parameters.q;
-    records.stop();
     const found = status === "failed" && (await get("causes", cause ? { cause } : { q: asked, limit: MOST_GROUPS }));
     if (asked !== parameters.q) return;
     groups = found;
     page.draw();
-    if (listsRecords()) await records.load(fresh);
+    if (listsRecords()) await records.load();
   }
 
-  function search({ target }) {
-    clearTimeout(typing);
-    typing = setTimeout(() => {
-      if (!page.isOpen()) return;
-      parameters.q = target.value.trim();
-      history.replaceState(null, "", link("failures", parameters));
-      page.load(() => load(true));
-    }, TYPING_MILLISECONDS);
+  /** A search narrows what the group's buttons act on to the rows that it shows. */
+  function leadButtons(group) {
+    const lead = !selected().rows().length;
+    if (!parameters.q) return groupButtons(group, { label: "group", lead });
+    return records.rows?.length > 0 && triageButtons({ ...exactly(records.rows), label: "shown", lead });
   }
 
   function top() {
     const group = groups?.causes?.[0];
-    const box = h("input", {
-      id: "search",
-      type: "search",
-      value: q,
-      placeholder: "Search by id, error or consumer",
-      "aria-label": "Search failures",
-      oninput: search,
-    });
+    const box = records.searchBox("Search failures", "Search by id, error or consumer");
+    const replaying = live.overview?.failed?.replaying;
     const tab = ([name, title]) =>
       h(
         "a",
@@ -166,9 +140,10 @@ export function failuresView({ status = "failed", cause, q }, page) {
     return [
       h("a.back", { href: link("failures") }, "← All failures"),
       heading(
-        group ? h("span.error", visible(group.error)) : groups ? "No failures of this cause are left" : "…",
-        about,
-        group && groupButtons(group, { label: "group", lead: true }),
+        group ? h("span.error", visible(group.error)) : groups ? "Nothing has this cause now" : "…",
+        about ??
+          (replaying > 0 && `${count(replaying, "replay")} under way. Any that fails in this way shows here again.`),
+        group && leadButtons(group),
       ),
       h("div.toolbar", box),
     ];
@@ -176,7 +151,7 @@ export function failuresView({ status = "failed", cause, q }, page) {
 
   function content() {
     const grouped = !cause && groups?.total > 0 && groupsCard(groups, parameters.q);
-    if (listsRecords()) return [grouped, records.rows && recordsCard(records, selected, parameters, page)];
+    if (listsRecords()) return [grouped, records.rows && recordsCard(records, selected(), parameters.q)];
     return (
       grouped ||
       (groups &&
@@ -190,9 +165,7 @@ export function failuresView({ status = "failed", cause, q }, page) {
   return {
     load,
     draw: () => [top(), content()],
-    // Rows that an operator reads, selects or searches hold still.
-    get polls() {
-      return !parameters.q && !cause && !selected.size;
-    },
+    // Rows must not move under the pointer of an operator who is ticking them.
+    holds: () => selected().rows().length > 0,
   };
 }

@@ -19,6 +19,7 @@ export const count = (amount, noun) => `${number(amount)} ${noun}${amount === 1 
 export const dateTime = (at) =>
   new Date(at * 1000).toLocaleString(undefined, { dateStyle: "medium", timeStyle: "medium" });
 export const clock = (at) => new Date(at * 1000).toLocaleTimeString();
+export const sentence = (text) => `${text[0].toUpperCase()}${text.slice(1)}.`;
 export const firstLine = (text) => text.split("\n", 1)[0].slice(0, 300);
 
 export function span(seconds) {

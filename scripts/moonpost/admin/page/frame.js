@@ -1,9 +1,9 @@
 // What stands around every view: the navigation, the look-up, and the banners that say what is away.
 
 import { h, render } from "./dom.js";
-import { clock, compact } from "./format.js";
+import { clock, compact, sentence } from "./format.js";
 import { showKeys } from "./keys.js";
-import { live } from "./live.js";
+import { changed, live } from "./live.js";
 import { button, link } from "./widgets.js";
 
 const root = document.documentElement;
@@ -18,6 +18,7 @@ function lookUp(event) {
   event.preventDefault();
   const id = new FormData(event.target).get("id").trim();
   if (id) location.hash = link("trace", { id });
+  changed(); // The address may be the same.
 }
 
 function banners({ overview, error }) {
@@ -27,14 +28,9 @@ function banners({ overview, error }) {
     const stale = overview ? `What you see is from ${clock(overview.at)}.` : "";
     return banner("No news from the worker.", `${stale} The page keeps trying.`, error.message);
   }
-  const { redis, rabbitmq } = overview?.servers ?? {};
-  const blocked = overview?.workers.find((worker) => worker.links.publish.blocked)?.links.publish;
-  return [
-    redis?.error && banner("Redis is away.", "Messages wait in their queues, and no attempts are spent.", redis.error),
-    rabbitmq?.error &&
-      banner("RabbitMQ is away.", "Sends wait in the outbox, and no attempts are spent.", rabbitmq.error),
-    blocked && banner("RabbitMQ blocks publishing.", "Sends wait in the outbox until its alarm clears.", blocked.error),
-  ];
+  const grave = overview?.health.troubles.filter((one) => one.level === "fail") ?? [];
+  const once = new Map(grave.map((one) => [one.title, one]));
+  return [...once.values()].map((one) => banner(`${one.title}.`, sentence(one.advice), one.message));
 }
 
 export function drawFrame(view) {

@@ -3,7 +3,7 @@
 import { call, get } from "./api.js";
 import { ask, attempt } from "./dialog.js";
 import { h, render } from "./dom.js";
-import { count, number } from "./format.js";
+import { count, number, visible } from "./format.js";
 import { changed } from "./live.js";
 import { button, link } from "./widgets.js";
 
@@ -23,6 +23,8 @@ const WORDS = {
     effect: "The messages are deleted for good, and will never be handled.",
   },
 };
+const COMMITTED = "Only the records are deleted. Their messages have been handled, and that stands.";
+const NAMED = 10;
 const shown = new Map();
 
 function dismiss(id) {
@@ -87,11 +89,11 @@ export async function followJobs() {
   jobs.filter((job) => job.state === "running").forEach(follow);
 }
 
-function whatHappened(step, amount) {
+function whatHappened([name, { consumer, uncertain: step }], amount) {
   const option = (value, title, text) =>
     h(
       "label.option",
-      h("input", { type: "radio", name: "step", value, required: true }),
+      h("input", { type: "radio", name, value, required: true }),
       h("span", h("strong", title), h("small", text)),
     );
   return h(
@@ -100,35 +102,78 @@ function whatHappened(step, amount) {
       "legend",
       "Step ",
       h("code", step),
+      ` of ${consumer}`,
       " began, and nobody knows how it ended. Check with the system that it calls. What happened?",
     ),
     option("happened", "It happened", "Take the step as done, and go on after it."),
     option("rerun", "It did not happen", "Run the step again. If it did happen, it will then have happened twice."),
     amount !== 1 &&
-      option("", "It differs, or I do not know", "Leave the uncertain ones alone, and replay the others."),
+      option(
+        "",
+        "It differs, or I do not know",
+        "Leave those that are uncertain at this step alone, and replay the others.",
+      ),
   );
 }
 
+/** What `triageButtons` needs to act on just these records, as they are now. */
+export const exactly = (records) => ({
+  which: {
+    refs: records.map((one) => one.ref),
+    versions: Object.fromEntries(records.map((one) => [one.ref, one.version])),
+  },
+  amount: records.length,
+  about:
+    records
+      .slice(0, NAMED)
+      .map((one) => visible(one.id))
+      .join("\n") + (records.length > NAMED ? `\nand ${number(records.length - NAMED)} more` : ""),
+  uncertain: () => records,
+  replayable: records.some((one) => one.status !== "success" && one.stage !== "write"),
+  committed: records.every((one) => one.status === "success" || one.stage === "write"),
+});
+
+/** One question for each uncertain step among some records, and a function that reads the answers from the form. */
+export function stepQuestions(records, amount) {
+  const steps = new Map(records.filter((one) => one.uncertain).map((one) => [`${one.consumer}:${one.uncertain}`, one]));
+  return [
+    [...steps].map((step) => whatHappened(step, amount)),
+    (form) => Object.fromEntries([...form].filter(([name, answer]) => steps.has(name) && answer)),
+  ];
+}
+
 /**
- * The two buttons for some failures. `which` is the API's way to name them; `uncertain` is an uncertain step among
- * them, or a function that looks for one; `then` hears of the job once it has ended.
+ * The two buttons for some failures. `which` is the API's way to name them; `uncertain` gives records to look among
+ * for uncertain steps; `then` hears of the job once it has begun.
  */
-export function triageButtons({ which, amount, about, label = "", uncertain, replayable = true, lead, then }) {
+export function triageButtons({
+  which,
+  amount,
+  about,
+  label = "",
+  uncertain,
+  replayable = true,
+  committed,
+  lead,
+  then,
+}) {
   const run = (action) =>
     attempt(action, async () => {
       const { verb, effect } = WORDS[action];
-      const step = action === "replay" && (typeof uncertain === "function" ? await uncertain() : uncertain);
-      const answer = await ask({
-        title: `${verb} ${count(amount, "failure")}?`,
-        content: [about && h("pre", about), h("p", effect), step && whatHappened(step, amount)],
+      const place = location.hash;
+      const [questions, answers] = stepQuestions((action === "replay" && (await uncertain?.())) || [], amount);
+      if (place !== location.hash) return;
+      const rest = action === "replay" && !which.refs && " An uncertain step that is not named here is left alone.";
+      const form = await ask({
+        title: `${verb} ${count(amount, committed ? "record" : "failure")}?`,
+        content: [about && h("pre", about), h("p", committed ? COMMITTED : effect, rest), questions],
         confirm: verb,
         danger: action === "discard",
       });
-      if (!answer) return;
-      const job = await follow(
-        await call("POST", "api/jobs", { action, ...which, step: answer.get("step") || undefined }),
-      );
-      then?.(job);
+      if (!form) return;
+      const job = await call("POST", "api/jobs", { action, ...which, steps: answers(form) });
+      then?.();
+      await follow(job);
     });
   return [
     replayable && button(`${lead ? "primary" : "plain"}.replay`, `Replay ${label}`.trim(), () => run("replay")),

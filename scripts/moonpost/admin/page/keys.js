@@ -5,8 +5,12 @@ import { h } from "./dom.js";
 import { facts, link } from "./widgets.js";
 
 const row = () => document.activeElement.closest("tbody tr");
+// What is selected comes first, then the row that has the focus, and only then all that the view shows.
 const press = (selector) =>
-  (row()?.querySelector(selector) ?? document.querySelector(`:is(.heading, .card-head) ${selector}`))?.click();
+  [document.querySelector(".chosen"), row(), ...document.querySelectorAll(".heading, .card-head")]
+    .find((place) => place?.matches(".chosen") || place?.querySelector(selector))
+    ?.querySelector(selector)
+    ?.click();
 
 function move(by) {
   const rows = [...document.querySelectorAll("main tbody tr")].filter((one) => one.querySelector("a, button"));
@@ -38,7 +42,7 @@ export function showKeys() {
 
 export function listenToKeys() {
   addEventListener("keydown", (event) => {
-    const typing = event.target.matches("input:not([type=checkbox])");
+    const typing = event.target.matches("textarea, input:not([type=checkbox])");
     if (document.querySelector("dialog[open]") || event.ctrlKey || event.metaKey || event.altKey) return;
     if (typing && event.key === "Escape") {
       event.preventDefault(); // It would empty a search box.

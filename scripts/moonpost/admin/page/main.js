@@ -1,19 +1,21 @@
 // Starts the dashboard, and shows the view that the address names.
 //
 // A view is a function of the address's parameters and of `page`. It gives `draw`, which makes its content from its
-// state, and may give `load`, which runs at the start and after each action, and with `polls` at each tick as well.
+// state, and may give `load`, which runs at the start, after each action and at each tick. A view that is slow to load
+// is loaded less often, and one that `holds` not at all; either then says how old it is.
 
 import { delayedView } from "./delayed.js";
 import { h, render } from "./dom.js";
 import { failureView } from "./failure.js";
 import { failuresView } from "./failures.js";
+import { clock, now } from "./format.js";
 import { drawFrame } from "./frame.js";
 import { followJobs } from "./jobs.js";
 import { listenToKeys } from "./keys.js";
 import { keepLive, live } from "./live.js";
 import { overviewView } from "./overview.js";
 import { traceView } from "./trace.js";
-import { button } from "./widgets.js";
+import { button, link } from "./widgets.js";
 
 const VIEWS = {
   overview: overviewView,
@@ -22,52 +24,78 @@ const VIEWS = {
   delayed: delayedView,
   trace: traceView,
 };
+const QUICK_SECONDS = 0.5;
+const REST_FACTOR = 10;
+const FRESH_SECONDS = 5;
 const main = document.getElementById("view");
 let current;
 
-function open() {
+async function open() {
   const [, wanted, query] = location.hash.match(/^#\/(\w*)\??(.*)$/) ?? [];
   const name = Object.hasOwn(VIEWS, wanted) ? wanted : "overview";
-  let trouble;
+  const parameters = Object.fromEntries(new URLSearchParams(query));
+  const scroll = history.state?.scroll ?? 0;
+  let trouble, loadedAt;
+  let [loading, restUntil] = [0, 0];
+  const again = (text) => button("plain", text, () => page.load());
+  const note = () =>
+    trouble
+      ? h(
+          "div.banner.bad",
+          h(
+            "span",
+            `Could not load this: ${trouble.message}.`,
+            loadedAt && ` What you see is from ${clock(loadedAt)}.`,
+          ),
+          again("Try again"),
+        )
+      : view.load && now() - loadedAt > FRESH_SECONDS && h("div.age", `As of ${clock(loadedAt)}`, again("Refresh"));
   const page = (current = {
     name,
-    loading: 0,
     isOpen: () => current === page,
-    draw() {
-      if (!page.isOpen()) return;
-      const problem =
-        trouble &&
-        h(
-          "div.banner.bad",
-          h("span", `Could not load this: ${trouble.message}`),
-          button("plain", "Try again", () => page.load()),
-        );
-      render(main, h("div", problem), h("div.view", view.draw()));
+    /** Goes to this view with some parameters changed. */
+    go: (changes) => (location.hash = link(name, { ...parameters, ...changes })),
+    /** The same in place, without an entry in the browser's history. */
+    amend(changes) {
+      history.replaceState(history.state, "", link(name, Object.assign(parameters, changes)));
+      page.load();
     },
-    async load(action = view.load) {
-      page.loading++;
+    draw: () =>
+      page.isOpen() && render(main, h("div", trouble && note()), h("div.view", view.draw(), !trouble && note())),
+    async load() {
+      const began = now();
+      loading++;
       try {
-        await action?.();
-        trouble = undefined;
+        await view.load?.();
+        [trouble, loadedAt] = [undefined, now()];
+        restUntil = now() + REST_FACTOR * (now() - began - QUICK_SECONDS);
       } catch (error) {
         trouble = error;
       }
-      page.loading--;
+      loading--;
       page.draw();
     },
-    tick: () => ((view.polls || trouble) && !page.loading ? page.load() : page.draw()),
+    tick() {
+      page.draw();
+      if (view.load && !loading && (trouble || (!view.holds?.() && now() >= restUntil))) page.load();
+    },
   });
-  const view = VIEWS[name](Object.fromEntries(new URLSearchParams(query)), page);
+  const view = VIEWS[name](parameters, page);
   main.replaceChildren();
   drawFrame(name);
   page.draw();
-  page.load();
+  scrollTo(0, 0);
+  await page.load();
+  if (page.isOpen() && scroll) scrollTo(0, scroll);
 }
 
+// The browser would restore the scroll before the view has its content.
+history.scrollRestoration = "manual";
+for (const event of ["click", "keydown", "beforeunload"])
+  addEventListener(event, ({ repeat }) => repeat || history.replaceState({ scroll: scrollY }, ""), true);
 addEventListener("hashchange", () => {
   open();
-  main.focus();
-  scrollTo(0, 0);
+  main.focus({ preventScroll: true });
 });
 live.addEventListener("tick", () => {
   drawFrame(current.name);

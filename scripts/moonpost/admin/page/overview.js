@@ -4,12 +4,12 @@ import { call } from "./api.js";
 import { chart } from "./chart.js";
 import { ask, attempt, notify } from "./dialog.js";
 import { h } from "./dom.js";
-import { count, number, span } from "./format.js";
+import { count, number, sentence, span } from "./format.js";
 import { lineCards } from "./lines.js";
 import { changed, live } from "./live.js";
 import { badge, button, card, empty, link, table } from "./widgets.js";
 
-const STUCK_OUTBOX_SECONDS = 60;
+const TONES = { ok: "good", note: "warn", warn: "warn", fail: "bad" };
 const RANGES = [
   [60, "1 min"],
   [300, "5 min"],
@@ -45,28 +45,22 @@ const CHARTS = [
     ],
   },
 ];
-let range = 300;
 
-/** The one sentence that an operator needs first. */
-function verdict({ servers, consumers, outbox, failed }) {
-  const first = (test) => consumers.find(test)?.name;
-  const idle = first((one) => one.workers === 0);
-  const broken = first((one) => one.waiting === "breaker");
-  const losing = first((one) => one.lost > 0);
-  const paused = first((one) => one.waiting === "paused");
-  if (live.error) return ["", "The state is unknown"];
-  if (!servers.redis.up || !servers.rabbitmq.up) return ["bad", "Waiting for a server"];
-  if (idle) return ["bad", `No worker runs ${idle}`];
-  if (broken) return ["bad", `The breaker of ${broken} is open`];
-  if (outbox.records > 0 && outbox.age > STUCK_OUTBOX_SECONDS) return ["bad", "The outbox is not draining"];
-  if (losing) return ["bad", `Retries of ${losing} never came back`];
-  if (paused) return ["warn", `${paused} is paused`];
-  if (failed.failed) return ["warn", `Working, with ${count(failed.failed, "failure")} to look at`];
-  return ["good", "Everything is working"];
-}
+/** Those of level "fail" have a banner over every view, and a note needs no more than its tile or row. */
+const warnings = ({ health }) =>
+  h(
+    "div.stack",
+    health.troubles
+      .filter((one) => one.level === "warn")
+      .map((one) => h("div.banner.warn", h("span", sentence(one.message), h("small", sentence(one.advice))))),
+  );
 
-function tiles({ consumers, outbox, failed, servers }) {
-  const sum = (field) => consumers.reduce((total, one) => total + (one[field] ?? 0), 0);
+const notStarted = ({ held, running }) => held && Math.max(0, held - running);
+
+function tiles({ consumers, outbox, failed }) {
+  // One unknown part makes the sum unknown.
+  const sum = (field) =>
+    consumers.some((one) => one[field] === undefined) ? undefined : consumers.reduce((all, one) => all + one[field], 0);
   const tile = (title, value, note, href, tone = "") =>
     h(
       `${href ? "a" : "div"}.card.tile`,
@@ -79,8 +73,11 @@ function tiles({ consumers, outbox, failed, servers }) {
   const unstored = failed?.queued ? `, ${number(failed.queued)} arriving` : "";
   return h(
     "div.tiles",
-    tile("Handled", outbox && sum("done"), `${number(sum("duplicate"))} duplicates dropped`),
-    tile("Queued", servers.rabbitmq.up ? sum("ready") : undefined, `${number(sum("running"))} running now`),
+    tile("Handled", outbox && sum("done"), `${number(sum("duplicate"))} duplicates`),
+    tile("Queued", sum("ready"), "ready in RabbitMQ"),
+    tile("Held", notStarted({ held: sum("held"), running: sum("running") }), "by a worker, not running"),
+    tile("Running", sum("running"), "in a handler now"),
+    tile("Retrying", sum("retrying"), "until the next attempt"),
     tile(
       "Outbox",
       outbox?.records,
@@ -112,24 +109,27 @@ async function reload() {
   const content = h("p", "Each worker loads the app's files again. One whose load fails keeps the code that it has.");
   if (!(await ask({ title: "Reload every worker?", content, confirm: "Reload" }))) return;
   await attempt("reload", async () => {
-    const { workers } = await call("POST", "api/reload");
-    const refused = workers.find((one) => !one.ok);
-    notify(
-      refused ? `${refused.worker} kept its code: ${refused.error}` : `Reloaded ${count(workers.length, "worker")}.`,
-      refused,
-    );
+    const { workers, silent } = await call("POST", "api/reload");
+    const lines = [
+      ...workers.map((one) => `${one.worker} ${one.ok ? "reloaded." : `kept its code: ${one.error}`}`),
+      ...silent.map((id) => `${id} fell silent before it answered.`),
+    ];
+    const done = workers.filter((one) => one.ok).length;
+    if (done && done === lines.length) notify(`Reloaded ${count(done, "worker")}.`);
+    else notify([`Reloaded ${done} of ${count(lines.length, "worker")}.`, lines.map((line) => h("p", line))], true);
     changed();
   });
 }
 
 function consumersCard({ consumers, servers }) {
   const known = servers.redis.up && !live.error;
-  const total = (field) => (one) => number(servers.redis.up ? one[field] : undefined);
+  const total = (field) => (one) => number(one[field]);
   const state = (one) => {
     if (!known) return ["", "Unknown"];
     if (WAITING[one.waiting]) return WAITING[one.waiting];
     if (one.starved) return ["bad", "Gets nothing"];
-    return one.workers === 0 ? ["bad", "No worker"] : servers.rabbitmq.up ? ["good", "Working"] : ["warn", "Waiting"];
+    const served = servers.rabbitmq.up && !servers.redis.refusal;
+    return one.workers === 0 ? ["bad", "No worker"] : served ? ["good", "Working"] : ["warn", "Waiting"];
   };
   const pause = (one) => {
     const verb = one.waiting === "paused" ? "Resume" : "Pause";
@@ -139,8 +139,8 @@ function consumersCard({ consumers, servers }) {
     ["Consumer", "main", (one) => [h("strong", one.name), h("small", one.queue)]],
     ["State", "", (one) => badge(...state(one))],
     ["Queued", "number", (one) => number(one.ready)],
+    ["Held", "number", (one) => number(notStarted(one))],
     ["Running", "number", total("running")],
-    ["Held", "number", total("held")],
     ["Retrying", "number", (one) => [number(one.retrying), one.lost > 0 && h("small", `${number(one.lost)} lost`)]],
     ["Handled", "number", total("done")],
     [
@@ -181,10 +181,11 @@ function webhooksCard({ webhooks, servers }) {
 }
 
 function workersCard({ workers, servers, served_by: serving, at }) {
-  const state = ({ links, reload }) => {
+  const state = ({ links, reload_error: refused }) => {
+    if (live.error) return badge("", "Unknown");
     const trouble = Object.values(links).find((one) => !one.up);
     if (trouble) return [badge("bad", trouble.blocked ? "Blocked" : "Disconnected"), h("small", trouble.error)];
-    return reload?.error ? [badge("warn", "Reload failed"), h("small", reload.error)] : badge("good", "Working");
+    return refused ? [badge("warn", "Reload failed"), h("small", refused)] : badge("good", "Working");
   };
   const columns = [
     [
@@ -211,25 +212,29 @@ function workersCard({ workers, servers, served_by: serving, at }) {
   );
 }
 
-export function overviewView(_, page) {
+export function overviewView(parameters, page) {
+  const range = () => RANGES.find(([seconds]) => seconds === Number(parameters.range))?.[0] ?? 300;
   const charts = CHARTS.map((options) => chart(options, page.draw));
   const choice = ([seconds, title]) =>
-    button("", title, () => ((range = seconds), page.draw()), { "aria-pressed": String(range === seconds) });
+    button("", title, () => page.amend({ range: seconds }), { "aria-pressed": String(range() === seconds) });
   return {
     draw() {
       const seen = live.overview;
       if (!seen) return empty("Loading…");
-      const [tone, sentence] = verdict(seen);
+      const [tone, headline] = live.error
+        ? ["", "The state is unknown"]
+        : [TONES[seen.health.level], seen.health.headline];
       return [
         h(
           "div.heading",
-          h(`h1.verdict.${tone}`, sentence),
+          h(`h1.verdict.${tone}`, headline),
           h("div.choices", { role: "group", "aria-label": "Time range" }, RANGES.map(choice)),
         ),
+        warnings(seen),
         tiles(seen),
         h(
           "div.charts",
-          charts.map((draw) => draw(live.samples, range)),
+          charts.map((draw) => draw(live.samples, range())),
         ),
         consumersCard(seen),
         lineCards(seen),

@@ -5,20 +5,7 @@ import { cancelButton } from "./delayed.js";
 import { h } from "./dom.js";
 import { count, dateTime, firstLine, span, visible } from "./format.js";
 import { lineFacts } from "./lines.js";
-import {
-  attempts,
-  badge,
-  button,
-  card,
-  empty,
-  facts,
-  heading,
-  link,
-  statusBadge,
-  steps,
-  table,
-  when,
-} from "./widgets.js";
+import { attempts, badge, card, empty, facts, heading, link, statusBadge, steps, table, when } from "./widgets.js";
 
 const UNKNOWN =
   "It may still stand in a queue, where it leaves no trace; or it was handled before the dedupe window; or the id is misspelt.";
@@ -90,17 +77,13 @@ const consumerCard = (one) =>
     attempts(one.errors),
   );
 
-export function traceView({ id = "" }, page) {
+export function traceView({ id = "" }) {
   let seen;
   const section = (title, columns, rows) => rows.length > 0 && card(title, [], table(columns, rows));
   return {
     load: async () => (seen = await get("trace", { id })),
     draw: () => [
-      heading(
-        visible(id),
-        "What is known of this message id.",
-        button("plain", "Refresh", () => page.load()),
-      ),
+      heading(visible(id), "What is known of this message id."),
       seen && [
         !seen.outbox_complete &&
           h("div.banner.warn", "The outbox is too large to search whole, so the message may also be waiting there."),

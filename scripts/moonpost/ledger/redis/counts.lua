@@ -3,6 +3,7 @@
 --          the start of the record that is due first unless it is a delayed one, its due time, the time now, retries
 --          that wait in the outbox, and unresolved failures that were sent again.
 --          The totals also have each consumer's retries that wait in the outbox, and its messages that are lost.
+--          Last comes the error with which Redis would refuse a write now, if any.
 local ledger = ...
 local prefix = ledger.prefix
 
@@ -21,6 +22,8 @@ for at = 1, #totals, 2 do
     seen[consumer] = true
   end
 end
+-- This key never exists, so nothing is written.
+local probe = redis.pcall("SET", prefix, "", "XX")
 return {
   ledger.outbox_size(),
   redis.call("ZCARD", prefix .. "outbox:delayed"),
@@ -33,4 +36,5 @@ return {
   ledger.now,
   ledger.parked "outbox:parked",
   redis.call("ZCARD", prefix .. "failures:resent"),
+  type(probe) == "table" and probe.err or "",
 }

@@ -1,14 +1,24 @@
 -- Deletes a failure record, and with it the message's round, attempts and steps.
 -- If it is `replaying` those stay, with that round closed: the copy that is on its way then fails without running.
--- ARGV: key, the round that the caller saw, 1 if that copy has ended under another identity.
+-- ARGV: key, the round that the caller saw, 1 if that copy has ended under another identity,
+--       the version that the caller saw, if that matters.
 -- Returns: 1, or 0 if the record has changed meanwhile.
 local ledger = ...
 local key, digest = ARGV[1], string.sub(ARGV[1], -14)
 
-local old = redis.call("HMGET", ledger.prefix .. "failure:" .. key, "status", "round", "stage", "consumer")
+local old = redis.call(
+  "HMGET",
+  ledger.prefix .. "failure:" .. key,
+  "status",
+  "round",
+  "stage",
+  "consumer",
+  "changed_at",
+  "replaced_at"
+)
 if not old[1] then
   return 1
-elseif old[2] ~= ARGV[2] then
+elseif old[2] ~= ARGV[2] or (ARGV[4] and ARGV[4] ~= table.concat({ old[1], old[2], old[5], old[6] or 0 }, "-")) then
   return 0
 end
 

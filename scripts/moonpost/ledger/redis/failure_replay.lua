@@ -1,15 +1,18 @@
 -- Starts a failure's next round: marks it `replaying` and puts its message in the outbox.
--- ARGV: key, the round that the caller saw, token, record, due, uncertain step, "happened" or "rerun".
+-- ARGV: key, the round that the caller saw, token, record, due, uncertain step, "happened" or "rerun",
+--       the version that the caller saw.
 -- Returns: 1, or 0 if the record has changed meanwhile.
 local ledger = ...
 local key, token, step = ARGV[1], ARGV[3], ARGV[6]
 local record = ledger.prefix .. "failure:" .. key
 
-local old = redis.call("HMGET", record, "status", "round", "replay")
+local old = redis.call("HMGET", record, "status", "round", "replay", "replaced_at")
 if old[3] == token then
   return 1
 elseif not old[1] or old[1] == "success" or old[2] ~= ARGV[2] then
   return 0
+elseif (old[4] or "0") ~= string.match(ARGV[8], "%d+$") then
+  return 0 -- Another body has come.
 end
 
 ledger.put(3, 1)

@@ -7,8 +7,10 @@ local Claims = require "moonpost.ledger.claims"
 local Client = require "moonpost.testing.redis.client"
 local World = require "moonpost.testing.world"
 local guard = require "moonpost.app.guard"
+local history = require "moonpost.ledger.history"
 local host = require "moonpost.host"
 local identity = require "moonpost.message.identity"
+local jobs = require "moonpost.ledger.jobs"
 local listing = require "moonpost.ledger.outbox_listing"
 local moonpost = require "moonpost"
 local scripts = require "moonpost.ledger.scripts"
@@ -132,7 +134,12 @@ local function tour()
     worker.control:mark_timer("paused", "clock", true, deadline)
     require("moonpost.operations.timers").run(worker, "clock")
     worker.control:workers(deadline)
-    worker.control:counts(deadline)
+    history.add(worker.ledger, { at = worker.control:counts(deadline).now }, deadline)
+    for number = 1, 52 do
+      jobs.save(worker.ledger, { id = "job " .. number, started_at = number }, deadline)
+    end
+    jobs.find(worker.ledger, "stop", "job 52", deadline)
+    jobs.find(worker.ledger, "read", nil, deadline)
     worker.failures:causes(deadline)
     worker.failures:page({ words = "today" }, nil, deadline)
     worker.failures:discard(worker.failures:find("failing", deadline)[1])

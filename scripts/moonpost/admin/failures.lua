@@ -129,19 +129,17 @@ end
 
 ---@type moonpost.Answer
 function failures.list_jobs(admin)
-  return reply.json { jobs = admin.jobs.recent }
+  return reply.json { jobs = admin.jobs:list() }
 end
 
 ---@type moonpost.Answer
 function failures.show_job(admin, _, id)
-  return reply.json(admin.jobs:get(id))
+  return reply.json(admin.jobs:get("read", id))
 end
 
 ---@type moonpost.Answer
 function failures.stop_job(admin, _, id)
-  local job = admin.jobs:get(id)
-  job.stopping = job.state == "running" or nil
-  return reply.json(job)
+  return reply.json(admin.jobs:get("stop", id))
 end
 
 return failures

@@ -1,15 +1,19 @@
 -- Replays or discards many failure records in the background, and tells how far it has come.
 --
--- A job lives in one worker's memory. Each record changes in one script, so a job that is cut short loses nothing.
+-- A job runs in one worker, which reports to Redis. Each record changes in one script, so a job that is cut short loses
+-- nothing.
 
+local Condition = require "moonpost.async.condition"
 local Selection = require "moonpost.admin.selection"
 local errors = require "moonpost.errors"
 local failed_store = require "moonpost.operations.failures"
 local json = require("moonpost.native").json
 local reply = require "moonpost.admin.reply"
+local stored = require "moonpost.ledger.jobs"
 local text = require "moonpost.text"
 
-local AT_ONCE, PAGE, MOST_RUNNING, MOST_KEPT, MOST_REFUSALS = 50, 200, 4, 20, 100
+local AT_ONCE, PAGE, MOST_RUNNING, MOST_REFUSALS = 50, 200, 4, 100
+local REPORT_SECONDS, REDIS_SECONDS = 0.25, 5
 
 ---@class moonpost.JobOrder
 ---@field action? string
@@ -37,7 +41,6 @@ local AT_ONCE, PAGE, MOST_RUNNING, MOST_KEPT, MOST_REFUSALS = 50, 200, 4, 20, 10
 ---@field stopping? boolean
 
 ---@class moonpost.Jobs
----@field recent moonpost.Job[] Newest first.
 ---@field running integer
 ---@field private worker moonpost.Worker
 local Jobs = {}
@@ -46,7 +49,7 @@ Jobs.__index = Jobs
 ---@param worker moonpost.Worker
 ---@return moonpost.Jobs
 function Jobs.new(worker)
-  return setmetatable({ worker = worker, recent = json.array {}, running = 0 }, Jobs)
+  return setmetatable({ worker = worker, running = 0 }, Jobs)
 end
 
 ---@param order moonpost.JobOrder
@@ -154,45 +157,70 @@ local function work(worker, job, order, selection, pool)
   return selection.finished
 end
 
----Raises for an order that is wrong, and returns at once.
+---Keeps Redis told until it knows how the job ended.
+---@param worker moonpost.Worker
+---@param job moonpost.Job
+---@param ended moonpost.Condition
+local function report(worker, job, ended)
+  repeat
+    if not job.ended_at then
+      ended:wait(REPORT_SECONDS)
+    end
+    local last = job.ended_at
+    local stop = stored.save(worker.ledger, job, worker.loop.now() + REDIS_SECONDS)
+    job.stopping = not job.ended_at and (job.stopping or stop) or nil
+    if last and stop == nil then
+      ended:wait(REPORT_SECONDS)
+    end
+  until last and (stop ~= nil or worker.stopping)
+end
+
+---Raises for an order that is wrong. It returns once any worker can tell of the job.
 ---@param order moonpost.JobOrder
 ---@return moonpost.Job
 function Jobs:start(order)
   check(order)
-  local worker, recent, selection = self.worker, self.recent, Selection.new(self.worker, order --[[@as table]])
+  local worker, selection = self.worker, Selection.new(self.worker, order --[[@as table]])
   if self.running >= MOST_RUNNING then
     reply.refuse(503, "busy", "%d jobs are running on this worker (wait for one to end)", MOST_RUNNING)
   end
   local job = { id = worker:uuid(), action = order.action, state = "running", done = 0, refused = 0 }
   job.refusals, job.started_at, self.running = json.array {}, worker.host.time(), self.running + 1
-  table.insert(recent, 1, job)
-  for index = #recent, MOST_KEPT + 1, -1 do
-    if recent[index].state ~= "running" then
-      table.remove(recent, index)
-    end
+  local _, refusal = stored.save(worker.ledger, job, worker.loop.now() + REDIS_SECONDS)
+  if refusal then
+    self.running = self.running - 1
+    error(refusal, 0)
   end
+  local ended = Condition.new()
   worker.loop:spawn(function()
     local pool = failed_store.pool(worker, AT_ONCE)
     local walked, whole = pcall(work, worker, job, order, selection, pool)
     local settled, err = pcall(pool.finish, pool)
     job.error = not (walked and settled) and text.utf8(tostring(err or whole)) or nil
     job.state, job.stopping = job.error and "failed" or whole and "finished" or "stopped", nil
-    job.ended_at, self.running = worker.host.time(), self.running - 1
+    job.ended_at = worker.host.time()
+    ended:notify()
     local fields = { action = job.action, state = job.state, done = job.done, refused = job.refused, error = job.error }
     worker.log:info("an operator's job has ended", fields)
+  end)
+  worker.loop:spawn(function()
+    report(worker, job, ended)
+    self.running = self.running - 1
   end)
   return job
 end
 
+---@return moonpost.Job[] recent Those of every worker, newest first.
+function Jobs:list()
+  return stored.find(self.worker.ledger, "read", nil, self.worker.loop.now() + REDIS_SECONDS)
+end
+
+---@param verb "read"|"stop"
 ---@param id string
 ---@return moonpost.Job
-function Jobs:get(id)
-  for _, job in ipairs(self.recent) do
-    if job.id == id then
-      return job
-    end
-  end
-  return errors.raise("missing", "this worker knows no job %s; it keeps its last %d", text.quote(id), MOST_KEPT)
+function Jobs:get(verb, id)
+  return stored.find(self.worker.ledger, verb, id, self.worker.loop.now() + REDIS_SECONDS)[1]
+    or errors.raise("missing", "there is no job %s; only the latest are kept, for a day", text.quote(id))
 end
 
 return Jobs

@@ -1,28 +1,17 @@
--- Watches the app for the HTTP side: one overview at a time for all who ask, the last hour of them, and loop lag.
+-- Watches the app for the HTTP side: one overview at a time for all who ask, a sample of each for the charts, and
+-- loop lag.
 
 local Condition = require "moonpost.async.condition"
-local json = require("moonpost.native").json
+local history = require "moonpost.ledger.history"
 local overview = require "moonpost.operations.status"
 local task = require "moonpost.async.task"
 
 local REDIS_SECONDS, BROKER_SECONDS = 1.5, 3
-local SAMPLE_SECONDS, CLOSEST_SECONDS, KEEP_SECONDS = 10, 1.5, 3600
-local TICK_SECONDS, LAG_SECONDS = 0.1, 30
-
----The whole app at one time. The first four count up; a field is absent while its server is away.
----@class moonpost.Sample
----@field at number
----@field sent? integer
----@field done? integer
----@field retried? integer
----@field failed? integer
----@field outbox? integer
----@field ready? integer
----@field retrying? integer
+local SAMPLE_SECONDS, TICK_SECONDS, LAG_SECONDS = 10, 0.1, 30
 
 ---@class moonpost.Monitor
 ---@field package worker moonpost.Worker
----@field package samples moonpost.Sample[]
+---@field package sampled_at number
 ---@field package reading? moonpost.Condition
 ---@field package lags number[] The worst of this stretch of time, and of the one before.
 ---@field package stopped moonpost.Condition
@@ -32,7 +21,7 @@ Monitor.__index = Monitor
 ---@param worker moonpost.Worker
 ---@return moonpost.Monitor
 function Monitor.start(worker)
-  local self = setmetatable({ worker = worker, samples = {}, lags = { 0, 0 }, stopped = Condition.new() }, Monitor)
+  local self = setmetatable({ worker = worker, sampled_at = 0, lags = { 0, 0 }, stopped = Condition.new() }, Monitor)
   worker.loop:spawn(self.measure_lag, self)
   worker.loop:spawn(function()
     while not worker.stopping do
@@ -68,7 +57,7 @@ end
 ---@param seen moonpost.Overview
 ---@return table seen With its time, and the worker that read it.
 function Monitor:note(seen)
-  local samples, now = self.samples, self.worker.host.time()
+  local worker, now = self.worker, seen.servers.redis.time
   local sample = { at = now, sent = seen.sent, outbox = seen.outbox and seen.outbox.records }
   for _, name in ipairs { "done", "retried", "failed", "ready", "retrying" } do
     local sum = seen.consumers[1] and 0 ---@type integer?
@@ -77,14 +66,12 @@ function Monitor:note(seen)
     end
     sample[name] = sum
   end
-  if not samples[1] or math.abs(now - samples[#samples].at) >= CLOSEST_SECONDS then
-    samples[#samples + 1] = sample
-  end
-  while math.abs(now - samples[1].at) > KEEP_SECONDS do
-    table.remove(samples, 1)
+  if now and math.abs(now - self.sampled_at) >= history.CLOSEST_SECONDS then
+    self.sampled_at = now
+    worker.loop:spawn(history.add, worker.ledger, sample, worker.loop.now() + REDIS_SECONDS)
   end
   local noted = seen --[[@as table]]
-  noted.at, noted.served_by = now, self.worker.id
+  noted.at, noted.served_by = worker.host.time(), worker.id
   return noted
 end
 
@@ -103,16 +90,6 @@ function Monitor:read()
   local outcome = self.reading:wait(BROKER_SECONDS)
     or { true, overview.read(worker, REDIS_SECONDS, "RabbitMQ did not answer in time") }
   return self:note(outcome[1] and outcome[2] or error(outcome[2], 0))
-end
-
----@param since number
----@return moonpost.Sample[]
-function Monitor:history(since)
-  local later = json.array {}
-  for _, sample in ipairs(self.samples) do
-    later[#later + 1] = sample.at > since and sample or nil
-  end
-  return later
 end
 
 function Monitor:stop()

@@ -4,6 +4,7 @@ local delayed = require "moonpost.admin.delayed"
 local errors = require "moonpost.errors"
 local failures = require "moonpost.admin.failures"
 local fleet = require "moonpost.operations.fleet"
+local history = require "moonpost.ledger.history"
 local keys = require "moonpost.admin.keys"
 local metrics = require "moonpost.admin.metrics"
 local native = require "moonpost.native"
@@ -66,7 +67,8 @@ end
 
 ---@type moonpost.Answer
 local function show_history(admin, request)
-  return reply.json { samples = admin.monitor:history(request:parameters({ since = "number" }).since or 0) }
+  local worker, since = admin.worker, request:parameters({ since = "number" }).since or 0
+  return reply.json { samples = history.read(worker.ledger, since, worker:deadline()) }
 end
 
 ---@param paused boolean
@@ -108,7 +110,7 @@ local ROUTES = {
   { "GET", "^/readyz$", run = ready },
   { "GET", "^/metrics$", run = show_metrics },
   { "GET", "^/api/overview$", run = show_overview },
-  { "GET", "^/api/history$", run = show_history },
+  { "GET", "^/api/history$", run = show_history, redis = true },
   { "POST", "^/api/consumers/([^/]+)/pause$", run = pausing(true), redis = true },
   { "POST", "^/api/consumers/([^/]+)/resume$", run = pausing(false), redis = true },
   { "POST", "^/api/reload$", run = reload, redis = true },
@@ -117,9 +119,9 @@ local ROUTES = {
   { "GET", "^/api/failures/([^/]+)$", run = failures.show, redis = true },
   { "GET", "^/api/failures/([^/]+)/body$", run = failures.body, redis = true },
   { "POST", "^/api/jobs$", run = failures.start_job, redis = true },
-  { "GET", "^/api/jobs$", run = failures.list_jobs },
-  { "GET", "^/api/jobs/([^/]+)$", run = failures.show_job },
-  { "DELETE", "^/api/jobs/([^/]+)$", run = failures.stop_job },
+  { "GET", "^/api/jobs$", run = failures.list_jobs, redis = true },
+  { "GET", "^/api/jobs/([^/]+)$", run = failures.show_job, redis = true },
+  { "DELETE", "^/api/jobs/([^/]+)$", run = failures.stop_job, redis = true },
   { "GET", "^/api/delayed$", run = delayed.list, redis = true },
   { "DELETE", "^/api/delayed$", run = delayed.cancel, redis = true },
   { "GET", "^/api/keys$", run = keys.list, redis = true },

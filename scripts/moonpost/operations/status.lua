@@ -44,7 +44,7 @@ local timers = require "moonpost.operations.timers"
 
 ---@class moonpost.Overview
 ---@field app string
----@field servers table<"rabbitmq"|"redis", { up: boolean, error: string?, refusal: string? }>
+---@field servers table<"rabbitmq"|"redis", { up: boolean, error: string?, refusal: string?, time: number? }>
 ---@field health? moonpost.Health
 ---@field sent? integer Absent while Redis is away, as are `outbox` and `failed`.
 ---@field outbox? { records: integer, delayed: integer, keyed: integer?, age: number?, overdue: number? }
@@ -156,7 +156,7 @@ function overview.read(worker, seconds, broker_error)
     status.outbox = { records = counts.outbox, delayed = counts.delayed, age = age }
     status.outbox.overdue = counts.outbox_due and counts.outbox_due < counts.now and counts.now - counts.outbox_due
       or nil
-    servers.redis.refusal = counts.refusal and text.utf8(counts.refusal)
+    servers.redis.refusal, servers.redis.time = counts.refusal and text.utf8(counts.refusal), counts.now
     status.failed =
       { failed = counts.failed, replaying = counts.replaying, success = counts.success, resent = counts.resent }
     of_keys, status.timers = keys.add_to(worker, status, totals, deadline), timers.list(worker, deadline)

@@ -4,15 +4,17 @@ import { h } from "./dom.js";
 import { clock, compact, span } from "./format.js";
 
 const POINTS = 60;
-const LONGEST_GAP_SECONDS = 30;
+const FRESH_SECONDS = 6;
+// Samples come every 10 s at the least. Of those older than an hour, one a minute is kept.
+const longestGap = (age) => (age > 3500 ? 150 : 30);
 
-/** Each point is the mean over its stretch of time. It is undefined where a server or this worker was away. */
+/** Each point is the mean over its stretch of time. It is undefined where a server or every worker was away. */
 function points(samples, field, isRate, start, step) {
   const sums = Array.from({ length: POINTS }, () => ({ total: 0, seconds: 0 }));
   samples.forEach((sample, index) => {
     const before = samples[index - 1];
-    if (before?.[field] === undefined || sample[field] === undefined || sample.at - before.at > LONGEST_GAP_SECONDS)
-      return;
+    if (before?.[field] === undefined || sample[field] === undefined) return;
+    if (sample.at - before.at > longestGap(samples.at(-1).at - before.at)) return;
     const value = isRate ? Math.max(0, sample[field] - before[field]) / (sample.at - before.at) : sample[field];
     for (let point = Math.max(0, Math.floor((before.at - start) / step)); point < POINTS; point++) {
       const seconds = Math.min(sample.at, start + (point + 1) * step) - Math.max(before.at, start + point * step);
@@ -63,14 +65,17 @@ export function chart({ title, unit, isRate, series }, redraw) {
       if (by) pick((picked ?? POINTS - 1) + by);
     },
   };
-  return (samples, seconds) => {
-    const last = samples.at(-1);
+  return (samples, seconds, now) => {
+    // Old figures are not passed off as those of now.
+    const last = samples.at(-1)?.at > now - FRESH_SECONDS ? samples.at(-1) : undefined;
     const step = seconds / POINTS;
-    const start = (Math.ceil((last?.at ?? 0) / step) - POINTS) * step;
+    const start = (Math.ceil((last?.at ?? now) / step) - POINTS) * step;
     const lines = series.map(([field]) => points(samples, field, isRate, start, step));
     const top = ceiling(Math.max(...lines.flat().map((value) => value ?? 0)));
     const value = (index) =>
-      compact(isRate || picked !== undefined ? lines[index][picked ?? POINTS - 1] : last?.[series[index][0]]);
+      compact(
+        picked !== undefined ? lines[index][picked] : last && (isRate ? lines[index].at(-1) : last[series[index][0]]),
+      );
     const spoken = `${title}, ${unit}: ${series.map(([, label], index) => `${label} ${value(index)}`).join(", ")}`;
     return h(
       "figure.card.chart",

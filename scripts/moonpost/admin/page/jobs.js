@@ -74,7 +74,7 @@ async function follow(job) {
     const lost = {
       ...job,
       state: "failed",
-      error: "The worker no longer knows this job. What it did not reach is unchanged.",
+      error: "This job is no longer known. What it did not reach is unchanged.",
     };
     job = await get(`jobs/${job.id}`).catch((error) => (error.code === "missing" ? lost : job));
   }

@@ -6,7 +6,7 @@ import { ask, attempt, notify } from "./dialog.js";
 import { h } from "./dom.js";
 import { count, number, sentence, span } from "./format.js";
 import { lineCards } from "./lines.js";
-import { changed, live } from "./live.js";
+import { changed, live, samplesNow } from "./live.js";
 import { badge, button, card, empty, link, table } from "./widgets.js";
 
 const TONES = { ok: "good", note: "warn", warn: "warn", fail: "bad" };
@@ -234,7 +234,7 @@ export function overviewView(parameters, page) {
         tiles(seen),
         h(
           "div.charts",
-          charts.map((draw) => draw(live.samples, range())),
+          charts.map((draw) => draw(live.samples, range(), samplesNow())),
         ),
         consumersCard(seen),
         lineCards(seen),

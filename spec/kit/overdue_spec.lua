@@ -202,7 +202,7 @@ describe("retries that wait in the ledger", function()
       t:send("order", {}, { id = id })
       t:advance "1s"
     end
-    assert.same({ 5, { records = 0, delayed = 0 } }, { work(t).retrying, status(t).outbox })
+    assert.same({ 5, { records = 0, delayed = 0, keyed = 0 } }, { work(t).retrying, status(t).outbox })
     t:advance "8m"
     assert.same({ 0, 5, {} }, { work(t).retrying, work(t).done, message_keys(t) })
   end)

@@ -52,11 +52,10 @@ local function metrics_of(t, seen)
 end
 
 local function findings(t)
-  local found = require("moonpost.operations.doctor.findings").new()
-  with_worker(t, 1, function(worker)
-    local items, reports = worker.inventory:read(worker:deadline()), worker.control:workers(worker:deadline())
-    require("moonpost.operations.doctor.queues").examine(worker.topology, items, reports, found)
-  end)
+  local found = {}
+  for _, trouble in ipairs(status(t).health.troubles) do
+    found[#found + 1] = trouble.check == "queues" and trouble or nil
+  end
   return found
 end
 

@@ -14,6 +14,7 @@ const RANGES = [
   [60, "1 min"],
   [300, "5 min"],
   [3600, "1 hour"],
+  [86400, "24 hours"],
 ];
 const WAITING = { paused: ["warn", "Paused"], breaker: ["bad", "Breaker open"], rate: ["info", "Rate limited"] };
 const CHARTS = [

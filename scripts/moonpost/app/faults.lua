@@ -59,7 +59,8 @@ function faults.at(thread, value)
   return setmetatable({ value = value, text = words, trace = trace }, Fault)
 end
 
----Where errors were first raised that we have caught and raised again.
+---Where errors were first raised that we have caught and raised again. A weak table would never let go of a string, so
+---such an error is kept under its coroutine.
 ---@type table<any, moonpost.Fault>
 local origins = setmetatable({}, { __mode = "k" })
 
@@ -67,8 +68,10 @@ local origins = setmetatable({}, { __mode = "k" })
 ---@param value any
 ---@return any value
 function faults.keep(value)
-  if type(value) == "table" then
-    origins[value] = origins[value] or faults.at(coroutine.running(), value)
+  local thread = coroutine.running()
+  local key = type(value) == "table" and value or thread
+  if not (origins[key] and rawequal(origins[key].value, value)) then
+    origins[key] = faults.at(thread, value)
   end
   return value
 end
@@ -77,11 +80,11 @@ end
 ---@param value any
 ---@return moonpost.Fault
 function faults.caught(value)
-  local origin = origins[value]
-  if origin then
-    origins[value] = nil
-  end
-  return origin or faults.at(coroutine.running(), value)
+  local thread = coroutine.running()
+  local key = type(value) == "table" and value or thread
+  local origin = origins[key]
+  origins[key] = nil
+  return origin and rawequal(origin.value, value) and origin or faults.at(thread, value)
 end
 
 ---A fault without a place: a returned failure, or a lack of memory, for which Lua calls no message handler.

@@ -17,6 +17,7 @@ local BUSY = { verdict = "busy", number = 0 }
 ---@field errors moonpost.AttemptError[] Of the present round: the first 19, and the last.
 ---@field steps table<string, string> Each finished step's result, as JSON.
 ---@field uncertain? string A once step that was started and not finished.
+---@field raised? string Of the error that ended the present round: see message/raised.lua.
 
 ---@class moonpost.Deferrals
 ---@field count integer
@@ -178,9 +179,11 @@ end
 ---@param kind "retry"|"final"|"free"|"defer"
 ---@param wait number Seconds until the message may run again.
 ---@param reason string
+---@param raised? string For a final one: see message/raised.lua.
 ---@return boolean ours False if the lease had passed to another.
-function Claims:fail(delivery, kind, wait, reason)
+function Claims:fail(delivery, kind, wait, reason, raised)
   local entry = { delivery.digest, delivery.token, kind, milliseconds(wait), reason, delivery.name or delivery.id }
+  entry[7] = raised or ""
   local ours = self.fails[self.ledger:partition(delivery.digest)]:call(entry) == 1
   if self.held[delivery.digest] == delivery then
     self.held[delivery.digest] = nil
@@ -233,6 +236,8 @@ function Claims.inspect(ledger, consumer, digest, deadline)
       state.deferred[name] = name == "reason" and value:sub(2) or name == "since" and value / 1000 or tonumber(value)
     elseif notes[at] == "id" then
       state.id = notes[at + 1]:sub(2)
+    elseif notes[at] == "raised" then
+      state.raised = notes[at + 1]:match(("^=%d (.+)$"):format(state.round))
     elseif kind == "started" then
       state.uncertain = name
     elseif tonumber(round) == state.round then

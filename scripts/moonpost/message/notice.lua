@@ -32,6 +32,7 @@ local FIELDS = {
   exchange = "string",
   resend = "string",
   key = "string",
+  raised = "string",
 }
 
 ---@class moonpost.Notice: moonpost.Extras
@@ -49,6 +50,7 @@ local FIELDS = {
 ---@field errors? moonpost.AttemptError[]
 ---@field steps? table<string, string>
 ---@field uncertain? string
+---@field raised? string See message/raised.lua.
 ---@field route? string
 ---@field exchange? string
 ---@field key? string The key in whose line it was parked; empty for the line of messages without one.
@@ -85,6 +87,7 @@ function Notice.of_delivery(delivery, queue, state, reason)
     errors = state.errors,
     steps = state.steps,
     uncertain = state.uncertain,
+    raised = state.raised,
     properties = delivery.properties,
     body = delivery.body,
   }

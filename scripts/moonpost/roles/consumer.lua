@@ -23,6 +23,7 @@ local Intake = require "moonpost.roles.consumer.intake"
 local Keys = require "moonpost.roles.consumer.keys"
 local Notice = require "moonpost.message.notice"
 local Queue = require "moonpost.async.queue"
+local Raised = require "moonpost.message.raised"
 local Relay = require "moonpost.roles.consumer.relay"
 local Stage = require "moonpost.async.stage"
 local attempts = require "moonpost.roles.consumer.attempts"
@@ -356,7 +357,9 @@ end
 ---@param delivery moonpost.Delivery
 ---@param failure moonpost.AttemptFailure
 function Consumer:fail(delivery, failure)
-  local ours = self.claims:fail(delivery, failure.kind, failure.wait or 0, failure.text)
+  local release = failure.release or self.generation.release
+  local raised = failure.kind == "final" and Raised.write(failure.value, failure.trace, release) or nil
+  local ours = self.claims:fail(delivery, failure.kind, failure.wait or 0, failure.text, raised)
   self:release(1, delivery.alone)
   delivery.alone, delivery.staged = failure.alone, nil
   if not ours then

@@ -1,12 +1,13 @@
 -- Ends attempts that did not succeed, and lets their leases go.
--- ARGV: consumer, then for each: digest, token, kind ("retry", "final", or "free" or "defer" at no charge), wait ms, error, id.
+-- ARGV: consumer, then for each: digest, token, kind ("retry", "final", or "free" or "defer" at no charge), wait ms, error, id,
+--       and for a final one how it was raised (message/raised.lua).
 -- Returns: for each, 1, or 0 if the lease is another's.
 local ledger = ...
 local consumer = ARGV[1]
 local KEPT_ERRORS = 20
 
 local reply = {}
-for at = 2, #ARGV, 6 do
+for at = 2, #ARGV, 7 do
   local digest, kind = ARGV[at], ARGV[at + 2]
   local state = ledger.state(redis.call("HGET", ledger.prefix .. "claims:" .. consumer, digest))
   local ours = state.token == ARGV[at + 1]
@@ -23,6 +24,7 @@ for at = 2, #ARGV, 6 do
     elseif kind ~= "free" then
       if kind == "final" then
         redis.call("ZREM", ledger.prefix .. "deferred:" .. consumer, digest)
+        redis.call("HSET", notes, "raised", "=" .. ledger.whole(state.round) .. " " .. ARGV[at + 6])
       end
       state.attempts, state.final = state.attempts + 1, kind == "final" and 1 or 0
       local note = string.format("%d %d %d ", state.round, state.attempts, ledger.now) .. ARGV[at + 4]

@@ -33,6 +33,8 @@ local transaction = require "moonpost.roles.consumer.transaction"
 ---@field kind "retry"|"final"|"free"|"defer" The last two are not counted.
 ---@field text string
 ---@field trace string[]
+---@field value? any What the handler raised.
+---@field release? string That of the handler.
 ---@field wait? number Absent if the message is to stay here.
 ---@field chosen? boolean The wait is not one of the consumer's own, so no wait queue has it.
 ---@field alone? boolean The next run is to have nothing beside it.
@@ -93,6 +95,7 @@ end
 local function failure_of(attempt, spec, fault)
   local err, delivery = errors.is(fault.value) and fault.value or {}, attempt.delivery
   local failure = { kind = "final", text = fault.text, trace = fault.trace }
+  failure.value, failure.release = fault.value, attempt.generation.release
   local doubt = attempt.steps and attempt.steps.doubt
   if doubt then
     failure.text = ("uncertain: step %s may or may not have happened: %s"):format(text.quote(doubt), fault.text)

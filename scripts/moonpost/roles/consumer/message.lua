@@ -172,7 +172,7 @@ end
 ---@param reason? any
 function Message:reject(reason)
   local words = reason == nil and "rejected" or "rejected: " .. faults.describe(reason)
-  decide(attempt_of(self, "reject"), errors.new("rejected", words, { permanent = true }))
+  decide(attempt_of(self, "reject"), errors.new("rejected", words, { permanent = true, reason = reason }))
 end
 
 ---Ends the attempt, even under `pcall`. It counts as a failed one, and the next comes after this wait.
@@ -184,7 +184,7 @@ function Message:retry(after, reason)
     errors.raise("invalid", "msg:retry: %s", defect)
   end
   local words = reason == nil and "the handler asked for a retry" or faults.describe(reason)
-  decide(attempt, errors.new("retry", words, { retry_after = seconds }))
+  decide(attempt, errors.new("retry", words, { retry_after = seconds, reason = reason }))
 end
 
 ---Ends the attempt, even under `pcall`, at no cost in attempts. The message comes back after this wait, with its steps.

@@ -54,6 +54,7 @@ add_library(moonpost_pure OBJECT
   bindings/crypto/crypto.c
   bindings/system/bytes.c
   bindings/system/convert.c
+  bindings/system/traceparent.c
   bindings/json/decode.c
   bindings/json/encode.c
   bindings/json/parse.cpp

@@ -2,7 +2,7 @@
 
 -- From the bottom up. A module may require its own layer and those below it; the longest matching name counts.
 local LAYERS = {
-  { "duration", "errors", "host", "ids", "log", "native", "text", "types", "timers.cron" },
+  { "duration", "errors", "host", "ids", "log", "native", "text", "trace_context", "types", "timers.cron" },
   { "async" },
   { "clients" },
   { "message" },

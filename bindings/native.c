@@ -9,6 +9,7 @@ int luaopen_moonpost_native(lua_State *L) {
   lua_newtable(L);
   mp_add_bytes(L);
   mp_add_conversions(L);
+  mp_add_traceparent(L);
   mp_add_url(L);
   mp_add_http_text(L);
   mp_add_zone(L);

@@ -13,6 +13,7 @@ void mp_add_conversions(lua_State *L);
 void mp_add_json_decode(lua_State *L);
 void mp_add_json_encode(lua_State *L);
 void mp_add_records(lua_State *L);
+void mp_add_traceparent(lua_State *L);
 void mp_add_url(lua_State *L);
 void mp_add_http_text(lua_State *L);
 void mp_add_zone(lua_State *L);

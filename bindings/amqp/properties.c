@@ -2,9 +2,11 @@
 #include "bindings/amqp/codec.h"
 #include "bindings/native.h"
 #include "bindings/shared/object.h"
+#include "bindings/system/traceparent.h"
 
 #include <limits.h>
 #include <stddef.h>
+#include <string.h>
 
 enum form { TEXT, TABLE, OCTET, TIME };
 
@@ -56,6 +58,16 @@ static amqp_flags_t split(struct mp_cursor *cursor, amqp_bytes_t parts[COUNT]) {
 
 enum { HEADERS = 2, PRIORITY = 4, MESSAGE_ID = 8 };
 
+// The text of a valid `traceparent` that is a table's only field, as it is in most messages of a traced system.
+static const char *lone_traceparent(amqp_bytes_t table) {
+  static const char start[] = "\x0BtraceparentS\0\0\0\x37";
+  if (table.len != sizeof start - 1 + MP_TRACEPARENT_SIZE || memcmp(table.bytes, start, sizeof start - 1) != 0) {
+    return NULL;
+  }
+  const char *text = (const char *)table.bytes + sizeof start - 1;
+  return mp_is_traceparent(text, MP_TRACEPARENT_SIZE) ? text : NULL;
+}
+
 static int amqp_peek(lua_State *L) {
   struct mp_cursor cursor = cursor_at(L, 1);
   amqp_bytes_t parts[COUNT];
@@ -66,7 +78,13 @@ static int amqp_peek(lua_State *L) {
     lua_pushnil(L);
   }
   bool urgent = parts[PRIORITY].len > 0 && *(const uint8_t *)parts[PRIORITY].bytes > 0;
-  lua_pushboolean(L, cursor.bad || parts[HEADERS].len > 0 || urgent || (flags & AMQP_BASIC_CONTENT_ENCODING_FLAG));
+  const char *traceparent = lone_traceparent(parts[HEADERS]);
+  bool headers = parts[HEADERS].len > 0 && !traceparent;
+  lua_pushboolean(L, cursor.bad || headers || urgent || (flags & AMQP_BASIC_CONTENT_ENCODING_FLAG));
+  if (traceparent) {
+    lua_pushlstring(L, traceparent, MP_TRACEPARENT_SIZE);
+    return 3;
+  }
   return 2;
 }
 

@@ -44,10 +44,11 @@ targets.properties = {
     },
   },
   check = function(bytes)
-    local id, more = amqp.peek(bytes)
+    local id, more, traceparent = amqp.peek(bytes)
     local exact = parsed(amqp.decode_properties(bytes, true))
     assert((exact == nil) == (parsed(amqp.decode_properties(bytes)) == nil), "only one way of decoding works")
-    assert(more or exact and not exact.content_encoding and not next(exact.headers or {}), "peek hides something")
+    local plain = exact and not exact.content_encoding and same(exact.headers or {}, { traceparent = traceparent })
+    assert(more or plain, "peek hides something")
     if exact then
       assert(id == exact.message_id, "peek finds another id")
       local again = encoded(amqp.encode_properties(exact))

@@ -115,6 +115,10 @@ describe("AMQP properties", function()
     assert.same({ "id", false }, peek { content_type = "text/plain", headers = {}, priority = 0, message_id = "id" })
     assert.same({ nil, true }, peek { priority = 1 })
     assert.same({ "id", true }, peek { headers = { a = 1 }, message_id = "id" })
+    local parent = "00-0af7651916cd43dd8448eb211c80319c-b7ad6b7169203331-01"
+    assert.same({ nil, false, parent }, peek { headers = { traceparent = parent } })
+    assert.same({ nil, true }, peek { headers = { traceparent = parent:upper() } })
+    assert.same({ nil, true }, peek { headers = { traceparent = parent, baggage = "a=1" } })
     assert.same({ "", true }, peek { content_encoding = "gzip", message_id = "" })
   end)
 

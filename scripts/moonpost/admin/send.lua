@@ -5,6 +5,7 @@ local json = require("moonpost.native").json
 local outgoing = require "moonpost.message.outgoing"
 local reply = require "moonpost.admin.reply"
 local text = require "moonpost.text"
+local trace_context = require "moonpost.trace_context"
 
 local PARAMETERS = { delay = "text", at = "number", wait = "text", header = "list", key = "text" }
 
@@ -55,9 +56,7 @@ return function(admin, request, route)
   end
   local options = { id = id, delay = given.delay, at = given.at, wait = given.wait, headers = headers_of(given.header) }
   options.key, options.properties = given.key, properties_of(request, app.limits.nesting)
-  local traceparent = request.headers.traceparent
-  traceparent = traceparent and #traceparent == 55 and traceparent:match "^%x%x%-%x+%-%x+%-%x%x$" or nil
-  local envelope = outgoing.envelope(worker, app, route, request.body, options, traceparent)
+  local envelope = outgoing.envelope(worker, app, route, request.body, options, trace_context.read(request.headers))
   local _, err = worker.producer:send(envelope, given.wait ~= nil)
   if err then
     error(errors.new(err.code, err.message, { status = 503, id = envelope.id, uncertain = err.uncertain }), 0)

@@ -7,6 +7,7 @@ local native = require "moonpost.native"
 local request = require "moonpost.clients.http_request"
 local task = require "moonpost.async.task"
 local text = require "moonpost.text"
+local trace_context = require "moonpost.trace_context"
 
 local SHORTEST_RETRY_AFTER, LONGEST_RETRY_AFTER = 1, 3600
 local UNPROCESSED_TRIES, EXPLANATION_BYTES = 10, 200
@@ -77,9 +78,6 @@ end
 ---@param call moonpost.HttpRequest
 ---@return moonpost.HttpWire
 local function to_wire(scope, call)
-  if scope.traceparent then
-    request.default_header(call, "traceparent", scope.traceparent)
-  end
   -- libcurl would add these two by itself.
   local lines = { not call.headers.expect and "Expect:" or nil }
   lines[#lines + 1] = not call.headers["content-type"] and "Content-Type:" or nil
@@ -165,14 +163,11 @@ local function retry_after(response, now)
   return seconds and math.max(SHORTEST_RETRY_AFTER, math.ceil(math.min(seconds, LONGEST_RETRY_AFTER)))
 end
 
-local client = {}
-
 ---@param scope moonpost.Scope
 ---@param call moonpost.HttpRequest
 ---@return moonpost.HttpResponse?
 ---@return moonpost.Error?
-function client.call(scope, call)
-  task.waitable()
+local function follow(scope, call)
   local _ <close> = scope.worker:service("descriptors"):take(scope)
   local deadline, hops = scope.worker.loop.now() + call.timeout, 0
   while true do
@@ -215,6 +210,21 @@ function client.call(scope, call)
     end
     hops = hops + 1
   end
+end
+
+local client = {}
+
+---@param scope moonpost.Scope
+---@param call moonpost.HttpRequest
+---@return moonpost.HttpResponse?
+---@return moonpost.Error?
+function client.call(scope, call)
+  task.waitable()
+  local context = scope.traceparent
+  for name, value in pairs(context and trace_context.headers(context, call.headers) or {}) do
+    request.default_header(call, name, value)
+  end
+  return follow(scope, call)
 end
 
 return client

@@ -35,6 +35,7 @@ local AUTH = { user = "string", password = "string", bearer = "string" }
 local FRAMING = { ["content-length"] = true, ["transfer-encoding"] = true }
 -- Any other header may be a credential, and stays behind when a redirect leads to another origin.
 local PUBLIC = { accept = true, ["accept-language"] = true, ["content-type"] = true, ["user-agent"] = true }
+PUBLIC.traceparent, PUBLIC.tracestate = true, true
 
 ---@class moonpost.HttpRequest
 ---@field method string

@@ -3,10 +3,11 @@
 local Parcel = require "moonpost.message.parcel"
 local amqp = require("moonpost.native").amqp
 local text = require "moonpost.text"
+local trace_context = require "moonpost.trace_context"
 
 local char = string.char
 
-local PERSISTENT = 2
+local PERSISTENT, PARENT_SIZE = 2, trace_context.SIZE
 -- A copy's properties must leave room in a frame for what the broker adds on the way through a wait queue.
 local MAX_PROPERTIES = 120000
 
@@ -33,12 +34,29 @@ local function transient(name)
     or name == "BCC"
 end
 
----By content type: the properties of a message that has no others, up to the id, which comes last.
----@type table<string, string>
-local PLAIN = {}
+---By content type: the properties of a message that has no others, up to the id, which comes last. With a traceparent
+---they are in two parts, which lie around it.
+---@type table<string, string>, table<string, string>, table<string, string>
+local PLAIN, BEFORE_PARENT, AFTER_PARENT = {}, {}, {}
 for _, content_type in ipairs { "application/json", "text/plain", "application/octet-stream" } do
   local properties = { message_id = "", content_type = content_type, delivery_mode = PERSISTENT }
   PLAIN[content_type] = assert(amqp.encode_properties(properties)):sub(1, -2)
+  properties.headers = { traceparent = ("#"):rep(PARENT_SIZE) }
+  BEFORE_PARENT[content_type], AFTER_PARENT[content_type] =
+    assert(amqp.encode_properties(properties)):match "^(.-)#+(.*).$"
+end
+
+---The properties of a new message that needs no more than these.
+---@param id string Of at most 255 bytes.
+---@param content_type string One that `outgoing.body` gives.
+---@param context? moonpost.TraceContext
+---@return string? encoded Nil if there is `tracestate` or `baggage`.
+function Headers.plain(id, content_type, context)
+  if not context then
+    return PLAIN[content_type] .. char(#id) .. id
+  elseif #context == PARENT_SIZE then
+    return BEFORE_PARENT[content_type] .. context .. AFTER_PARENT[content_type] .. char(#id) .. id
+  end
 end
 
 ---The properties of a new message.
@@ -50,9 +68,6 @@ end
 ---@return string? encoded
 ---@return string? reason
 function Headers.encode(id, content_type, headers, extra, depth)
-  if not (headers or extra) and PLAIN[content_type] and #id <= 255 then
-    return PLAIN[content_type] .. char(#id) .. id
-  end
   local properties = { message_id = id, content_type = content_type, delivery_mode = PERSISTENT, headers = headers }
   if extra then
     for name, value in pairs(extra) do
@@ -68,16 +83,18 @@ end
 
 ---The headers of a new message: the user's, less any that came along from a received one, plus ours.
 ---@param given? table
----@param traceparent? string
+---@param context? moonpost.TraceContext
 ---@param route string
 ---@param receipt_to? string
 ---@param key? string
 ---@return table?
-function Headers.of_send(given, traceparent, route, receipt_to, key)
-  if not (given or traceparent or receipt_to or key) then
+function Headers.of_send(given, context, route, receipt_to, key)
+  if not (given or context or receipt_to or key) then
     return nil
   end
-  local headers = { traceparent = traceparent, [RECEIPT_TO] = receipt_to, [ROUTE] = receipt_to and route, [KEY] = key }
+  ---@type table<any, any>
+  local headers = context and trace_context.headers(context, given) or {}
+  headers[RECEIPT_TO], headers[ROUTE], headers[KEY] = receipt_to, receipt_to and route, key
   for name, value in pairs(given or {}) do
     if type(name) ~= "string" or not transient(name) then
       headers[name] = value
@@ -96,9 +113,12 @@ end
 ---@param delivery moonpost.Delivery
 ---@param depth integer
 function Headers.read(delivery, depth)
-  local id, more = amqp.peek(delivery.properties)
+  local id, more, traceparent = amqp.peek(delivery.properties)
   delivery.id = id ~= "" and id or nil --[[@as any]]
   if not more then
+    if traceparent then
+      delivery.traceparent = traceparent
+    end
     return
   end
   local properties, reason = amqp.decode_properties(delivery.properties, false, depth)
@@ -124,8 +144,7 @@ function Headers.read(delivery, depth)
   delivery.receipt_to, delivery.route = short(headers[RECEIPT_TO]), short(headers[ROUTE])
   delivery.key = headers[KEY] ~= "" and headers[KEY] or nil
   delivery.key = math.type(delivery.key) == "integer" and tostring(delivery.key) or delivery.key
-  local traceparent = short(headers.traceparent)
-  delivery.traceparent = traceparent and #traceparent == 55 and traceparent:match "^%x%x%-%x+%-%x+%-%x%x$" or nil
+  delivery.traceparent = trace_context.read(headers)
   delivery.decoded = properties
 end
 
@@ -182,6 +201,13 @@ end
 ---@return string? key That it was sent with.
 function Headers.key(properties)
   return short((properties.headers or {})[KEY])
+end
+
+---@param properties string Encoded.
+---@return string? id Of the trace that the message is in.
+function Headers.trace_id(properties)
+  local decoded = amqp.decode_properties(properties, false, 255)
+  return trace_context.id(trace_context.read(decoded and decoded.headers or {}))
 end
 
 ---@param properties moonpost.Properties

@@ -224,7 +224,9 @@ function outgoing.envelope(origin, app, route_name, data, options, traceparent, 
   options = options or NONE
   local id = options.id ~= nil and outgoing.id(app, options.id) or origin.ids:uuid()
   local body, content_type = outgoing.body(app, data)
-  local properties = properties_of(app, route, id, content_type, options, traceparent)
+  local properties = not (intent or options.headers ~= nil or options.properties or route.receipt_to)
+      and Headers.plain(id, content_type, traceparent)
+    or properties_of(app, route, id, content_type, options, traceparent)
   if route.refusal and not hollow then
     validate(app, route, data, properties)
   end

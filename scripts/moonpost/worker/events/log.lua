@@ -1,6 +1,8 @@
 -- Writes events to the log.
 
+local Headers = require "moonpost.message.headers"
 local duration = require "moonpost.duration"
+local trace_context = require "moonpost.trace_context"
 
 local LOSSES = {
   lost = "a retry never came back from the broker (was its queue purged, or has a policy dropped it?); send it again",
@@ -18,6 +20,7 @@ return function(log)
   local function write(level, message, delivery, fields)
     fields = fields or {}
     fields.id, fields.consumer = delivery.name or delivery.id, delivery.consumer
+    fields.trace_id = trace_context.id((delivery.attempt or delivery).traceparent)
     log:write(level, message, fields)
   end
 
@@ -45,7 +48,7 @@ return function(log)
   function on.refused(envelope, refusal)
     if refusal.wait then
       local fields = { id = envelope.id, route = envelope.route, attempt = envelope.attempts }
-      fields.retry_in = duration.format(refusal.wait)
+      fields.retry_in, fields.trace_id = duration.format(refusal.wait), Headers.trace_id(envelope.properties)
       log:warn("the publish was refused: " .. refusal.reason, fields)
     end
   end
@@ -60,7 +63,7 @@ return function(log)
   function on.send_failed(notice)
     log:error(
       "the send failed for good: " .. notice.error,
-      { id = notice.id, route = notice.route, stage = notice.stage }
+      { id = notice.id, route = notice.route, stage = notice.stage, trace_id = Headers.trace_id(notice.properties) }
     )
   end
 

@@ -134,6 +134,9 @@ local function tour()
     worker.control:mark_timer("paused", "clock", true, deadline)
     require("moonpost.operations.timers").run(worker, "clock")
     worker.control:workers(deadline)
+    for _, action in ipairs { "hold", "start", "hold", "promote", "promote", "drop", "request" } do
+      worker.control:canary(action, { token = "tried", share = 0.1, seconds = 60 }, 6, { token = action }, deadline)
+    end
     history.add(worker.ledger, { at = worker.control:counts(deadline).now }, deadline)
     for number = 1, 52 do
       jobs.save(worker.ledger, { id = "job " .. number, started_at = number }, deadline)

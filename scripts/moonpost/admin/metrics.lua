@@ -41,6 +41,7 @@ local function process(family, worker, lag)
   add(1, "version", system.version, "roles", table.concat(worker.roles, ","))
   family("ready", "gauge", "Whether /readyz says that this worker is ready.")((worker:ready()))
   family("generation", "gauge", "The generation of the app's code that new work runs on.")(worker.generation.number)
+  family("release_info", "gauge", "The release that this worker runs.")(1, "release", worker.generation.release)
   family("loop_lag_seconds", "gauge", "The longest that the loop was late in the last 30 to 60 seconds.")(lag)
   family("resident_memory_bytes", "gauge", "This process's resident memory.")(system.usage().rss)
   add = family("connection_up", "gauge", "Whether a connection to a server is open.")
@@ -116,6 +117,14 @@ local function app(family, seen)
   end
   if not (outbox and failed) then
     return
+  end
+  for _, field in ipairs { "attempts", "failures", "seconds" } do
+    add = family("canary_" .. field, "gauge", ("The %s of each side of the canary that is under way."):format(field))
+    for _, sides in ipairs(seen.canary and seen.canary.consumers or {}) do
+      for _, side in ipairs { "old", "new" } do
+        add(sides[side][field], "consumer", sides.name, "side", side, "release", seen.canary[side].release)
+      end
+    end
   end
   add = family("former_queue_depth", "gauge", "Messages in a queue that the app no longer has, or in its wait queues.")
   for _, former in ipairs(seen.former_queues) do

@@ -16,16 +16,33 @@ local LOAD_SECONDS, LOAD_CPU_SECONDS = 10, 1
 ---@field env table
 ---@field folder string
 ---@field files table<string, true> The paths of the app's files that it has loaded.
----@field digests table<string, string> Of those files, by their paths within the folder.
+---@field sources table<string, string> The text of those files, by their paths within the folder.
+---@field on_trial? boolean It is a canary's, and has not been promoted.
 ---@field secrets table<string, string> Those that its code has read, by name.
 ---@field busy integer Handlers and hooks that are running on it.
 ---@field state "loaded"|"active"|"retired"
 ---@field worker moonpost.Worker For the scopes of its code, through which the public API finds it.
+---@field package source string|table
+---@field package kept? table<string, string> Stands in for the files.
 ---@field package scopes table<moonpost.Scope, integer> Its tasks, by age.
 ---@field package started integer
 ---@field package held function[] Tasks that wait for `activate`.
 local Generation = {}
 Generation.__index = Generation
+
+---@package
+---@param path string
+---@param name string
+---@return string? source
+---@return string? reason
+function Generation:read(path, name)
+  local kept = self.kept
+  if kept and (kept[name] or not self.app) then
+    return kept[name], name .. ": the release had no such file"
+  end
+  local file <close>, reason = io.open(path, "rb")
+  return file and file:read "a", reason or path .. ": is a folder"
+end
 
 ---@param path string
 ---@param name string How errors name the file.
@@ -33,12 +50,11 @@ Generation.__index = Generation
 ---@return string? reason
 ---@return boolean? missing
 function Generation:compile(path, name)
-  local file <close>, reason = io.open(path, "rb")
-  local source = file and file:read "a"
+  local source, reason = self:read(path, name)
   if not source then
-    return nil, reason or path .. ": is a folder", true
+    return nil, reason, true
   end
-  self.files[path], self.digests[name] = true, release.digest(source)
+  self.files[path], self.sources[name] = true, source
   source = source:gsub("^\xEF\xBB\xBF", ""):gsub("^#!", "--")
   if source:find "^\xFF\xFE" or source:find "^\xFE\xFF" then
     return nil, name .. ": the file is saved as UTF-16 (save it as UTF-8)"
@@ -104,7 +120,7 @@ local function blank(worker, number, folder)
     number = number,
     folder = folder,
     files = {},
-    digests = {},
+    sources = {},
     secrets = {},
     busy = 0,
     state = "loaded",
@@ -129,14 +145,16 @@ end
 ---@param worker moonpost.Worker
 ---@param source string|table The path of app.lua, or what it would return.
 ---@param number integer
+---@param kept? table<string, string> The sources of an earlier generation, which are loaded in place of the files.
 ---@return moonpost.Generation?
 ---@return moonpost.Error?
-function Generation.load(worker, source, number)
+function Generation.load(worker, source, number, kept)
   local folder, file = ".", "app.lua"
   if type(source) == "string" then
     folder, file = source:match "^(.*)/" or ".", source:match "[^/]*$"
   end
   local self, given = blank(worker, number, folder), source
+  self.source, self.kept = source, kept
   if type(source) == "string" then
     local chunk, reason, missing = self:compile(source, file)
     if not chunk then
@@ -154,9 +172,14 @@ function Generation.load(worker, source, number)
   if not ok then
     return nil, errors.new("invalid", file .. ": " .. tostring(result))
   end
-  self.app, self.release = result, release.name(self.digests, result.release)
+  self.app, self.release = result, release.name(source, self.sources, result.release)
   validation.install(self)
   return self
+end
+
+---@return moonpost.Code
+function Generation:code()
+  return { release = self.release, app = self.source, sources = self.sources }
 end
 
 ---Runs `start` as a task once this generation is active, and stops its scope when the generation ends.

@@ -5,33 +5,50 @@ local text = require "moonpost.text"
 
 local DIGEST_BYTES = 4
 
+---All that it takes to load a release again, whatever has become of its files.
+---@class moonpost.Code
+---@field release string
+---@field app string|table The path of app.lua, or what it would return.
+---@field sources table<string, string> The files, by their paths within the app's folder.
+
+---An app that a spec gives as a table has no files, so each such table counts as a release of its own.
+---@type table<table, integer>
+local serials, last_serial = setmetatable({}, { __mode = "k" }), 0
+
 local release = {}
 
 ---A checkout with other line ends, or with a byte order mark, is the same code.
 ---@param source string
 ---@return string
-function release.digest(source)
-  return native.digest((source:gsub("^\xEF\xBB\xBF", ""):gsub("\r\n", "\n")))
+local function plain(source)
+  source = text.starts(source, "\xEF\xBB\xBF") and source:sub(4) or source
+  return source:find("\r", 1, true) and source:gsub("\r\n", "\n") or source
 end
 
----@param digests table<string, string> Of the files, by their paths within the app's folder.
+---@param app string|table
+---@param sources table<string, string>
 ---@param label? string
 ---@return string name Such as "3fa9c2d1", or "v1.4+3fa9c2d1" with a label.
-function release.name(digests, label)
+function release.name(app, sources, label)
   local parts = {}
-  for index, file in ipairs(text.keys(digests)) do
-    parts[index] = string.pack("s2", file) .. digests[file]
+  for index, file in ipairs(text.keys(sources)) do
+    parts[index] = string.pack("s2", file) .. native.digest(plain(sources[file]))
+  end
+  if type(app) == "table" then
+    last_serial = last_serial + 1
+    serials[app] = serials[app] or last_serial
+    parts[1] = tostring(serials[app])
   end
   return (label and label .. "+" or "") .. native.hex(native.digest(table.concat(parts)):sub(1, DIGEST_BYTES))
 end
 
 ---@param generation moonpost.Generation
----@return string? file The first that is no longer what the generation loaded.
+---@return string? file The first that is no longer what the generation has loaded.
 function release.changed_file(generation)
-  for _, name in ipairs(text.keys(generation.digests)) do
+  for _, name in ipairs(text.keys(generation.sources)) do
     local file <close> = io.open(generation.folder .. "/" .. name, "rb")
     local source = file and file:read "a"
-    if not source or release.digest(source) ~= generation.digests[name] then
+    if not source or plain(source) ~= plain(generation.sources[name]) then
       return name
     end
   end

@@ -82,6 +82,20 @@ function output.table(rows)
   end
 end
 
+---@param answers moonpost.ReloadAnswer[]
+---@param silent string[]
+function output.releases(answers, silent)
+  for _, id in ipairs(silent) do
+    output.line("%s fell silent before it answered; if it is only frozen, it follows when it wakes", id)
+  end
+  for _, answer in ipairs(answers) do
+    output.line(answer.ok and "%s runs release %s" or "%s still runs release %s:", answer.worker, answer.release)
+    for line in (answer.error or ""):gmatch "[^\n]+" do
+      output.line("  %s", line)
+    end
+  end
+end
+
 ---@class moonpost.Progress
 ---@field done integer The caller adds to it.
 ---@field total? integer

@@ -1,5 +1,6 @@
 -- `moonpost reload`. The workers judge their own files, so all that it needs of the app is the name.
 
+local canary = require "moonpost.cli.canary"
 local common = require "moonpost.cli.common"
 local errors = require "moonpost.errors"
 local fleet = require "moonpost.operations.fleet"
@@ -12,10 +13,17 @@ local text = require "moonpost.text"
 local reload = {}
 
 ---@param parser any
-function reload.define(parser)
+function reload.define_app(parser)
   common.define(parser)
-  parser:flag("--test", "Each worker runs the app's specs first, and keeps its code if they fail.")
   parser:option("--name", "The app's name, in place of the one in app.lua."):argname "NAME"
+end
+
+---@param parser any
+function reload.define(parser)
+  reload.define_app(parser)
+  parser:flag("--test", "Each worker runs the app's specs first, and keeps its code if they fail.")
+  parser:option("--canary", "Try the new code on this share of attempts first, such as 10%."):argname "SHARE"
+  parser:option("--for", "How long the canary runs before it is promoted. 2m by default."):argname "DURATION"
 end
 
 ---@param loop moonpost.Loop
@@ -57,7 +65,7 @@ end
 ---@param args table
 ---@return moonpost.Worker
 ---@return moonpost.Error? defect Why app.lua does not load here.
-local function reach(loop, args)
+function reload.reach(loop, args)
   local path = loop.host.files.kind(args.app) == "folder" and args.app .. "/app.lua" or args.app
   if args.name then
     return connect(stand_in(loop, path, schema.name(args.name, "--name")))
@@ -81,7 +89,7 @@ end
 ---@param args table
 ---@return moonpost.ReloadAnswer[]
 local function ask(loop, args)
-  local worker <close>, defect = reach(loop, args)
+  local worker <close>, defect = reload.reach(loop, args)
   local answers, silent = fleet.reload(worker, args.test)
   for _, id in ipairs(silent) do
     loop.host.log(("moonpost: note: worker %s fell silent before it answered\n"):format(id))
@@ -101,6 +109,11 @@ end
 ---@param args table
 ---@return integer status
 function reload.run(loop, args)
+  local options = canary.options(args)
+  if options then
+    local worker <close> = reload.reach(loop, args)
+    return canary.run(worker, options, args.json)
+  end
   local asked, answers = pcall(ask, loop, args)
   if args.json then
     output.json(json.array(asked and answers or {}))

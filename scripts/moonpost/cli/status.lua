@@ -1,5 +1,6 @@
 -- `moonpost status`.
 
+local canary = require "moonpost.cli.canary"
 local common = require "moonpost.cli.common"
 local keys = require "moonpost.cli.keys"
 local leftovers = require "moonpost.worker.topology.leftovers"
@@ -100,7 +101,11 @@ local function show(seen, now)
     io.stdout:write "\n"
     output.table(rows)
   end
-  rows = { { "WORKER", "GENERATION", "UP", "ROLES", "STATE" } }
+  if seen.canary then
+    io.stdout:write "\n"
+    canary.show(seen.canary)
+  end
+  rows = { { "WORKER", "GENERATION", "UP", "ROLES", "RELEASE", "STATE" } }
   for _, report in ipairs(seen.workers) do
     local trouble = report.links.consume.error or report.links.publish.error or report.refusal
     for _, name in ipairs(text.keys(report.links)) do
@@ -108,8 +113,14 @@ local function show(seen, now)
     end
     trouble = trouble or (report.reload_error and "its last reload failed")
     local roles = table.concat(report.roles, ",")
-    rows[#rows + 1] =
-      { report.id, report.generation, output.span(now - report.started_at), roles, trouble or "working" }
+    rows[#rows + 1] = {
+      report.id,
+      report.generation,
+      output.span(now - report.started_at),
+      roles,
+      report.release or "?",
+      trouble or "working",
+    }
   end
   if seen.outbox then
     io.stdout:write "\n"

@@ -35,6 +35,20 @@ local REFUSALS = { OOM = true, MISCONF = true, NOREPLICAS = true, READONLY = tru
 ---@field missing? integer Those of the lost that have neither come back nor been freed. Like `parked`, it is of now.
 ---@field parked? integer
 
+---@class moonpost.ReloadRequest
+---@field token string
+---@field test? boolean
+---@field release? string Code that the workers have kept, in place of their files.
+---@field rollback? boolean
+
+---@class moonpost.News
+---@field reload? moonpost.ReloadRequest
+---@field paused string[]
+---@field lines string[]
+---@field timers string[]
+---@field canary? moonpost.CanaryOrder
+---@field canary_lasts number Seconds.
+
 ---@class moonpost.Control
 ---@field private ledger moonpost.Ledger
 local Control = {}
@@ -49,7 +63,7 @@ end
 ---Works in a full Redis too.
 ---@private
 ---@param deadline number
----@param verb "SET"|"SADD"|"SREM"
+---@param verb "SADD"|"SREM"
 ---@param key string
 ---@param value string
 function Control:write(deadline, verb, key, value)
@@ -60,13 +74,20 @@ end
 ---@param report table? Nil to leave.
 ---@param lasts number
 ---@param deadline? number
----@return { reload: table?, paused: string[], lines: string[], timers: string[] }?
+---@return moonpost.News?
 function Control:announce(id, report, lasts, deadline)
   local command =
     self.ledger:command("presence", 0, id, report and assert(json.encode(report)) or "", milliseconds(lasts))
   local reply = self.ledger:send(command, deadline)
   return reply
-    and { reload = reply[1] and json.decode(reply[1]) or nil, paused = reply[2], lines = reply[3], timers = reply[4] }
+    and {
+      reload = reply[1] and json.decode(reply[1]) or nil,
+      paused = reply[2],
+      lines = reply[3],
+      timers = reply[4],
+      canary = reply[5] and json.decode(reply[5]) or nil,
+      canary_lasts = (reply[6] or 0) / 1000,
+    }
 end
 
 ---@param deadline number
@@ -83,16 +104,29 @@ function Control:workers(deadline)
 end
 
 ---@param deadline number
----@return { token: string, test: boolean? }? request The newest.
+---@return moonpost.ReloadRequest? request The newest.
 function Control:reload_request(deadline)
   local reply = self.ledger:send({ "GET", self.ledger:prefix(0) .. "reload" }, deadline)
   return reply and json.decode(reply) or nil
 end
 
----@param request { token: string, test: boolean? }
+---@param action "start"|"hold"|"promote"|"drop"|"request" See redis/canary.lua.
+---@param order? moonpost.CanaryOrder
+---@param lasts number
+---@param request? moonpost.ReloadRequest
+---@param deadline number
+---@return boolean ours False if the order in Redis is not this one.
+function Control:canary(action, order, lasts, request, deadline)
+  local encoded, asked = order and assert(json.encode(order)) or "", request and assert(json.encode(request)) or ""
+  local command = self.ledger:command("canary", 0, action, encoded, milliseconds(lasts), asked)
+  return errors.check(self.ledger:send(command, deadline)) == 1
+end
+
+---It ends any canary.
+---@param request moonpost.ReloadRequest
 ---@param deadline number
 function Control:request_reload(request, deadline)
-  self:write(deadline, "SET", "reload", (assert(json.encode(request))))
+  self:canary("request", nil, 0, request, deadline)
 end
 
 ---@param consumer string

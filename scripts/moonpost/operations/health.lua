@@ -41,6 +41,8 @@ health.CHECKS = {
   "outbox",
   "lost",
   "reload",
+  "releases",
+  "canary",
   "paused",
   "failures",
 }
@@ -193,6 +195,38 @@ local function stores(add, seen)
   end
 end
 
+---During a canary the files differ, and a worker that starts has the new release; neither is a trouble yet.
+---@param add moonpost.AddTrouble
+---@param seen moonpost.Overview
+local function releases(add, seen)
+  local canary, counts, words, trying = seen.canary, {}, {}, false
+  if canary then
+    local message = "release %s runs %g%% of the attempts beside release %s"
+    message = message:format(canary.new.release, 100 * canary.share, canary.old.release)
+    add("note", "canary", "A canary is under way", message, "wait for its verdict, or run `moonpost rollback`")
+  end
+  for _, report in ipairs(seen.workers) do
+    trying = trying or report.canary ~= nil
+  end
+  for _, report in ipairs(not trying and seen.workers or {}) do
+    if report.release then
+      counts[report.release] = (counts[report.release] or 0) + 1
+    end
+    if report.changed_file and not report.reload_error then
+      local message = "worker %s runs release %s, but its %s has changed, so a restart would run other code"
+      message = message:format(report.id, report.release, report.changed_file)
+      add("warn", "releases", "The code differs from its files", message, "reload, or put the old files back")
+    end
+  end
+  for index, release in ipairs(text.keys(counts)) do
+    words[index] = ("%s on %d"):format(release, counts[release])
+  end
+  if words[2] then
+    local message = "the workers run different releases: " .. table.concat(words, ", ")
+    add("warn", "releases", "Releases are mixed", message, "give every worker the same files, and reload")
+  end
+end
+
 ---While Redis is away it judges only the servers, since all else is unknown.
 ---@param seen moonpost.Overview
 ---@param app moonpost.AppSpec
@@ -220,6 +254,7 @@ function health.judge(seen, app)
       webhook(add, hook)
     end
     keys.troubles(add, seen)
+    releases(add, seen)
     stores(add, seen)
   end
   for _, level in ipairs { "fail", "warn", "note" } do

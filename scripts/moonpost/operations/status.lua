@@ -9,6 +9,7 @@ local leftovers = require "moonpost.worker.topology.leftovers"
 local queues = require "moonpost.message.queues"
 local text = require "moonpost.text"
 local timers = require "moonpost.operations.timers"
+local verdict = require "moonpost.operations.verdict"
 
 ---@class moonpost.ConsumerStatus
 ---@field name string
@@ -55,6 +56,7 @@ local timers = require "moonpost.operations.timers"
 ---@field deferred? moonpost.Deferred[] Each consumer's oldest.
 ---@field timers? moonpost.TimerStatus[]
 ---@field former_queues? moonpost.FormerQueue[]
+---@field canary? moonpost.CanarySummary While one is under way.
 ---@field workers moonpost.WorkerReport[]
 
 local overview = {}
@@ -182,6 +184,7 @@ function overview.read(worker, seconds, broker_error)
     -- A worker of 0.1 tells only of the reloads that were asked for through Redis.
     report.reload_error = report.reload_error or (not report.declares and report.reload and report.reload.error) or nil
   end
+  status.canary = verdict.summary(status.workers)
   status.health = health.judge(status, app)
   return status
 end

@@ -47,6 +47,8 @@ local EVENTS = { retry = "retried", defer = "deferred", free = "excused" }
 ---@field admitted integer Deliveries between their admission and the end of their lease.
 ---@field running integer Calls of its handler.
 ---@field aborted? boolean
+---@field trial? moonpost.Trial During a canary.
+---@field run_one fun(self: moonpost.Consumer, delivery: moonpost.Delivery): moonpost.AttemptFailure? A trial replaces it.
 ---@field package batches moonpost.Batches
 ---@field package turns moonpost.Turns
 ---@field package unnamed moonpost.Queue
@@ -266,11 +268,12 @@ end
 function Consumer:run(work)
   self.running = self.running + 1
   if work[1] then
-    self.batches:run(work, function(delivery, failure)
+    local lists = self.trial or self.batches
+    lists:run(work, function(delivery, failure)
       self:settle(delivery, failure)
     end)
   else
-    self:settle(work, attempts.run(self, work))
+    self:settle(work, self:run_one(work))
   end
   self.running = self.running - 1
 end
@@ -294,7 +297,8 @@ end
 function Consumer:committed(deliveries, outcomes)
   local events, done, sends, hook_owed = self.needs.events, {}, {}, false
   if outcomes[1] and outcomes[1].too_large then
-    return self:aside(self.fail, deliveries[1], { kind = "final", text = outcomes[1].too_large, trace = {} })
+    local kind = deliveries[1].attempt.generation.on_trial and "free" or "final"
+    return self:aside(self.fail, deliveries[1], { kind = kind, text = outcomes[1].too_large, trace = {} })
   end
   for index = 1, #deliveries do
     local delivery, outcome = deliveries[index], outcomes[index]
@@ -484,7 +488,7 @@ end
 ---@return moonpost.Consumer
 function Consumer.new(needs, turns, generation, spec, paused)
   local self = { needs = needs, turns = turns, generation = generation, spec = spec, admitted = 0, running = 0 }
-  setmetatable(self, Consumer)
+  setmetatable(self, Consumer).run_one = attempts.run
   local function bound(method)
     return function(...)
       return method(self, ...)

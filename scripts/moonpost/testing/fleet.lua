@@ -118,6 +118,17 @@ function Fleet:start(place)
   return member
 end
 
+---Puts another app in place of the files: workers load it when they next reload or start.
+---@param app string|table
+function Fleet:deploy(app)
+  self.options.app = app
+  for _, member in ipairs(self.members) do
+    if member.worker then
+      member.worker.options.app = app
+    end
+  end
+end
+
 ---Kills a worker, and starts another in its place as a supervisor would.
 ---@param member moonpost.testing.Member
 function Fleet:crash(member)

@@ -13,6 +13,7 @@ local keys = require "moonpost.operations.keys"
 local list = require "moonpost.testing.list"
 local moonpost = require "moonpost"
 local outgoing = require "moonpost.message.outgoing"
+local releases = require "moonpost.testing.releases"
 local reload = require "moonpost.worker.reload"
 local schema = require "moonpost.app.schema"
 local text = require "moonpost.text"
@@ -380,6 +381,19 @@ function Kit:reload(app)
     end)
   end
   options.app = source
+end
+
+---Starts `moonpost reload --canary`, and returns once every worker runs it. It raises if they refuse it.
+---@param app? string|table Another app in place of the first.
+---@param options? { share?: string, span?: moonpost.Duration } "10%" and "2m" by default.
+---@return moonpost.testing.Canary
+function Kit:canary(app, options)
+  return self:act(releases.canary, self.world, self.fleet, self:worker().app.name, app, options or {})
+end
+
+---`moonpost rollback`. It raises if a worker refuses.
+function Kit:rollback()
+  self:act(releases.rollback, self.world, self.fleet, self:worker().app.name)
 end
 
 ---Ends the app and those started beside it. It raises for I/O that had no stub, and for a crash that never came.

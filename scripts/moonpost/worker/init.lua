@@ -16,6 +16,7 @@ local Presence = require "moonpost.worker.presence"
 local Producer = require "moonpost.roles.producer"
 local Publisher = require "moonpost.clients.amqp.publisher"
 local Redis = require "moonpost.clients.redis"
+local Releases = require "moonpost.worker.releases"
 local Shares = require "moonpost.app.shares"
 local Subscription = require "moonpost.clients.amqp.subscription"
 local Tally = require "moonpost.worker.events.tally"
@@ -67,6 +68,7 @@ local LOOK_SECONDS, FIRST_TRY_SECONDS, FLUSH_SECONDS = 0.01, 2, 5
 ---@field timeline moonpost.Timeline
 ---@field producer moonpost.Producer
 ---@field presence moonpost.Presence
+---@field releases moonpost.Releases
 ---@field admin? moonpost.Admin
 ---@field webhooks? moonpost.Webhooks
 ---@field parts table<string, any>
@@ -189,7 +191,7 @@ function Worker:connect()
       return self:deadline()
     end,
   }, self.app)
-  self.presence = Presence.new(self)
+  self.presence, self.releases = Presence.new(self), Releases.new(self)
   return self
 end
 
@@ -236,6 +238,7 @@ function Worker:adopt(generation)
   end
   if old ~= generation then
     old:retire()
+    self.releases:replaced(old)
   end
   generation:activate()
 end
@@ -363,6 +366,7 @@ function Worker:stop()
     return
   end
   self.stopping = true
+  self.releases:drop_canary "the worker is stopping"
   for _, part in ipairs(self.part_list) do
     part:stop()
   end

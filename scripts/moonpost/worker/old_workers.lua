@@ -28,4 +28,16 @@ function old_workers.refusal(control, app, now)
   end
 end
 
+---@param reports moonpost.WorkerReport[]
+---@param what string Such a worker would take no part in it.
+---@return moonpost.Error?
+function old_workers.any(reports, what)
+  for _, report in ipairs(reports) do
+    if not report.declares then
+      local message = "%s cannot work while %s runs Moonpost 0.1 (upgrade or stop it first)"
+      return errors.new("refused", message:format(what, report.id))
+    end
+  end
+end
+
 return old_workers

@@ -2,6 +2,7 @@
 
 local Condition = require "moonpost.async.condition"
 local json = require("moonpost.native").json
+local reload = require "moonpost.worker.reload"
 local text = require "moonpost.text"
 
 local BEAT_SECONDS, LASTS_SECONDS = 1, 6
@@ -14,6 +15,10 @@ local BEAT_SECONDS, LASTS_SECONDS = 1, 6
 ---@field file? string The absolute path of its app.lua.
 ---@field roles string[]
 ---@field generation integer
+---@field release? string Moonpost 0.1 does not say.
+---@field previous? { release: string, replaced_at: number } What a rollback would return to.
+---@field changed_file? string A file of its release that is no longer what it has loaded.
+---@field canary? moonpost.CanaryReport
 ---@field started_at number
 ---@field links table<string, { up: boolean, blocked: boolean?, error: string? }>
 ---@field consumers table<string, moonpost.ConsumerReport>
@@ -88,6 +93,7 @@ function Presence:report()
     end
   end
   worker.upkeep:add_to(report)
+  worker.releases:add_to(report)
   return report
 end
 
@@ -98,12 +104,12 @@ function Presence:refresh()
 end
 
 ---@package
----@param request { token: string, test: boolean? }
+---@param request moonpost.ReloadRequest
 function Presence:take_reload(request)
   local answer = { token = request.token, done = false }
   self.reload = answer
   self.worker.loop:spawn(function()
-    local _, err = require("moonpost.worker.reload").run(self.worker, request.test)
+    local _, err = reload.answer(self.worker, request)
     answer.done, answer.error = true, err and text.clip(err.message, 4000)
     self:refresh()
   end)
@@ -112,7 +118,7 @@ end
 ---Tells the other workers now.
 ---@param deadline? number
 function Presence:beat(deadline)
-  local worker = self.worker
+  local worker, asked_at = self.worker, self.worker.loop.now()
   local news = worker.control:announce(worker.id, self:report(), LASTS_SECONDS, deadline)
   if not news or worker.stopping then
     return
@@ -126,6 +132,10 @@ function Presence:beat(deadline)
     self.reload = { token = request.token, done = true } -- It is older than this worker's code.
   elseif request and not (self.reload and self.reload.token == request.token) then
     self:take_reload(request)
+  end
+  local canary = worker.releases:hear(news.canary, asked_at + news.canary_lasts, not self.heard)
+  if canary then
+    worker.loop:spawn(reload.try, worker, canary)
   end
   self.paused, self.heard = paused, true
   worker.lines:hear(news.lines)

@@ -181,6 +181,29 @@ function webhooksCard({ webhooks, servers }) {
   ];
 }
 
+function canaryCard({ canary }) {
+  if (!canary) return [];
+  const failures = ({ failures, attempts }) =>
+    attempts ? `${number(failures)} (${((100 * failures) / attempts).toFixed(1)}%)` : number(undefined);
+  const time = ({ seconds, attempts }) =>
+    attempts ? `${((1000 * seconds) / attempts).toFixed(1)} ms` : number(undefined);
+  const side = (name, title) => [
+    [`${title} attempts`, "number", (one) => number(one[name].attempts)],
+    [`${title} failures`, "number", (one) => failures(one[name])],
+    [`${title} mean time`, "number", (one) => time(one[name])],
+  ];
+  const columns = [["Consumer", "main", (one) => h("strong", one.name)], ...side("old", "Old"), ...side("new", "New")];
+  const share = `${Number((100 * canary.share).toFixed(2))}% of attempts`;
+  const progress = `${span(Math.min(canary.elapsed, canary.seconds))} of ${span(canary.seconds)}`;
+  return [
+    card(
+      "Canary",
+      h("span.muted", `${canary.new.release} against ${canary.old.release} · ${share} · ${progress}`),
+      table(columns, canary.consumers, (one) => one.name),
+    ),
+  ];
+}
+
 function workersCard({ workers, servers, served_by: serving, at }) {
   const state = ({ links, reload_error: refused }) => {
     if (live.error) return badge("", "Unknown");
@@ -199,6 +222,7 @@ function workersCard({ workers, servers, served_by: serving, at }) {
       ],
     ],
     ["State", "", state],
+    ["Release", "", (one) => [one.release, one.changed_file && h("small", `${one.changed_file} differs`)]],
     ["Generation", "number", (one) => one.generation],
     ["Handled", "number", (one) => number(one.settled.done)],
     ["Failed in all", "number", (one) => number(one.settled.failed)],
@@ -237,6 +261,7 @@ export function overviewView(parameters, page) {
           "div.charts",
           charts.map((draw) => draw(live.samples, range(), samplesNow())),
         ),
+        ...canaryCard(seen),
         consumersCard(seen),
         lineCards(seen),
         ...webhooksCard(seen),

@@ -1,4 +1,4 @@
--- Stores an operator's request: a pause, a resume or a reload.
+-- Stores an operator's request: a pause or a resume.
 -- ARGV: the command, its key less the prefix, and its value.
 local ledger = ...
 

@@ -1,6 +1,7 @@
 -- Announces a worker, forgets those that have fallen silent, and reads what operators have asked for.
 -- ARGV: worker id, its report (empty to leave), milliseconds that it lasts.
--- Returns: the newest reload request, the paused consumers, the owners of lines, and the timers to run now.
+-- Returns: the newest reload request, the paused consumers, the owners of lines, the timers to run now, and a canary's
+-- order with the milliseconds that it has left.
 local ledger = ...
 local workers, seen = ledger.prefix .. "workers", ledger.prefix .. "workers:until"
 
@@ -12,9 +13,12 @@ if ARGV[2] ~= "" then
   redis.call("HSET", workers, ARGV[1], ARGV[2])
   redis.call("ZADD", seen, ledger.due(ARGV[3]), ARGV[1])
 end
+local canary = redis.call("GET", ledger.prefix .. "canary")
 return {
   redis.call("GET", ledger.prefix .. "reload"),
   redis.call("SMEMBERS", ledger.prefix .. "paused"),
   redis.call("SMEMBERS", ledger.prefix .. "lines"),
   redis.call("SMEMBERS", ledger.prefix .. "timers:asked"),
+  canary,
+  canary and redis.call("PTTL", ledger.prefix .. "canary"),
 }

@@ -9,13 +9,13 @@ local faults = require "moonpost.app.faults"
 
 ---@class moonpost.Batches
 ---@field package consumer moonpost.Consumer
----@field package on_due fun()
+---@field package on_due? fun()
 ---@field package timer? moonpost.Timer
 local Batches = {}
 Batches.__index = Batches
 
 ---@param consumer moonpost.Consumer
----@param on_due fun() Called when a list has waited long enough.
+---@param on_due? fun() For `take`: called when a list has waited long enough.
 ---@return moonpost.Batches
 function Batches.new(consumer, on_due)
   return setmetatable({ consumer = consumer, on_due = on_due }, Batches)
@@ -70,10 +70,15 @@ function Batches:call(list)
   return scope, fault
 end
 
----May wait.
+---@alias moonpost.Settle fun(delivery: moonpost.Delivery, failure: moonpost.AttemptFailure?)
+
+---Calls the handler once, and settles each message whose outcome that decides. May wait.
 ---@param deliveries moonpost.Delivery[]
----@param settle fun(delivery: moonpost.Delivery, failure: moonpost.AttemptFailure?) Called once for each.
-function Batches:run(deliveries, settle)
+---@param settle moonpost.Settle
+---@return moonpost.Delivery[] again The others.
+---@return boolean? explained One that is settled has caused the failure.
+---@return moonpost.Fault? fault
+function Batches:try(deliveries, settle)
   local consumer, list, again = self.consumer, {}, {}
   for _, delivery in ipairs(deliveries) do
     local attempt, failure = attempts.prepare(consumer, delivery)
@@ -83,7 +88,7 @@ function Batches:run(deliveries, settle)
     end
   end
   if not list[1] then
-    return
+    return again
   end
 
   local scope, fault = self:call(list)
@@ -108,10 +113,27 @@ function Batches:run(deliveries, settle)
       settle(attempt.delivery, failures[attempt] or nil)
     end
   end
+  return again, explained, fault
+end
 
-  local half = explained and #again or #again // 2
-  self:run(table.move(again, 1, half, 1, {}), settle)
-  self:run(table.move(again, half + 1, #again, 1, {}), settle)
+---Goes on with what `try` has left. May wait.
+---@param again moonpost.Delivery[]
+---@param explained? boolean
+---@param settle moonpost.Settle
+function Batches:split(again, explained, settle)
+  if again[1] then
+    local half = explained and #again or #again // 2
+    self:run(table.move(again, 1, half, 1, {}), settle)
+    self:run(table.move(again, half + 1, #again, 1, {}), settle)
+  end
+end
+
+---May wait.
+---@param deliveries moonpost.Delivery[]
+---@param settle moonpost.Settle Called once for each.
+function Batches:run(deliveries, settle)
+  local again, explained = self:try(deliveries, settle)
+  self:split(again, explained, settle)
 end
 
 return Batches

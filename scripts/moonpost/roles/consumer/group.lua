@@ -1,6 +1,7 @@
 -- All the consumers of a process: follows the app through reloads and pauses.
 
 local Consumer = require "moonpost.roles.consumer"
+local Trial = require "moonpost.roles.consumer.trial"
 local Turns = require "moonpost.roles.consumer.turns"
 local attempts = require "moonpost.roles.consumer.attempts"
 local task = require "moonpost.async.task"
@@ -122,6 +123,15 @@ function Consumers:apply(app, generation)
     else
       self.by_name[name] = Consumer.new(self.needs, self.turns, generation, spec, self.needs.is_paused(name))
     end
+  end
+end
+
+---Begins or ends a canary. A consumer that only one of the two apps has takes no part.
+---@param terms? moonpost.TrialTerms
+function Consumers:try(terms)
+  for name, consumer in pairs(self.by_name) do
+    consumer.trial = terms and terms.generation.app.consumers[name] and Trial.new(consumer, terms)
+    consumer.run_one = consumer.trial and Trial.run_one or attempts.run
   end
 end
 

@@ -71,7 +71,8 @@ return function(timeline, app, worker_id)
     add(check, "not resent", why.reason)
   end
   function on.started(delivery, attempt)
-    add(delivery, "started", "attempt " .. attempt)
+    local generation = delivery.attempt.generation
+    add(delivery, "started", "attempt " .. attempt .. (generation.on_trial and ", canary " .. generation.release or ""))
   end
   function on.step(delivery, name)
     add(delivery, "step", name)

@@ -1,0 +1,145 @@
+-- A consumer during a canary: a share of its attempts run the new handler, and the attempts of both sides are counted.
+--
+-- Only the run differs. The message was identified, admitted and claimed by the old app's rules. If the new handler
+-- fails, the old one runs at once, in the same slot and under the same lease. So the ledger never hears of that
+-- failure, and no other message of the key can come between the two runs.
+
+local Batches = require "moonpost.roles.consumer.batches"
+local attempts = require "moonpost.roles.consumer.attempts"
+
+---A list of a batch handler is one attempt, since its messages mostly fail together.
+---@class moonpost.SideCounts
+---@field attempts integer
+---@field failures integer
+---@field seconds number
+
+---@class moonpost.Sides
+---@field old moonpost.SideCounts
+---@field new moonpost.SideCounts
+
+---@class moonpost.TrialTerms
+---@field generation moonpost.Generation
+---@field chosen fun(): boolean Whether the next attempt is the new code's.
+---@field counts table<string, moonpost.Sides> By consumer. The trials fill it.
+
+---@class moonpost.Trial
+---@field package consumer moonpost.Consumer
+---@field package renewed moonpost.Consumer The same consumer, as the new code's attempts see it.
+---@field package batches table<"old"|"new", moonpost.Batches>
+---@field package chosen fun(): boolean
+---@field package counts moonpost.Sides
+local Trial = {}
+Trial.__index = Trial
+
+---@param consumer moonpost.Consumer
+---@param terms moonpost.TrialTerms
+---@return moonpost.Trial
+function Trial.new(consumer, terms)
+  local name = consumer.spec.name
+  local new = terms.generation.app.consumers[name]
+  -- The new code's failures must not open the breaker, which would stop the old code too.
+  local spec = { handler = new.handler, timeout = new.timeout, key = new.key or false, breaker = false }
+  local renewed = { generation = terms.generation, spec = setmetatable(spec, { __index = consumer.spec }) }
+  setmetatable(renewed, { __index = consumer, __newindex = consumer })
+  local counts = {}
+  for _, side in ipairs { "old", "new" } do
+    counts[side] = { attempts = 0, failures = 0, seconds = 0 }
+  end
+  terms.counts[name] = counts
+  local batches = { old = Batches.new(consumer), new = Batches.new(renewed) }
+  local self = { consumer = consumer, renewed = renewed, batches = batches, chosen = terms.chosen, counts = counts }
+  return setmetatable(self, Trial)
+end
+
+---@param failure? moonpost.AttemptFailure
+---@return boolean own Whether the code is at fault, and not an outage or a stop.
+local function is_own(failure)
+  return failure ~= nil and (failure.kind == "retry" or failure.kind == "final" or failure.alone == true)
+end
+
+---@package
+---@param side "old"|"new"
+---@param began number
+---@param failed boolean
+function Trial:count(side, began, failed)
+  local counts = self.counts[side]
+  counts.attempts, counts.failures = counts.attempts + 1, counts.failures + (failed and 1 or 0)
+  counts.seconds = counts.seconds + self.consumer.needs.loop.now() - began
+end
+
+---Takes back a failure of the new code, unless a once step may have happened, which the old code would repeat.
+---@package
+---@param delivery moonpost.Delivery
+---@param failure any What the attempt, or its list, has failed with.
+---@return boolean excused
+function Trial:excuse(delivery, failure)
+  local steps = delivery.attempt.steps
+  if steps and steps.doubt then
+    return false
+  end
+  local text = ("release %s failed, so the old code runs it: %s"):format(self.renewed.generation.release, failure.text)
+  self.consumer.needs.events:emit("excused", delivery, { kind = "free", text = text, trace = failure.trace })
+  return true
+end
+
+---In place of `attempts.run`. A breaker's probe and a suspect say little about the code, so they take no part.
+---@param consumer moonpost.Consumer
+---@param delivery moonpost.Delivery
+---@return moonpost.AttemptFailure?
+function Trial.run_one(consumer, delivery)
+  local self, earlier, began = consumer.trial, delivery.attempt, consumer.needs.loop.now()
+  if delivery.probe or delivery.alone then
+    return attempts.run(consumer, delivery)
+  end
+  ---@cast self moonpost.Trial
+  local new = self.chosen()
+  local failure = attempts.run(new and self.renewed or consumer, delivery)
+  local own = is_own(failure)
+  if delivery.attempt == earlier or (failure and failure.kind == "free" and not own) then
+    return failure -- The handler has not run, or has met an outage.
+  end
+  self:count(new and "new" or "old", began, own)
+  if new and own and self:excuse(delivery, failure) then
+    return attempts.run(consumer, delivery)
+  end
+  return failure
+end
+
+---In place of `Batches:run`. A list that fails on the new code is not split there, but goes to the old code whole.
+---@param deliveries moonpost.Delivery[]
+---@param settle moonpost.Settle
+function Trial:run(deliveries, settle)
+  local old, began = self.batches.old, self.consumer.needs.loop.now()
+  if deliveries[1].probe or deliveries[1].alone then
+    return old:run(deliveries, settle)
+  end
+  local side, earlier, left, judged, failed = self.chosen() and "new" or "old", {}, {}, false, false
+  for _, delivery in ipairs(deliveries) do
+    earlier[delivery] = delivery.attempt
+  end
+  local again, explained, fault = self.batches[side]:try(deliveries, function(delivery, failure)
+    local ran = delivery.attempt ~= earlier[delivery]
+    local own = ran and is_own(failure)
+    judged, failed = judged or own or (ran and not (failure and failure.kind == "free")), failed or own
+    left[delivery] = own and side == "new" and self:excuse(delivery, failure)
+    if not left[delivery] then
+      settle(delivery, failure)
+    end
+  end)
+  if judged or again[1] then
+    self:count(side, began, failed or (again[1] ~= nil and not explained))
+  end
+  if side == "old" then
+    return old:split(again, explained, settle)
+  end
+  for _, delivery in ipairs(again) do
+    left[delivery] = self:excuse(delivery, fault)
+  end
+  local rest = {}
+  for _, delivery in ipairs(deliveries) do
+    rest[#rest + 1] = left[delivery] and delivery or nil
+  end
+  old:run(rest, settle)
+end
+
+return Trial

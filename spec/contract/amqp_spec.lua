@@ -58,6 +58,30 @@ describe("RabbitMQ", function()
     assert.equal(1, amqp:call("queue.delete", { queue = binding.queue }).message_count)
   end)
 
+  both("puts what comes back to a quorum queue behind what came back before, and ahead of the rest", function(connect)
+    local amqp, bodies = client(connect), {}
+    local queue = amqp:queue(QUORUM)
+    for body = 1, 4 do
+      amqp:publish("", queue, tostring(body))
+    end
+    for _, count in ipairs { 3, 1 } do
+      local reader = client(connect)
+      reader:call("basic.qos", { prefetch_count = count })
+      reader:call("basic.consume", { queue = queue })
+      for _ = 1, count do
+        reader:delivery()
+      end
+      reader:call("channel.close", { reply_code = 200 })
+      support.eventually(function()
+        return amqp:depth(queue) == 4
+      end)
+    end
+    for index = 1, 4 do
+      bodies[index] = amqp:get(queue).body
+    end
+    assert.same({ "2", "3", "1", "4" }, bodies)
+  end)
+
   both("also routes by the CC and BCC headers, and hides the latter", function(connect)
     local amqp = client(connect)
     local open, blind = amqp:queue(), amqp:queue()

@@ -51,6 +51,24 @@ describe("an ordered consumer", function()
     await_done(shop, ids)
   end)
 
+  it("leaves the rest in the queue at `max_parked`, and keeps their order past a killed reader", function()
+    local shop = Shop.new {
+      consumer = 'ordered = true, lease = "1s", prefetch = 4, max_parked = { count = 5 }',
+      handler = "hold()",
+    }
+    local reader, ids = shop:start(), Shop.numbered(30)
+    for _, id in ipairs(ids) do
+      shop:publish("{}", { message_id = id, headers = { ["x-moonpost-key"] = "A" } })
+    end
+    reader:await "the limit of parked messages is reached"
+    local successor = shop:start()
+    reader:kill()
+    successor:await "the limit of parked messages is reached"
+    assert.is_true(shop.broker:depth(shop.name .. ".work") >= 10)
+    shop:release()
+    await_done(shop, ids)
+  end)
+
   it("takes over a queue that exists, with another sender's messages, and an operator frees a held key", function()
     local shop = Shop.new()
     shop:ok "declare"

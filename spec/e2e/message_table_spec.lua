@@ -64,6 +64,29 @@ for _, dialect in ipairs(databases.DIALECTS) do
       assert.equal(2500, shop:depth "tap")
     end)
 
+    it("publishes one key's rows in the order of `seq`, through several scanners", function()
+      local shop, rows, wanted = open(ORDER .. table_with()), {}, {}
+      shop.app:start("--roles", "scanner")
+      shop.app:start("--roles", "scanner")
+      -- More than a batch, so that the key's rows lie in two.
+      for index = 1, 1100 do
+        local ours = index % 100 == 0
+        rows[index], wanted[#wanted + 1] =
+          { "order", tostring(index), ours and "A" or tostring(index) }, ours and tostring(index) or nil
+      end
+      db:query(
+        ("INSERT INTO moonpost_messages (route, body, %s) VALUES ?"):format(dialect == "mysql" and "`key`" or "key"),
+        rows
+      )
+      shop:await_depth("tap", 1100)
+      local seen = {}
+      for _ = 1, 1100 do
+        local message = shop.amqp:get(shop:queue "tap")
+        seen[#seen + 1] = message.properties.headers["x-moonpost-key"] == "A" and message.body or nil
+      end
+      assert.same(wanted, seen)
+    end)
+
     it("sets bad rows and refused ones aside with a reason, goes on, and replays them", function()
       local lost = 'lost = { exchange = "$APP.nowhere", retry = { "10ms", "10ms" } }'
       local shop = open(("routes = { order = { exchange = EXCHANGE }, %s },"):format(lost) .. table_with() .. STOCK)

@@ -110,6 +110,26 @@ describe("a debounced send", function()
   end)
 end)
 
+it("`key`, `debounce` and `msg:cancel` are refused by name in a handler while a worker of 0.1.0 is live", function()
+  local refusals = {}
+  local t = shop.start(function(msg)
+    refusals[1] = select(2, pcall(msg.send, msg, "done", {}, { key = 1 }))
+    refusals[2] = select(2, pcall(msg.send, msg, "done", {}, { debounce = { key = 1, wait = "1s" } }))
+    refusals[3] = select(2, pcall(msg.cancel, msg, "done", "x"))
+  end)
+  t.redis:call("HSET", "{shop:0}:workers", "old", '{"id":"old","consumers":{}}')
+  t.redis:call("ZADD", "{shop:0}:workers:until", t.redis:milliseconds() + 5000, "old")
+  t:send("order", {})
+  t:drain()
+  for index, feature in ipairs { "a send with `key`", "`debounce`", "msg:cancel" } do
+    assert.matches(feature .. " cannot work while old runs Moonpost 0.1", tostring(refusals[index]), 1, true)
+  end
+  t:advance "10s"
+  t:send("order", {})
+  t:advance "2s"
+  assert.equal(2, #t:sent "done")
+end)
+
 describe("a backoff rule", function()
   local function waits(retry)
     local times = {}

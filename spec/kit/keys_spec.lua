@@ -72,6 +72,25 @@ describe("an ordered consumer", function()
     assert.equal("1 2 3 4 5 6 7 8 9", history(t, "A"))
   end)
 
+  it("keeps the order when a second reader dies before it has parked what the first had", function()
+    local t = shop.launch { app = shop.app(recorder(), ORDERED), workers = 3 }
+    publish(t, "A", 1)
+    t:advance "3s"
+    t:down "redis"
+    publish(t, "A", 2, 3, 4, 5, 6, 7, 8, 9)
+    for _ = 1, 2 do
+      t:advance "3s"
+      for _, member in ipairs(t.fleet.members) do
+        if member.worker.parts.consumers.by_name.work.intake.subscription.consuming then
+          member.machine:kill()
+        end
+      end
+    end
+    t:up "redis"
+    t:advance "1m"
+    assert.equal("1 2 3 4 5 6 7 8 9", history(t, "A"))
+  end)
+
   it("keeps the order through a crash in the handler", function()
     local t = shop.start(recorder(), ORDERED)
     t:crash { consumer = "work" }
@@ -108,6 +127,25 @@ describe("an ordered consumer", function()
       t:replay("work", "Apaid")
       t:advance "2s"
       assert.equal("created paid shipped closed archived", history(t, "A"))
+      no_lines(t)
+    end)
+
+    it("can be released although its turn to be looked at came while the worker was busy", function()
+      local t = shop.start(function(msg)
+        if msg.data.event == "bad" then
+          msg:reject()
+        end
+        moonpost.sleep(msg.data.event == "slow" and "20m" or "1ms")
+        msg:write("RPUSH", "history:" .. msg.data.order, msg.data.event)
+      end, { key = by_order, ordered = true, concurrency = 1, timeout = "1h" })
+      publish(t, "Z", "bad", "next")
+      t:advance "1s"
+      publish(t, "A", "slow")
+      publish(t, "B", "slow")
+      t:advance "25m"
+      t:release("work", "Z")
+      t:advance "20m"
+      assert.equal("next", history(t, "Z"))
       no_lines(t)
     end)
 
@@ -156,6 +194,21 @@ describe("an ordered consumer", function()
     publish(t, "B", 1, 2, 3)
     t:advance "1m"
     assert.same({ 12, "1 2 3" }, { t.redis:call("LLEN", "history:A"), history(t, "B") })
+  end)
+
+  it("stops reading at the limit in bytes, and goes on in order", function()
+    local keys, events = { key = by_order, ordered = true, prefetch = 2, max_parked = { bytes = "4KiB" } }, {}
+    local t = shop.start(fails("A1", 1), keys)
+    for event = 1, 20 do
+      local data = { order = "A", event = event, pad = ("x"):rep(1000) }
+      events[event] = event
+      t:publish { exchange = "orders", routing_key = "order", id = "A" .. event, data = data }
+    end
+    t:advance "5s"
+    assert.is_true(t.broker:depth "shop.work" >= 12)
+    t:advance "20s"
+    assert.equal(table.concat(events, " "), history(t, "A"))
+    no_lines(t)
   end)
 
   it("rejects only the message whose key is no key, and runs those without one", function()

@@ -102,7 +102,9 @@ local function settle_flow(spec, consumer, path)
   consumer.retry_in = (consumer.keyed or consumer.jitter > 0) and "ledger" or consumer.retry_in or spec.retry_in
   consumer.in_order = consumer.concurrency == 1 or (consumer.arguments or {})["x-single-active-consumer"] == true
   -- A new prefetch takes a new subscription, which a single active consumer or another's queue may not stand.
-  consumer.fixed_prefetch = consumer.prefetch ~= nil or consumer.in_order or not consumer.declare
+  -- A quorum queue puts what a dead reader had behind what others have returned, so each must fetch all of that at once.
+  local steady = consumer.in_order or consumer.ordered ~= false
+  consumer.fixed_prefetch = consumer.prefetch ~= nil or steady or not consumer.declare
   local default = consumer.keyed and math.max(KEYED_PREFETCH, 2 * size)
     or consumer.slots + math.max(consumer.concurrency, size)
   consumer.prefetch = math.min(math.max(consumer.prefetch or default, size), 65535)

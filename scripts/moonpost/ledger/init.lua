@@ -19,6 +19,7 @@ local DURABLE = {
   outbox_bundle = true,
   outbox_cancel = true,
   outbox_debounce = true,
+  outbox_ticket = true,
   lines_add = true,
   lines_take = true,
   claim = true,

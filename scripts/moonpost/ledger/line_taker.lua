@@ -7,6 +7,7 @@ local text = require "moonpost.text"
 
 local milliseconds = duration.milliseconds
 
+-- Redis's Lua can spread about 8,000 values into one call, and a script must stay short.
 local MOST, MOST_BYTES = 500, 4 * 1024 * 1024
 -- Another process may add to the lines, so a partition that had nothing is asked again, less and less often.
 local FIRST_PAUSE_SECONDS, LAST_PAUSE_SECONDS = 0.004, 1
@@ -18,6 +19,7 @@ local FIRST_PAUSE_SECONDS, LAST_PAUSE_SECONDS = 0.004, 1
 ---@field round integer
 ---@field record? string Absent if it holds its key, and is only to be looked at.
 ---@field partition integer
+---@field counted_at? integer The time under which its key's rate limit has counted it, until it starts.
 
 ---@class moonpost.LineRules
 ---@field lease number
@@ -86,6 +88,16 @@ function LineTaker:settle(taken, action, seconds, record)
   end
 end
 
+---Has its key's rate limit count a message as starting now. Waits.
+---@param taken moonpost.Taken
+---@param rate { limit: integer, per: number }
+---@return number? seconds For which the limit does not allow that.
+function LineTaker:restart(taken, rate)
+  local ledger, window, counted_at = self.lines.ledger, milliseconds(rate.per), taken.counted_at or 0
+  local wait = ledger:call("lines_restart", taken.partition, self.owner, taken.key, rate.limit, window, counted_at)
+  return wait > 0 and wait / 1000 or nil
+end
+
 ---@package
 function LineTaker:renew()
   self.renewal = nil
@@ -113,16 +125,17 @@ function LineTaker:exchange(partition, wanted)
   local command =
     ledger:command("lines_take", partition, self.owner, self.holder, wanted, MOST_BYTES, milliseconds(rules.lease))
   table.move({ rules.concurrency, rate.limit, milliseconds(rate.per) }, 1, 3, #command + 1, command)
-  for _, action in ipairs(actions) do
-    table.move(action, 1, #action, #command + 1, command)
+  for index = 1, math.min(#actions, MOST) do
+    table.move(actions[index], 1, 5, #command + 1, command)
   end
-  state.actions, state.look_at = {}, math.huge
+  state.actions, state.look_at = table.move(actions, MOST + 1, #actions, 1, {}), math.huge
+  self.woken = self.woken or state.actions[1] ~= nil
   local reply, taken = ledger:send(command), {}
-  for at = 4, #reply, 3 do
+  for at = 5, #reply, 3 do
     local token, record = reply[at], reply[at + 2]
     if not self.in_hand[token] then -- If it is, its lease had run out and is now ours again.
       local one = { token = token, name = token:sub(1, 14), key = token:sub(15), round = reply[at + 1] }
-      one.record, one.partition = record ~= "" and record or nil, partition
+      one.record, one.partition, one.counted_at = record ~= "" and record or nil, partition, reply[4]
       self.in_hand[token], self.count, taken[#taken + 1] = one, self.count + 1, one
     end
   end
@@ -151,7 +164,9 @@ function LineTaker:round(first)
   local hooks, count, look_at, poll_at = self.hooks, self.lines.ledger.partitions, math.huge, math.huge
   for step = 0, count - 1 do
     local partition, now = (first + step) % count, self.loop.now()
-    local state, wanted = self.partitions[partition], math.max(0, math.min(hooks.room(self.count), MOST))
+    local state = self.partitions[partition]
+    -- Nothing is taken past an action that is still to be sent, which could be meant for the same message.
+    local wanted = state.actions[MOST + 1] and 0 or math.max(0, math.min(hooks.room(self.count), MOST))
     if state.actions[1] or (wanted > 0 and state.look_at <= now) or (state.poll_at <= now and hooks.watching()) then
       self:exchange(partition, wanted)
     end

@@ -310,7 +310,7 @@ function Outbox:debounce(envelope, record, call, deadline)
       burst,
       call,
       deadline and 0 or 1,
-      math.floor(envelope.at * 1000),
+      debounce.ticket or 0,
       milliseconds(debounce.wait),
       milliseconds(debounce.max),
       deadline and -(-self.limit // ledger.partitions) or 0,
@@ -320,6 +320,18 @@ function Outbox:debounce(envelope, record, call, deadline)
     deadline
   )
   return reply and reply == 1, err
+end
+
+---Gives a debounced send that is to be staged its place among the others of its key.
+---@param envelope moonpost.Envelope
+---@param deadline number
+---@return moonpost.Error?
+function Outbox:draw_ticket(envelope, deadline)
+  local ledger, debounce = self.ledger, assert(envelope.intent.debounce)
+  local burst = identity.of(envelope.route or "", debounce.key)
+  local ticket, err = ledger:send(ledger:command("outbox_ticket", ledger:partition(burst), burst), deadline)
+  debounce.ticket = ticket and math.tointeger(tonumber(ticket))
+  return err
 end
 
 ---@package

@@ -14,7 +14,7 @@ local FORMAT, RECORD = 1, ">BBI6s1s1s1s4s4"
 ---@field key? string It waits in this key's line: that of sends, or that of `consumer`.
 ---@field consumer? string For a replay.
 ---@field name? string For a replay: the digest of its failure record.
----@field debounce? { key: string, wait: number, max: number }
+---@field debounce? { key: string, wait: number, max: number, ticket: integer? }
 ---@field cancel? { route: string, id: string } It is no message, but withdraws these delayed sends.
 
 ---What a send carries beyond its message. Records, checks and notices store it under the name `extras`.
@@ -95,7 +95,11 @@ local function is_intent(intent)
   if cancel then
     return type(cancel) == "table" and is_short(cancel.route) and is_short(cancel.id)
   elseif debounce then
-    return type(debounce) == "table" and is_short(debounce.key) and is_span(debounce.wait) and is_span(debounce.max)
+    return type(debounce) == "table"
+      and is_short(debounce.key)
+      and is_span(debounce.wait)
+      and is_span(debounce.max)
+      and math.type(debounce.ticket or 0) == "integer"
   end
   return intent.key ~= nil
     and (not intent.consumer or (is_short(intent.consumer) and is_short(intent.name) and #intent.name == 14))

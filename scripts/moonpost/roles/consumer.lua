@@ -143,7 +143,7 @@ function Consumer:claim(deliveries)
   end
   self.admitted = self.admitted + #deliveries
   self.turns:enter(#deliveries)
-  if not self.spec.id then
+  if not (self.spec.id or (self.spec.per_key and self.spec.per_key.rate)) then
     return self.claims:claim(deliveries, self:manner(deliveries[1]))
   end
   for _, delivery in ipairs(deliveries) do
@@ -152,11 +152,15 @@ function Consumer:claim(deliveries)
   self.naming:wake()
 end
 
----Lets the consumer's `id` function give the identity before the claim. May wait.
+---Lets the consumer's `id` function give the identity before the claim, and its key's rate limit have a last word. May wait.
 ---@package
 ---@param delivery moonpost.Delivery
 function Consumer:name(delivery)
-  if identify.name(self, delivery) then
+  local too_soon = delivery.taken and self.keys:pace(delivery)
+  if too_soon then
+    self:release(1, delivery.alone)
+    self:send_retry(delivery, too_soon)
+  elseif identify.name(self, delivery) then
     self.claims:claim({ delivery }, self:manner(delivery))
   else
     self:release(1, delivery.alone)

@@ -36,6 +36,7 @@ local OWN_RETRY = { 1, 3, 10 }
 ---@field lines moonpost.Lines
 ---@field publisher moonpost.Publisher
 ---@field checks moonpost.Checks
+---@field refuse_intent fun(intent: moonpost.Intent): moonpost.Error? While a worker is live that would undo it. Waits.
 ---@field deadline fun(): number When a call that starts now should stop waiting for a server.
 
 ---@class moonpost.Producer: moonpost.ProducerNeeds
@@ -98,7 +99,10 @@ end
 ---@return true?
 ---@return moonpost.Error?
 function Producer:send(envelope, confirm)
-  if (envelope.intent or envelope.check) and not (envelope.delay or envelope.due_at) then
+  local refusal = envelope.intent and self.refuse_intent(envelope.intent)
+  if refusal then
+    return nil, refusal
+  elseif (envelope.intent or envelope.check) and not (envelope.delay or envelope.due_at) then
     return self:send_unrecorded(envelope)
   end
   envelope.deadline, envelope.confirming = self.deadline(), confirm and {} or nil
@@ -108,6 +112,14 @@ function Producer:send(envelope, confirm)
     return self:await_confirm(envelope)
   end
   return accepted, err
+end
+
+---Comes before a send with an intent is staged. Waits.
+---@param envelope moonpost.Envelope
+---@return moonpost.Error?
+function Producer:prepare_intent(envelope)
+  local refusal = self.refuse_intent(envelope.intent)
+  return refusal or envelope.intent.debounce and self.outbox:draw_ticket(envelope, self.deadline())
 end
 
 ---For a send that needs no outbox record, since its intent or its check keeps it safe.

@@ -187,6 +187,7 @@ function Worker:connect()
     publisher = self.publisher,
     lines = self.lines,
     checks = self.checks,
+    refuse_intent = old_workers.intent_guard(loop, self.control, self.ledger.redis.link),
     deadline = function()
       return self:deadline()
     end,

@@ -90,6 +90,7 @@ function start.consumers(worker)
     publish = bound(producer, "publish"),
     park = bound(producer, "park"),
     report = bound(producer, "report"),
+    prepare_intent = bound(producer, "prepare_intent"),
     await_follow_up = bound(producer, "await_follow_up"),
     announce = bound(presence, "refresh"),
     database = databases(worker),

@@ -4,28 +4,33 @@ local Shop = require "spec.e2e.shop"
 local builds = require "spec.upgrade.builds"
 local support = require "spec.support"
 
-it(
-  "refuses `ordered` at a start and at a reload while a worker of 0.1.0 runs the consumer, and then takes it",
-  function()
-    local shop = Shop.new()
-    local old, new = builds.release(shop):start(), shop:start()
-    support.eventually(function()
-      return #shop:status().workers == 2
-    end, "both workers' reports")
-    shop:edit { consumer = "ordered = true" }
-    local refusal = "consumers.work: `ordered` cannot work while %S+ runs Moonpost 0.1"
-    local started = shop:run "run"
-    assert.equal(1, started.status)
-    assert.matches(refusal, started.stderr)
-    new:signal "HUP"
-    new:await(refusal)
+it("refuses `ordered`, `key` and `debounce` while a worker of 0.1.0 is live, and then takes them", function()
+  local shop = Shop.new()
+  local old, new = builds.release(shop):start(), shop:start()
+  support.eventually(function()
+    return #shop:status().workers == 2
+  end, "both workers' reports")
+  shop:edit { consumer = "ordered = true" }
+  local refusal = "consumers.work: `ordered` cannot work while %S+ runs Moonpost 0.1"
+  local started = shop:run "run"
+  assert.equal(1, started.status)
+  assert.matches(refusal, started.stderr)
+  new:signal "HUP"
+  new:await(refusal)
 
-    assert.equal(0, old:stop())
-    shop:ok "reload"
-    local ids, lines = Shop.numbered(20)
-    shop:ok("send", "job", "--key", "A", "--id-field", "n", { input = lines })
-    support.eventually(function()
-      assert.same(ids, shop:list "done")
-    end)
+  for option, feature in pairs {
+    ['key = "A"'] = "a send with `key`",
+    ['debounce = { key = 1, wait = "1s" }'] = "`debounce`",
+  } do
+    local sent = shop:run("exec", shop:script(('moonpost.send("job", {}, { %s })'):format(option)))
+    assert.matches(feature .. " cannot work while %S+ runs Moonpost 0.1", sent.stderr)
   end
-)
+
+  assert.equal(0, old:stop())
+  shop:ok "reload"
+  local ids, lines = Shop.numbered(20)
+  shop:ok("send", "job", "--key", "A", "--id-field", "n", { input = lines })
+  support.eventually(function()
+    assert.same(ids, shop:list "done")
+  end)
+end)

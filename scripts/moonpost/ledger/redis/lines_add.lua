@@ -6,34 +6,57 @@ local ledger = ...
 local call, base, limit = redis.call, ledger.prefix .. "lines:" .. ARGV[1] .. ":", tonumber(ARGV[2])
 local records, now = base .. "records", ledger.whole(ledger.now)
 
-local count, bytes, added = call("HLEN", records), 0, 0
+---A replay of a message that is still here takes its place.
+---@param at integer Where it begins in ARGV.
+---@return string status
+---@return integer growth In bytes.
+local function meet_again(at)
+  local token, key = ARGV[at], string.sub(ARGV[at], 15)
+  local holding = call("HGET", base .. "held", key) == token
+  if ARGV[at + 1] + 0 <= (tonumber(call("HGET", base .. "rounds", token)) or 0) then
+    return holding and "holding" or "known", 0
+  end
+  local growth = #ARGV[at + 2] - call("HSTRLEN", records, token)
+  call("HSET", records, token, ARGV[at + 2])
+  call("HSET", base .. "rounds", token, ARGV[at + 1])
+  if holding then
+    call("HDEL", base .. "held", key)
+    call("ZADD", base .. "due", now, token)
+  end
+  return "added", growth
+end
+
+local count, bytes, added, keys, lines = call("HLEN", records), 0, 0, {}, {}
 local reply = { 0, 0 } ---@type any[]
 for at = 3, #ARGV, 3 do
-  local token, round, record = ARGV[at], ARGV[at + 1] + 0, ARGV[at + 2]
-  local key, size, status = string.sub(token, 15), call("HSTRLEN", records, token), "added"
-  local holding = size > 0 and call("HGET", base .. "held", key) == token
-  if size > 0 and round <= (tonumber(call("HGET", base .. "rounds", token)) or 0) then
-    status = holding and "holding" or "known"
-  elseif size == 0 and limit > 0 and count >= limit then
-    status = "full"
+  local token, status, growth = ARGV[at], "added", #ARGV[at + 2]
+  if limit > 0 and count >= limit and call("HEXISTS", records, token) == 0 then
+    status, growth = "full", 0
+  elseif call("HSETNX", records, token, ARGV[at + 2]) == 0 then
+    status, growth = meet_again(at)
   else
-    -- A replay of a message that is still here takes its place.
-    call("HSET", records, token, record)
-    bytes = bytes + #record - size
-    if round > 0 then
-      call("HSET", base .. "rounds", token, round)
+    local key = string.sub(token, 15)
+    if not lines[key] then
+      lines[key], keys[#keys + 1] = {}, key
     end
-    if holding then
-      call("HDEL", base .. "held", key)
-      call("ZADD", base .. "due", now, token)
-    elseif size == 0 then
-      call("RPUSH", base .. "line:" .. key, token)
-      call("ZINCRBY", base .. "lengths", 1, key)
-      call("ZADD", base .. "turns", "NX", now, key)
-      count, added = count + 1, added + 1
+    table.insert(lines[key], token)
+    if ARGV[at + 1] ~= "0" then
+      call("HSET", base .. "rounds", token, ARGV[at + 1])
     end
+    count, added = count + 1, added + 1
   end
-  reply[#reply + 1] = status
+  reply[#reply + 1], bytes = status, bytes + growth
+end
+
+if keys[1] then
+  local before, lengths, turns = call("ZMSCORE", base .. "lengths", unpack(keys)), {}, {}
+  for index, key in ipairs(keys) do
+    call("RPUSH", base .. "line:" .. key, unpack(lines[key]))
+    lengths[2 * index - 1], lengths[2 * index] = ledger.whole((before[index] or 0) + #lines[key]), key
+    turns[2 * index - 1], turns[2 * index] = now, key
+  end
+  call("ZADD", base .. "lengths", unpack(lengths))
+  call("ZADD", base .. "turns", "NX", unpack(turns))
 end
 
 ledger.count("sent", limit > 0 and added or 0)

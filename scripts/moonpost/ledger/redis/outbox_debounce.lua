@@ -1,6 +1,6 @@
 -- Puts a delayed send in the outbox in place of the one of the same burst that still waits.
--- ARGV: the burst's name, this call's token, 1 if the call may be late, when it was made (Unix ms), wait ms, most ms
---       after the burst's first send, the outbox's limit (0 for none), token, record.
+-- ARGV: the burst's name, this call's token, 1 if it was staged, its ticket (outbox_ticket.lua) or 0 for a new one,
+--       wait ms, most ms after the burst's first send, the outbox's limit (0 for none), token, record.
 -- Returns: 1, or 0 if the outbox is full.
 local ledger = ...
 local call, prefix = redis.call, ledger.prefix
@@ -9,8 +9,11 @@ local REMEMBER = 3600000
 
 -- A call's token is its process's ten bytes and a count, so the highest count tells a call that is repeated or overtaken.
 local process, count = "from " .. string.sub(ARGV[2], 1, 10), ledger.number(ARGV[2], 11, 6)
-local state = call("HMGET", burst, process, "token", "first", "at")
-if count <= (tonumber(state[1]) or -1) or (ARGV[3] == "1" and tonumber(ARGV[4]) < (tonumber(state[4]) or 0)) then
+local state = call("HMGET", burst, process, "token", "first", "ticket", "issued")
+local ticket, last_count, issued = ARGV[4] + 0, tonumber(state[1]) or -1, tonumber(state[5]) or 0
+if ticket == 0 and count > last_count then
+  ticket, last_count = math.max(issued + 1, ledger.now * 1000), count
+elseif ticket <= (tonumber(state[4]) or 0) then
   return 1
 end
 
@@ -20,7 +23,8 @@ if not waits and ARGV[7] ~= "0" and ledger.outbox_size() >= tonumber(ARGV[7]) th
 end
 local first = waits and tonumber(state[3]) or ledger.now
 local due = ledger.whole(math.min(ledger.now + ARGV[5], first + ARGV[6]))
-call("HSET", burst, process, ledger.whole(count), "token", token, "first", ledger.whole(first), "at", ARGV[4])
+call("HSET", burst, process, ledger.whole(last_count), "token", token, "first", ledger.whole(first))
+call("HSET", burst, "ticket", ledger.whole(ticket), "issued", ledger.whole(math.max(issued, ticket)))
 call("PEXPIREAT", burst, ledger.whole(due + REMEMBER))
 if waits then
   call("ZREM", prefix .. "outbox:delayed", state[2])

@@ -26,10 +26,11 @@ local LEAVING_SECONDS = 0.05
 ---@field publisher moonpost.Publisher
 ---@field subscribe moonpost.Subscribe
 ---@field wait_queue_for moonpost.WaitQueueFor
----@field hand_on fun(envelopes: moonpost.Envelope[]) The producer's, as are the next four.
+---@field hand_on fun(envelopes: moonpost.Envelope[]) The producer's, as are the next five.
 ---@field publish fun(envelopes: moonpost.Envelope[], home: moonpost.Home)
 ---@field park fun(envelope: moonpost.Envelope)
 ---@field report fun(notice: moonpost.Notice)
+---@field prepare_intent fun(envelope: moonpost.Envelope): moonpost.Error?
 ---@field await_follow_up fun(consumer: string, digest: string, sends: moonpost.Envelope[]?)
 ---@field database fun(name: string?): moonpost.SqlPool
 ---@field is_paused fun(consumer: string): boolean

@@ -53,6 +53,10 @@ function Intake.new(needs, spec, share, paused, hooks)
     fixed = spec.fixed_prefetch,
     wanted = not paused,
     may_read = self.reader and function(lost)
+      -- The broker returns the deliveries of two subscriptions in no order, so the last one's are parked first.
+      if self.subscription:in_hand() > 0 then
+        return false
+      end
       return self.reader:may_read(lost)
     end,
     on_deliver = function(deliveries)

@@ -19,6 +19,8 @@ local task = require "moonpost.async.task"
 local HOLD_SECONDS, OUTAGE_SECONDS = 300, 1
 -- After the limit, reading goes on when the lines are down to this share of it.
 local RESUME_SHARE = 0.9
+-- A key's rate limit counts a message when it is taken. One that is admitted later than this is counted anew.
+local PROMPT_SECONDS = 0.05
 
 ---@class moonpost.Keys
 ---@field closed nil As for a channel that is open.
@@ -104,6 +106,18 @@ function Keys:deliver(list)
     end
   end
   consumer:woken(deliveries)
+end
+
+---Keeps messages that a breaker or an outage has held up from all starting at once. May wait.
+---@param delivery moonpost.Delivery One that was taken from its line, and is about to be claimed.
+---@return number? seconds For which its key's rate limit does not let it start.
+function Keys:pace(delivery)
+  local consumer, taken = self.consumer, delivery.taken --[[@as moonpost.Taken]]
+  local rate = delivery.key and consumer.spec.per_key and consumer.spec.per_key.rate
+  local prompt = taken.counted_at and consumer.needs.loop.now() - delivery.since < PROMPT_SECONDS
+  local seconds = rate and not prompt and self.taker:restart(taken, rate) or nil
+  taken.counted_at = nil
+  return seconds
 end
 
 ---Leaves a delivery at the head of its line. With `ordered`, its key waits with it.

@@ -8,6 +8,7 @@ local errors = require "moonpost.errors"
 local faults = require "moonpost.app.faults"
 local guard = require "moonpost.app.guard"
 local native = require "moonpost.native"
+local outage = require "moonpost.app.outage"
 local outgoing = require "moonpost.message.outgoing"
 local reading = require "moonpost.roles.consumer.reading"
 local reply = require "moonpost.message.reply"
@@ -103,6 +104,10 @@ end
 ---@return moonpost.Staged
 local function stage_envelope(attempt, method, envelope)
   local needs = attempt.consumer.needs
+  if envelope.intent then
+    local _ <close> = outage.watch(attempt, needs.ledger.redis.link)
+    errors.check(nil, needs.prepare_intent(envelope))
+  end
   envelope.partition = needs.ledger:partition(attempt.delivery.digest)
   needs.outbox:address(envelope)
   local staged = stage(attempt, method, #envelope.body + #envelope.properties)

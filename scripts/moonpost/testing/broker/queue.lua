@@ -321,12 +321,16 @@ function Queue:push(message)
   return true
 end
 
----Puts a delivered message back in its old place. The caller dispatches.
+---Puts a delivered message back: in its old place, or in a quorum queue behind those that have come back before it.
+---The caller dispatches.
 ---@param entry moonpost.testing.Entry
 function Queue:requeue(entry)
   entry.returns = entry.returns + 1
   if entry.returns > (self.settings["delivery-limit"] or math.huge) then
     return self:dead_letter(entry, "delivery_limit")
+  elseif self.quorum then
+    self.serial = self.serial + 1
+    entry.serial = math.mininteger + self.serial
   end
   self:insert(entry)
 end

@@ -6,6 +6,7 @@
 local Claims = require "moonpost.ledger.claims"
 local Client = require "moonpost.testing.redis.client"
 local World = require "moonpost.testing.world"
+local desk = require "spec.simulation.desk"
 local guard = require "moonpost.app.guard"
 local history = require "moonpost.ledger.history"
 local host = require "moonpost.host"
@@ -185,6 +186,7 @@ it("runs every script of the ledger on a real Redis, which answers and stores wh
     tour()
     tour_of_keys { ordered = true }
     tour_of_keys { per_key = { concurrency = 2, rate = { limit = 2, per = "1s" } } }
+    simulation.run(desk { job = "throttled", faults = {}, seeds = 1, leaks = false })
     for _, under in ipairs {
       { setting = "rate", job = "flood", faults = {}, seeds = 1 },
       { setting = "breaker", job = "order", faults = { "crash" }, seeds = 6 },

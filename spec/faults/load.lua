@@ -11,20 +11,21 @@ local Load = {}
 Load.__index = Load
 
 -- Options: `env`, the servers' URLs; `lease`; `partitions`; `retry_in`; `harsh`, which adds messages without ids, slow
--- retries, a breaker, a rate limit and a neighbour; and `redis()`, which gives the URL at which the commits can be read
+-- retries, a breaker, a rate limit and a neighbour; `keys`, which adds the work of keys.lua; and `redis()`, which gives the URL at which the commits can be read
 -- now. Without `redis` the app stages no writes, as on Redis Cluster, and its staged sends are the commits.
 function Load.new(options)
-  local settings = "return { cluster = %s, partitions = %d, lease = %q, retry_in = %q, harsh = %s }"
+  local settings = "return { cluster = %s, partitions = %d, lease = %q, retry_in = %q, harsh = %s, keys = %s }"
   local files = {
     ["settings.lua"] = settings:format(
       not options.redis,
       options.partitions or 1,
       options.lease or "2s",
       options.retry_in or "queue",
-      options.harsh
+      options.harsh,
+      options.keys
     ),
   }
-  for _, name in ipairs { "app.lua", "sender.lua", "journal.lua", "mix.lua" } do
+  for _, name in ipairs { "app.lua", "sender.lua", "journal.lua", "mix.lua", "keyed.lua" } do
     files[name] = support.read("spec/faults/workload/" .. name)
   end
   local self =

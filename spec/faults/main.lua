@@ -84,6 +84,11 @@ for _, row in ipairs {
   { "double commits, without an id", tally.anonymous_doubled },
   { "repeated handler runs", tally.repeated },
   { "claims left for the sweep", tally.leftovers or 0 },
+  { "sent with a key", tally.keys.sent or 0 },
+  { "debounced bursts", tally.keys.bursts or 0 },
+  { "most runs of a key at once", tally.keys.at_once or 0 },
+  { "most starts of a key in 1s", tally.keys.in_a_second or 0 },
+  { "broken promises about keys", #tally.keys },
 } do
   say("%-32s %8d", row[1], row[2])
 end

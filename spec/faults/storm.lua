@@ -4,6 +4,7 @@
 local CATALOGUE = require "spec.faults.catalogue"
 local Load = require "spec.faults.load"
 local Random = require "moonpost.testing.random"
+local keys = require "spec.faults.keys"
 local support = require "spec.support"
 local task = require "moonpost.async.task"
 
@@ -28,6 +29,7 @@ function Rig.new(harsh)
       MOONPOST_REVIEW_INTERVAL = harsh and "1s" or nil,
     },
     harsh = harsh,
+    keys = true,
     lease = LEASE,
     redis = function()
       return self.redis.url
@@ -101,7 +103,7 @@ end
 
 -- Options: `messages`, `faults`, `seed`; `harsh`, for a harsh load under a low delivery limit, which some faults need;
 -- `only`, a set of faults' names; and `on_round(names, recovery)`.
--- Returns the load's tally, with the count of `faults` that struck, their `recoveries`, and `stuck` if one never came.
+-- Returns the load's tally, with that of its `keys`, the count of `faults` that struck, their `recoveries`, and `stuck` if one never came.
 return function(options)
   local random, rig = Random.new(options.seed), Rig.new(options.harsh)
   local rounds, recoveries, struck, stuck = plan(options.faults, random, options.only), {}, 0, false
@@ -128,7 +130,10 @@ return function(options)
       return status.stdout .. status.stderr .. (queues or "")
     end)
   end
+  local keyed = not stuck and keys(rig.load)
   local tally = stuck and rig.load:count() or rig.load:tally()
+  tally.keys = keyed or {}
+  table.move(tally.keys, 1, #tally.keys, #tally.examples + 1, tally.examples)
   tally.leftovers = not stuck and options.harsh and rig.load:leftovers() or nil
   tally.faults, tally.recoveries, tally.stuck = struck, recoveries, stuck
   return tally

@@ -3,7 +3,7 @@ local storm = require "spec.faults.storm"
 local support = require "spec.support"
 
 describe("a short storm of real faults", function()
-  it("loses no message, commits none twice and charges no attempt", function()
+  it("loses no message, commits none twice, charges no attempt, and keeps the order and limits of keys", function()
     local only = {}
     for _, name in ipairs {
       "kill -9 worker",
@@ -20,6 +20,7 @@ describe("a short storm of real faults", function()
     assert.same({}, tally.examples)
     assert.same({ false, 7, 10000 }, { tally.stuck, tally.faults, tally.accepted })
     assert.same({ 9990, 10 }, { tally.committed, tally.rejected })
+    assert.is_true(tally.keys.sent > 20 and tally.keys.bursts > 0 and tally.keys.at_once > 0)
   end)
 end)
 

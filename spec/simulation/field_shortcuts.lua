@@ -58,7 +58,7 @@ return {
     name = "runs a step under an id that it has only made up",
     breaks = "a step keeps its key",
     under = { faults = { "crash" }, job = "anonymous" },
-    { "roles.consumer.steps", "elseif delivery.anonymous and", "elseif false and" },
+    { "roles.consumer.steps", "if attempt.delivery.anonymous and", "if false and" },
   },
   {
     name = "runs a once step again after a gateway's error",
@@ -96,7 +96,7 @@ return {
     breaks = "no `id` function fails",
     or_breaks = FREE, -- Once the operator has replayed it.
     under = { faults = { "outage" }, job = "count", setting = "named" },
-    { "roles.consumer.identify", 'failure and failure.kind == "free"', "false" },
+    { "roles.consumer.identify", "spec.id)\n  if failure and", "spec.id)\n  if false and" },
   },
   {
     name = "never frees the claim of a message that does not come back",

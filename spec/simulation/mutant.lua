@@ -3,9 +3,10 @@
 local sha1 = require("moonpost.native").sha1
 
 local KEPT = { ["moonpost.native"] = true, ["moonpost.host"] = true }
+local WORKLOADS = { ["spec.simulation.shop"] = true, ["spec.simulation.desk"] = true }
 
 local function is_ours(name)
-  return (name:find "^moonpost%f[.\0]" or name == "spec.simulation.shop") and not KEPT[name]
+  return (name:find "^moonpost%f[.\0]" or WORKLOADS[name]) and not KEPT[name]
 end
 
 local function replace(source, patch)

@@ -10,10 +10,14 @@ describe("the simulation catches a Moonpost that", function()
   for _, shortcut in ipairs(require "spec.simulation.field_shortcuts") do
     shortcuts[#shortcuts + 1] = shortcut
   end
+  for _, shortcut in ipairs(require "spec.simulation.key_shortcuts") do
+    shortcuts[#shortcuts + 1], shortcut.workload = shortcut, "spec.simulation.desk"
+  end
   for _, shortcut in ipairs(shortcuts) do
     it(shortcut.name, function()
       mutant(shortcut, function()
-        local simulation, options = require "moonpost.simulation", require "spec.simulation.shop"(shortcut.under)
+        local simulation = require "moonpost.simulation"
+        local options = require(shortcut.workload or "spec.simulation.shop")(shortcut.under)
         options.seeds, options.leaks = MOST_SEEDS, shortcut.breaks == "no key leaks"
         local held, err = pcall(simulation.run, options)
         assert.is_false(held)

@@ -14,6 +14,7 @@ local FEW_JOBS = 8
 -- How much an item counts towards the next fault. Each seed draws a weight for each subject, and so has its favourites.
 local WEIGHTS, IDLE_WEIGHT = { 0.2, 0.2, 0.5, 1, 15 }, 0.02
 local FAVOURED = { crash = true, pause = true, cut = true }
+local STALLING = { pause = true, cut = true, silence = true, outage = true, block = true, clock = true }
 local BUSY = { ["basic.publish"] = true, ["basic.ack"] = true, deliver = true, confirm = true }
 local POLLS = {}
 for name in ("counts hooks_claim outbox_claim overdue presence sweep tick workers"):gmatch "%S+" do
@@ -26,6 +27,7 @@ end
 ---@field busy_at number When the last item entered that was no part of a handshake or a poll.
 ---@field struck table<string, integer> By kind.
 ---@field spans moonpost.simulation.Span[] When each was under way.
+---@field stalls moonpost.simulation.Span[] Those that can keep a live worker from renewing its leases.
 ---@field longest_stride number For how long polls may be skipped.
 ---@field discards? boolean The operator discards records soon after replaying them.
 ---@field told_to_stop table<moonpost.testing.Member, true>
@@ -108,6 +110,7 @@ function Faults.new(run, allowed)
   local random = run.world.random:fork()
   local self = { run = run, random = random, kinds = {}, fates = {}, weights = {}, asked = {}, struck = {} }
   self.conditions, self.spans, self.told_to_stop, self.longest_stride = {}, {}, {}, math.huge
+  self.stalls = {}
   local pool = {}
   for _, kind in ipairs(allowed) do
     if not conditions[kind] then
@@ -180,7 +183,9 @@ function Faults:strike(link)
       self.struck[kind] = (self.struck[kind] or 0) + 1
       self.spans[#self.spans + 1] = { from = self.run.world.now, to = self.run.world.now }
       self:apply_conditions()
-      return strikes[kind](self, member, link)
+      local delay = strikes[kind](self, member, link)
+      self.stalls[#self.stalls + 1] = STALLING[kind] and self.spans[#self.spans] or nil
+      return delay
     end
   end
 end

@@ -31,11 +31,13 @@ local text = require "moonpost.text"
 ---@field consumer string
 ---@field id string
 ---@field calls moonpost.simulation.Call[]
----@field commits { call: moonpost.simulation.Call, time: number }[] Times are by Redis's clock.
+---@field commits { call: moonpost.simulation.Call, time: number, moment: integer }[] Times are by Redis's clock.
 ---@field steps moonpost.simulation.StepRun[]
 ---@field finished table<string, integer> The moment at which each step first returned to a handler.
 ---@field charges integer
 ---@field reruns integer How often an operator allowed an uncertain step to run again.
+---@field key? string For a consumer with `ordered` or `per_key`.
+---@field parked? boolean It has come to rest in the line of a key that a failure holds.
 ---@field body? string As its handler saw it.
 ---@field queued_at? number When it first reached the consumer's queue.
 ---@field discarded? { moment: integer, round: integer } The last discard of its failure record.
@@ -49,6 +51,11 @@ local text = require "moonpost.text"
 ---@field offered? boolean It may arrive.
 ---@field accepted? boolean It must arrive.
 ---@field cancelled? boolean
+---@field staged? boolean
+---@field key? string If it was sent with one, and to go at once.
+---@field burst? string Its key for `debounce`.
+---@field began? integer
+---@field ended? integer The moment from which the ledger is known to have it.
 ---@field withheld? string Why it must not arrive, unless it is also offered.
 
 ---@class moonpost.simulation.History
@@ -143,10 +150,11 @@ end
 
 ---@param call moonpost.simulation.Call
 ---@param time number
-function History.commit(call, time)
-  table.insert(call.story.commits, { call = call, time = time })
+function History:commit(call, time)
+  table.insert(call.story.commits, { call = call, time = time, moment = self:moment() })
   for _, send in ipairs(call.sends) do
-    send.offered, send.accepted = true, true
+    -- A debounced one still has a step to take, but no send that begins from now on may lose to it.
+    send.offered, send.accepted, send.ended = true, true, send.ended or self:moment()
   end
 end
 

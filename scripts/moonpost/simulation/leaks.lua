@@ -20,7 +20,7 @@ local function leaked(run)
   table.sort(keys)
   for _, key in ipairs(keys) do
     local word = key:match "^{[^}]*:%d+}:(%a+)"
-    if word and not SHARED[word] then
+    if word and not (SHARED[word] or key:find "}:lines$") then
       return key
     end
   end

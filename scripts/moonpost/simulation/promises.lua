@@ -2,6 +2,7 @@
 
 local History = require "moonpost.simulation.history"
 local app = require "moonpost.app"
+local key_promises = require "moonpost.simulation.key_promises"
 local queues = require "moonpost.message.queues"
 local text = require "moonpost.text"
 
@@ -16,6 +17,7 @@ local text = require "moonpost.text"
 ---@field history moonpost.simulation.History
 ---@field published moonpost.testing.Publish[]
 ---@field failures moonpost.Failure[]
+---@field stalls moonpost.simulation.Span[] When a worker may have been unable to keep its leases.
 
 ---The evidence, indexed.
 ---@class moonpost.simulation.Case: moonpost.simulation.Evidence
@@ -45,7 +47,7 @@ end
 ---@param story moonpost.simulation.Story
 ---@return boolean
 local function is_settled(case, story)
-  return story.commits[1] ~= nil or is_failed(case, story) or story.discarded ~= nil
+  return story.commits[1] ~= nil or is_failed(case, story) or story.discarded ~= nil or story.parked == true
 end
 
 ---@param case moonpost.simulation.Case
@@ -70,7 +72,7 @@ local function check_sends(case)
     if send.withheld and not send.offered and queued > 0 then
       broken(case, "only what is committed is sent", send.id, "%s arrived although %s", name, send.withheld)
     elseif send.accepted and not send.cancelled and not is_failed(case, send) then
-      if queued == 0 then
+      if queued == 0 and not send.burst then
         broken(
           case,
           "nothing is lost",
@@ -163,7 +165,8 @@ end
 ---@param case moonpost.simulation.Case
 local function check_records(case)
   for _, failure in ipairs(case.failures) do
-    if failure.status == "replaying" then
+    local story = failure.consumer and case.history:story(failure.consumer, failure.routing_key or "", failure.id)
+    if failure.status == "replaying" and not (story and story.parked) then
       local owner = failure.consumer or failure.route
       broken(case, "a replay runs", failure.id, "message %s of %s is left `replaying`", text.quote(failure.id), owner)
     end
@@ -178,7 +181,7 @@ local function check_records(case)
       broken(case, "the failed store tells the truth", story.id, "%s is listed as a success, yet not done", title)
     end
     -- These two end a message without a call of its handler.
-    local uncalled = record and (record.uncertain or record.error:find "died or stalled")
+    local uncalled = record and (record.uncertain or record.error:find "died or stalled") or story.parked
     if story.replayed and last and last.began < story.replayed and not (commit or uncalled or story.discarded) then
       broken(case, "a replay runs", story.id, "%s was replayed, but its handler was not called again", title)
     end
@@ -276,6 +279,7 @@ function promises.check(evidence)
   for _, check in ipairs(CHECKS) do
     check(case)
   end
+  key_promises(case, broken)
   for _, story in ipairs(history.stories) do
     -- A second commit is either reported above, or comes after the dedupe window, when steps are forgotten too.
     if not (story.commits[2] or story.forgotten) then

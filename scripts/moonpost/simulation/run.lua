@@ -19,6 +19,7 @@ local failed_store = require "moonpost.operations.failures"
 local foreign = require "moonpost.testing.foreign"
 local guard = require "moonpost.app.guard"
 local leaks = require "moonpost.simulation.leaks"
+local lines = require "moonpost.simulation.lines"
 local list = require "moonpost.testing.list"
 local outgoing = require "moonpost.message.outgoing"
 local promises = require "moonpost.simulation.promises"
@@ -136,6 +137,7 @@ function Run:spin(seconds)
   for _, member in ipairs(self.fleet.members) do
     if member.worker == guard.scope().worker then
       self.taps:spin(seconds)
+      table.insert(self.faults.stalls, { from = self.world.now, to = self.world.now + seconds })
       member.machine:spin(seconds)
     end
   end
@@ -229,6 +231,7 @@ function Run:unrest()
   if self.reader.failures:owe_hooks() then
     return "a call of `on_failed` or `on_recovered` is still owed"
   end
+  return lines.unrest(self)
 end
 
 ---@private
@@ -318,7 +321,8 @@ function Run:play()
   if not ok then
     self:fail("no worker breaks down", tostring(unrest))
   elseif unrest and not self.violations[1] then
-    self:fail("all comes to rest", ("after %s, %s"):format(duration.format(math.ceil(world.now)), unrest))
+    local promise = unrest:find "^the line of" and "no line is left behind" or "all comes to rest"
+    self:fail(promise, ("after %s, %s"):format(duration.format(math.ceil(world.now)), unrest))
   end
 end
 
@@ -326,7 +330,9 @@ end
 function Run:judge()
   self.redis.monitor = nil
   self.redis:call("DEL", Taps.WITNESS)
+  lines.mark_parked(self)
   self.violations = promises.check {
+    stalls = self.faults.stalls,
     app = self.app,
     next_app = self.faults.deployed and self.fleet.members[1].worker.app or nil,
     history = self.history,

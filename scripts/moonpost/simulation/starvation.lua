@@ -31,7 +31,7 @@ local function longest_gap(spans, from, to)
   return longest
 end
 
----A consumer with a rate limit or a breaker is meant to leave messages waiting, and is left out.
+---A consumer with a rate limit, a breaker, keys or batches is meant to leave messages waiting, and is left out.
 ---@param app moonpost.AppSpec
 ---@param history moonpost.simulation.History
 ---@param faults moonpost.simulation.Span[]
@@ -53,7 +53,7 @@ return function(app, history, faults, patience)
   end
   for _, story in ipairs(history.stories) do
     local spec, first = app.consumers[story.consumer], story.calls[1]
-    local judged = first and story.queued_at and not (spec.rate or spec.breaker)
+    local judged = first and story.queued_at and not (spec.rate or spec.breaker or spec.keyed or spec.batch)
     local seconds = judged and longest_gap(excuses[story.consumer], story.queued_at, first.began_at) or 0
     if seconds > patience then
       local format = "%s waited for %.3fs in which its consumer had a free slot and began nothing"

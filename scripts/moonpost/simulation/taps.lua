@@ -7,6 +7,9 @@ local commands = require "moonpost.clients.redis.commands"
 local errors = require "moonpost.errors"
 local faults = require "moonpost.app.faults"
 local guard = require "moonpost.app.guard"
+local identity = require "moonpost.message.identity"
+local list = require "moonpost.testing.list"
+local outgoing = require "moonpost.message.outgoing"
 local text = require "moonpost.text"
 
 -- A wait for a server that is longer than this is the server's fault.
@@ -21,6 +24,7 @@ local AHEAD = "next"
 ---@field private minted table<string, integer> The moment at which each token was made.
 ---@field private running table<moonpost.Worker, integer> Calls of handlers.
 ---@field private spun table<moonpost.Worker, table<string, number>> Seconds of CPU, by consumer.
+---@field private debounced table<string, moonpost.simulation.Send> By the digest that begins their tokens.
 ---@field private calls table<moonpost.Attempt, moonpost.simulation.Call>
 local Taps = {}
 Taps.__index = Taps
@@ -33,6 +37,7 @@ Taps.WITNESS = "moonpost-simulation:commit"
 ---@return moonpost.simulation.Taps
 function Taps.new(world, history, trace)
   local self = { world = world, history = history, trace = trace, minted = {}, calls = {}, running = {}, spun = {} }
+  self.debounced = {}
   return setmetatable(self, Taps)
 end
 
@@ -95,6 +100,21 @@ function Taps:tap_steps(call, msg, who)
   end
 end
 
+---Notes what a send's place among others depends on.
+---@private
+---@param send moonpost.simulation.Send
+---@param intent? { key: any, debounce: { key: any }? }
+---@param delayed any
+function Taps:note_place(send, intent, delayed)
+  send.began = send.began or self.history:moment()
+  if intent and intent.debounce then
+    send.burst = outgoing.key(intent.debounce.key or intent.key)
+    self.debounced[identity.of(send.route, send.id)] = send
+  elseif intent and intent.key and not delayed then
+    send.key = outgoing.key(intent.key)
+  end
+end
+
 ---@private
 ---@param call moonpost.simulation.Call
 ---@param msg any
@@ -105,45 +125,78 @@ function Taps:tap_staging(call, msg)
     call.writes[#call.writes + 1] = History.command(commands.words(...))
   end
   function msg.send(_, route, data, options)
+    local began = self.history:moment()
     local id = send(msg, route, data, options)
     local staged = self.history:send(route, id)
+    staged.began = staged.began or began
+    self:note_place(staged, options, options and (options.delay or options.at))
+    staged.staged = true
     staged.withheld, call.sends[#call.sends + 1] = "the attempt that staged it did not commit", staged
     return id
   end
 end
 
 ---@private
+---@param attempt moonpost.Attempt
+---@param msg any
+---@return moonpost.simulation.Call
+function Taps:begin_call(attempt, msg)
+  local delivery, worker, token = attempt.delivery, attempt.worker, assert(attempt.delivery.token)
+  local story, who = self.history:story(delivery.consumer, msg.routing_key, msg.id), worker.host.hostname
+  local call = self.history:call(story, msg.attempt, self.minted[token:sub(#AHEAD + 1)])
+  call.began_at, call.round, call.ahead = worker.loop.now(), delivery.round or 0, text.starts(token, AHEAD)
+  self.calls[attempt.batch or attempt], story.body = self.calls[attempt.batch or attempt] or call, delivery.body
+  story.key = attempt.consumer.spec.keyed and delivery.key or story.key
+  self:tap_staging(call, msg)
+  self:tap_steps(call, msg, who)
+  self.trace:add(who, "%s begins attempt %d of %s", story.consumer, msg.attempt, story.id)
+  return call
+end
+
+---@param cause any
+---@return boolean
+local function is_deferral(cause)
+  return errors.is(cause) and cause.code == "deferred"
+end
+
+---A handler of one message is treated as one of a list of one.
+---@private
 ---@param consumer string
 ---@param handler function
 ---@return function handler
 function Taps:handler(consumer, handler)
-  return function(msg)
-    local attempt, write = assert(guard.scope().attempt), msg.write
-    local story, who = self.history:story(consumer, msg.routing_key, msg.id), attempt.worker.host.hostname
-    local worker, token, succeeded, failure = attempt.worker, assert(attempt.delivery.token), false, nil
-    local call = self.history:call(story, msg.attempt, self.minted[token:sub(#AHEAD + 1)])
-    call.began_at, call.round, call.ahead = worker.loop.now(), attempt.delivery.round or 0, text.starts(token, AHEAD)
-    self.calls[attempt], self.running[worker], story.body = call, self.running[worker] + 1, attempt.delivery.body
+  return function(given)
+    local scope = assert(guard.scope().attempt)
+    local worker, attempts, msgs = scope.worker, scope.list or { scope }, scope.list and list.copy(given) or { given }
+    local calls, writes, succeeded, failure = {}, {}, false, nil
+    for index, attempt in ipairs(attempts) do
+      writes[index] = msgs[index].write
+      calls[index] = self:begin_call(attempt, msgs[index])
+    end
+    self.running[worker] = self.running[worker] + 1
     local stolen = self:stolen(worker, consumer)
-    self:tap_staging(call, msg)
-    self:tap_steps(call, msg, who)
-    self.trace:add(who, "%s begins attempt %d of %s", consumer, msg.attempt, story.id)
     local _ <close> = on_close(function(_, fault)
-      local cause = attempt.stopped or failure or (type(fault) == "table" and fault.value) ---@type any
-      local code = errors.is(cause) and cause.code
-      call.ended_at, self.running[worker] = worker.loop.now(), self.running[worker] - 1
-      local robbed = self:stolen(worker, consumer) - stolen > (call.ended_at - call.began_at) / 2
+      local cause = scope.stopped or failure or (type(fault) == "table" and fault.value) ---@type any
+      local code, now = errors.is(cause) and cause.code, worker.loop.now()
+      self.running[worker] = self.running[worker] - 1
+      local robbed = self:stolen(worker, consumer) - stolen > (now - calls[1].began_at) / 2
       local crowded = self.running[worker] > 0 and faults.is_memory(faults.fault(cause or fault))
       local excused = is_outage(cause)
+        or is_deferral(cause)
         or code == "interrupted"
-        or (code == "timeout" and (call.stuck or robbed))
+        or (code == "timeout" and (calls[1].stuck or robbed))
         or crowded
-      story.charges = story.charges + ((succeeded or excused) and 0 or 1)
+      for index, call in ipairs(calls) do
+        local verdict = attempts[index].verdict
+        -- The failure of a longer list is no message's own.
+        local own = verdict and not is_deferral(verdict.value) or not (verdict or succeeded or excused or calls[2])
+        call.ended_at, call.story.charges = now, call.story.charges + (own and 1 or 0)
+      end
     end)
-    local result, err = handler(msg)
+    local result, err = handler(given)
     succeeded, failure = not (result == false or (result == nil and err ~= nil)), err
-    if succeeded then
-      write(msg, "SET", Taps.WITNESS, call.number)
+    for index, call in ipairs(succeeded and calls or {}) do
+      writes[index](msgs[index], "SET", Taps.WITNESS, call.number)
     end
     return result, err
   end
@@ -157,12 +210,12 @@ function Taps:tap_app(app)
     spec.handler = self:handler(name, spec.handler)
     spec.id = identify
       and function(msg)
-        local identity, err = identify(msg)
-        if type(identity) == "string" or type(identity) == "number" then
-          local spelled = type(identity) == "number" and math.tointeger(identity) or identity
+        local called, err = identify(msg)
+        if type(called) == "string" or type(called) == "number" then
+          local spelled = type(called) == "number" and math.tointeger(called) or called
           self.history:name(name, msg.routing_key, msg.id or "", tostring(spelled))
         end
-        return identity, err
+        return called, err
       end
   end
 end
@@ -179,14 +232,15 @@ function Taps:tap_sends(worker)
       call.stuck = world.now - since > STUCK_SECONDS
     end)
     noted.offered = true
+    self:note_place(noted, envelope.intent, envelope.delay or envelope.due_at)
     local accepted, err = send(producer, envelope, confirm)
-    noted.accepted = noted.accepted or accepted
+    noted.accepted, noted.ended = noted.accepted or accepted, noted.ended or accepted and self.history:moment()
     self.trace:add(worker.host.hostname, "send of %s on %s: %s", noted.id, noted.route, err or "accepted")
     return accepted, err
   end
-  function outbox.cancel(_, route, id, deadline)
+  function outbox.cancel(_, route, id, ...)
     self.history:send(route, id).cancelled = true
-    return cancel(outbox, route, id, deadline)
+    return cancel(outbox, route, id, ...)
   end
 end
 
@@ -214,8 +268,13 @@ function Taps:tap_redis(redis)
     local key = scripted and words[2]
     if key == Taps.WITNESS then
       local call = history.calls[tonumber(words[3])]
-      History.commit(call, redis:milliseconds() / 1000)
+      history:commit(call, redis:milliseconds() / 1000)
       self.trace:add("redis", "commits %s for %s", call.story.id, call.story.consumer)
+    elseif key and words[1] == "HSET" and key:find "}:outbox$" then
+      local send = self.debounced[words[3]:sub(1, 14)]
+      if send then
+        send.ended = send.ended or history:moment()
+      end
     elseif key and not key:find "^{[^}]*:%d+}:" then
       local command = History.command(words)
       history.applied[command] = (history.applied[command] or 0) + 1

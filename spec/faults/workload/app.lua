@@ -57,6 +57,9 @@ local app = {
     witness = { exchange = "$APP", bind = "follow", concurrency = 128, lease = settings.lease, handler = witness },
   },
 }
+if settings.keys then
+  require("keyed").add_to(app)
+end
 if not settings.harsh then
   return app
 end

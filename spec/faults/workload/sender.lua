@@ -46,6 +46,10 @@ for _, act in ipairs { "spin", "greed" } do
   end)
 end
 
+if settings.keys then
+  require("keyed").send(read)
+end
+
 local taken, busy = 0, 0
 while true do
   local limit = tonumber(read "limit") or 0

@@ -32,6 +32,7 @@ parser:argument("name", "A scenario."):args "*"
 parser:option("--count", "The size of a run, in place of each scenario's own."):convert(positive)
 parser:option("--runs", "How many runs each median is taken over: five for those with *."):convert(positive)
 parser:option("--exchange", "What every program of `throughput` publishes to.", "topic"):choices { "topic", "default" }
+parser:option("--part", "One table of `keys`."):choices { "order", "workers", "fairness", "growth", "batch" }
 parser:flag("--chart", "Also measure BullMQ, and draw the charts into docs/.")
 
 local parsed, args = parser:pparse { ... }
@@ -53,6 +54,7 @@ for _, name in ipairs(names) do
     count = args.count or scenarios[name].count,
     runs = args.runs or scenarios[name].runs or 3,
     exchange = args.exchange,
+    part = args.part,
     draws = args.chart,
     targets = targets,
   }

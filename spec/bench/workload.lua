@@ -6,6 +6,7 @@ local support = require "spec.support"
 -- The script gets `count` and the further words. `setup` is empty for this build with default settings, or has:
 --   concurrency  the consumer's
 --   exchange     "default" to publish straight to the queue
+--   env          further variables
 --   release      true to run the last release
 --   redis_url    another way to this run's Redis
 --   under        the words of a program that runs Moonpost, such as a profiler
@@ -20,6 +21,9 @@ return function(bench, setup, script, count, ...)
   app = setup.release and builds.release(app) or app
   local argv, options = app:command("exec", "--roles", "producer,consumer,scanner,failed", script, count, ...)
   options.env.MOONPOST_REDIS_URL = setup.redis_url or bench.redis.url
+  for name, value in pairs(setup.env or {}) do
+    options.env[name] = value
+  end
   local words = { table.unpack(setup.under or {}) }
   local result, cost = bench:measure(table.move(argv, 1, #argv, #words + 1, words), options)
 

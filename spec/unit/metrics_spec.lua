@@ -15,7 +15,7 @@ describe("the metrics", function()
       ready = function()
         return true
       end,
-      links = function()
+      all_links = function()
         return {}
       end,
     }

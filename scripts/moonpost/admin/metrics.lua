@@ -91,6 +91,15 @@ local function handlers(family, reports, tallies)
 end
 
 ---@param family moonpost.Family
+---@param report moonpost.SpanReport
+local function spans(family, report)
+  local add = family("spans_total", "counter", "Spans that this worker has exported or dropped.")
+  add(report.exported, "outcome", "exported")
+  add(report.dropped, "outcome", "dropped")
+  family("spans_queued", "gauge", "Spans that wait for the collector.")(report.queued)
+end
+
+---@param family moonpost.Family
 ---@param worker moonpost.Worker
 local function webhooks(family, worker)
   local add =
@@ -203,6 +212,9 @@ function metrics.render(worker, seen, lag)
   process(family, worker, lag)
   if worker.parts.consumers then
     handlers(family, worker.parts.consumers:report(), worker.tally.consumers)
+  end
+  if worker.tracer then
+    spans(family, assert(worker.spans:report()))
   end
   if worker.webhooks then
     webhooks(family, worker)

@@ -1,6 +1,7 @@
 -- `moonpost.redis`.
 
 local commands = require "moonpost.clients.redis.commands"
+local effect = require "moonpost.clients.effect"
 local errors = require "moonpost.errors"
 local outage = require "moonpost.app.outage"
 local running = require "moonpost.api.running"
@@ -20,7 +21,11 @@ function redis.call(...)
   local deadline = worker:deadline() + (blocking and not client.link.trouble and DAY or 0)
   local request = { command = words, key = commands.key(words), deadline = deadline, blocking = blocking }
   request.script_keys = commands.script_keys(words)
+  local span <close> = effect.span(scope, "redis", words[1])
   local reply, err = client:call(request)
+  if span then
+    span:answered(err)
+  end
   if err then
     scope.uncertain = scope.uncertain or err.uncertain
     error(err.code == "redis" and errors.new("redis", words[1] .. ": " .. err.message) or err, 0)

@@ -31,6 +31,7 @@ local SECTIONS = {
     { "MOONPOST_AMQP_URL_FILE, ...", "With _FILE after it, any of the above names a file that holds the value." },
     { "MOONPOST_LOG_LEVEL", "debug, info, warn or error." },
     { "MOONPOST_LOG_FORMAT", "text or json." },
+    { "OTEL_EXPORTER_OTLP_ENDPOINT, OTEL_...", "The OpenTelemetry collector that gets spans, and its settings." },
     { "NOTIFY_SOCKET", "Where a worker tells systemd that it is ready, reloading or stopping." },
   },
   {

@@ -93,6 +93,15 @@ local function show(seen, now)
     io.stdout:write "\n"
     timers.show(seen.timers)
   end
+  rows = { { "SPANS OF", "COLLECTOR", "EXPORTED", "QUEUED", "DROPPED" } }
+  for _, report in ipairs(seen.workers) do
+    local spans = report.spans or {}
+    rows[#rows + 1] = spans.collector and { report.id, spans.collector, spans.exported, spans.queued, spans.dropped }
+  end
+  if rows[2] then
+    io.stdout:write "\n"
+    output.table(rows)
+  end
   rows = { { "OLD QUEUE", "MESSAGES", "STATE" } }
   for index, former in ipairs(seen.former_queues) do
     rows[index + 1] = { former.queue, former.messages, leftovers.state(former) }

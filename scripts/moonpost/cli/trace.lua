@@ -90,6 +90,9 @@ local function describe(seen)
     local owner = record.consumer or record.route or ""
     add("failed store", "%s, stage %s: %s (%s)", owner, record.stage, record.status, text.clip(record.error, 300))
   end
+  for _, id in ipairs(seen.trace_ids) do
+    add("trace id", "%s", id)
+  end
   for index, event in ipairs(seen.timeline) do
     local at = ("%s.%03d"):format(output.time(event.at), math.floor(event.at % 1 * 1000 + 0.5) % 1000)
     local detail = event.detail and ": " .. text.clip(event.detail, 300) or ""

@@ -62,6 +62,16 @@ function effect.excuse_shortage(scope)
   return not free and ("all %d file descriptors are in use (raise `ulimit -n`)"):format(limit) or nil
 end
 
+---Starts the span of an outside call, if its scope's trace is sampled. Hold it in a to-be-closed variable.
+---@param scope moonpost.Scope?
+---@param kind "http"|"sql"|"mail"|"redis"
+---@param ... any What worker/spans/conventions.lua describes that kind from.
+---@return moonpost.Span|false|nil
+function effect.span(scope, kind, ...)
+  local tracer = scope and scope.traceparent and scope.worker.tracer
+  return tracer and tracer:call(scope --[[@as moonpost.Scope]], kind, ...)
+end
+
 ---One operation of a binding. Hold it in a to-be-closed variable, so that it is cancelled when its caller is stopped.
 ---@class moonpost.Effect
 ---@field id integer For the binding.

@@ -220,11 +220,17 @@ local client = {}
 ---@return moonpost.Error?
 function client.call(scope, call)
   task.waitable()
-  local context = scope.traceparent
+  local span <close> = effect.span(scope, "http", call)
+  local context = span and span.context or scope.traceparent
   for name, value in pairs(context and trace_context.headers(context, call.headers) or {}) do
     request.default_header(call, name, value)
   end
-  return follow(scope, call)
+  local response, err = follow(scope, call)
+  if span then
+    span:set("http.response.status_code", (response or err or {}).status)
+    span:answered(err)
+  end
+  return response, err
 end
 
 return client

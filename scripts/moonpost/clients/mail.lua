@@ -211,6 +211,7 @@ function Client:deliver(scope, wire, timeout)
 
   self.pending = self.pending + 1
   local _ <close> = self
+  local span <close> = effect.span(scope, "mail", address)
   local deadline = worker.loop.now() + timeout
   wire.mechanisms = server.auth and "AUTH=" .. server.auth:upper() or BY_PASSWORD
   local result, err, cause, stage = submit(scope, wire, address, deadline, timeout)
@@ -218,6 +219,9 @@ function Client:deliver(scope, wire, timeout)
     wire.mechanisms = nil
     local _
     result, err, _, stage = submit(scope, wire, address, deadline, timeout)
+  end
+  if span then
+    span:answered(err)
   end
   if self.link and err and WAY_IN[stage] and cause ~= "utf8" then
     self.link:fail(err)

@@ -40,6 +40,7 @@ local FORMAT, RECORD = 1, ">BBI6s1s1s1s4s4"
 ---@field taken? moonpost.Taken Its place in its key's line, in place of an outbox record.
 ---@field parked_as? string Its name in its key's line, once this process has put it there.
 ---@field forwarding? moonpost.Waiter This process is carrying out its intent; `done` says that it has.
+---@field span? moonpost.Span That of its send, if that is sampled.
 ---@field deadline? number Until when its sender waits.
 ---@field confirming? moonpost.Waiter Its sender also waits for the broker.
 

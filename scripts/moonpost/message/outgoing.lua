@@ -6,6 +6,7 @@ local duration = require "moonpost.duration"
 local errors = require "moonpost.errors"
 local native = require "moonpost.native"
 local text = require "moonpost.text"
+local trace_context = require "moonpost.trace_context"
 
 local encode = native.json.encode
 local LATEST = 1e11
@@ -29,6 +30,7 @@ local PROPERTIES = {
 ---@class moonpost.Origin
 ---@field ids moonpost.Ids
 ---@field host moonpost.Host
+---@field tracer? moonpost.Tracer|false If spans are exported.
 
 local outgoing = {}
 
@@ -224,6 +226,12 @@ function outgoing.envelope(origin, app, route_name, data, options, traceparent, 
   options = options or NONE
   local id = options.id ~= nil and outgoing.id(app, options.id) or origin.ids:uuid()
   local body, content_type = outgoing.body(app, data)
+  local tracer, sampled, parent = origin.tracer, nil, nil
+  if tracer and not hollow then
+    -- A `traceparent` among the user's headers is the send's parent, and stays in the message as it is.
+    local own = options.headers and type(options.headers) == "table" and options.headers.traceparent
+    traceparent, sampled, parent = tracer:enter(own and trace_context.read(options.headers) or traceparent)
+  end
   local properties = not (intent or options.headers ~= nil or options.properties or route.receipt_to)
       and Headers.plain(id, content_type, traceparent)
     or properties_of(app, route, id, content_type, options, traceparent)
@@ -231,7 +239,7 @@ function outgoing.envelope(origin, app, route_name, data, options, traceparent, 
     validate(app, route, data, properties)
   end
   -- With more than eight fields the table has room for what the producer adds, and is never rehashed.
-  return {
+  local envelope = {
     route = route.name,
     exchange = route.exchange,
     routing_key = route.routing_key,
@@ -244,6 +252,10 @@ function outgoing.envelope(origin, app, route_name, data, options, traceparent, 
     due_at = due_at,
     intent = intent,
   }
+  if sampled then
+    tracer:sending(envelope, traceparent, parent)
+  end
+  return envelope
 end
 
 ---A cancel that is staged with a commit. It is addressed to no queue, so a scanner of 0.1.0 cannot deliver it.

@@ -20,9 +20,13 @@ function reply.envelope(origin, app, request, data, traceparent)
   if (asked.reply_to or "") == "" then
     return nil
   end
+  local tracer, sampled, parent = origin.tracer, nil, nil
+  if tracer then
+    traceparent, sampled, parent = tracer:enter(traceparent)
+  end
   local id, headers = origin.ids:uuid(), Headers.of_send(nil, traceparent, Envelope.REPLY)
   local properties, reason = Headers.encode(id, content_type, headers, { correlation_id = asked.correlation_id })
-  return {
+  local envelope = {
     route = Envelope.REPLY,
     exchange = "",
     routing_key = asked.reply_to,
@@ -32,6 +36,10 @@ function reply.envelope(origin, app, request, data, traceparent)
     properties = properties or errors.raise("invalid", "the reply cannot be sent: %s", reason),
     body = body,
   }
+  if sampled then
+    tracer:sending(envelope, traceparent, parent)
+  end
+  return envelope
 end
 
 ---@param record moonpost.FailureRecord

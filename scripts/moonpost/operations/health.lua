@@ -43,6 +43,7 @@ health.CHECKS = {
   "reload",
   "releases",
   "canary",
+  "spans",
   "paused",
   "failures",
 }
@@ -61,6 +62,23 @@ local function servers(add, seen)
   end
   if not rabbitmq.up then
     add("fail", "connection", "RabbitMQ is away", rabbitmq.error or "", "sends wait in the outbox until it is back")
+  end
+end
+
+---@param add moonpost.AddTrouble
+---@param id string A worker's.
+---@param report moonpost.SpanReport
+local function spans(add, id, report)
+  for _, warning in ipairs(report.warnings or {}) do
+    local message = ("worker %s: %s"):format(id, warning)
+    add("warn", "spans", "An OTEL_ variable is ignored", message, "mend it, and restart the worker")
+  end
+  if report.error then
+    local advice = "check the collector, and that the endpoint is its port for OTLP over HTTP; no message is held up"
+    add("warn", "spans", "Spans do not reach the collector", ("worker %s: %s"):format(id, report.error), advice)
+  elseif report.dropping then
+    local message = ("worker %s has dropped %d spans"):format(id, report.dropped)
+    add("warn", "spans", "Spans are dropped", message, "see its log; sample fewer traces, or speed up the collector")
   end
 end
 
@@ -243,6 +261,7 @@ function health.judge(seen, app)
     local running = roles(add, seen, app)
     for _, report in ipairs(seen.workers) do
       worker(add, seen, report)
+      spans(add, report.id, report.spans or {})
     end
     for _, consumer in ipairs(seen.consumers) do
       consumer_troubles(add, consumer, running.consumer)

@@ -1,6 +1,7 @@
 -- Gathers what the ledger knows of one message id. A message that only stands in a queue leaves no trace.
 
 local Claims = require "moonpost.ledger.claims"
+local Headers = require "moonpost.message.headers"
 local Receipts = require "moonpost.ledger.receipts"
 local app = require "moonpost.app"
 local errors = require "moonpost.errors"
@@ -33,7 +34,8 @@ local SEARCH_SECONDS = 2
 ---@field consumers moonpost.ConsumerTrace[]
 ---@field receipts { route: string, received: string[], missing: string[] }[]
 ---@field failures moonpost.FailureRecord[]
----@field timeline { at: number, event: string, consumer: string?, route: string?, detail: string?, worker: string }[]
+---@field timeline { at: number, event: string, consumer: string?, route: string?, detail: string?, worker: string, trace_id: string? }[]
+---@field trace_ids string[] Of the OpenTelemetry traces that its outbox records, failure records and timeline name.
 
 local trace = {}
 
@@ -148,6 +150,26 @@ local function receipts_of(worker, id)
   return found
 end
 
+---@param worker moonpost.Worker
+---@param seen moonpost.Trace
+---@param waiting { envelope: moonpost.Envelope }[]
+---@return string[]
+local function trace_ids(worker, seen, waiting)
+  local found = {}
+  for _, record in ipairs(waiting) do
+    found[Headers.trace_id(record.envelope.properties) or false] = true
+  end
+  for _, record in ipairs(seen.failures) do
+    local notice = worker.failures:notice(record.ref, "notice", worker:deadline())
+    found[notice and Headers.trace_id(notice.properties) or false] = true
+  end
+  for _, event in ipairs(seen.timeline) do
+    found[event.trace_id or false] = true
+  end
+  found[false] = nil
+  return json.array(text.keys(found))
+end
+
 ---Raises if Redis stays away. The result can be written as JSON.
 ---@param worker moonpost.Worker
 ---@param id string
@@ -181,6 +203,7 @@ function trace.read(worker, id, routing_key)
     }
   end
   table.move(sends, 1, #sends, #seen.outbox + 1, seen.outbox)
+  seen.trace_ids = trace_ids(worker, seen, waiting)
   seen.known = (seen.outbox[1] or records[1] or seen.consumers[1] or seen.receipts[1] or seen.timeline[1]) ~= nil
   return text.printable(seen)
 end

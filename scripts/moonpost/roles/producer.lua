@@ -136,6 +136,8 @@ function Producer:send_unrecorded(envelope)
   end
   if sent then
     self.events:emit("accepted", { envelope })
+  else
+    self.events:emit("not_accepted", { envelope }, err)
   end
   if sent and not envelope.intent then
     self.events:emit("confirmed", { envelope })
@@ -163,6 +165,8 @@ function Producer:recorded(envelopes, err)
   if not err then
     self.events:emit("accepted", envelopes)
     self:hand_on(envelopes, true)
+  else
+    self.events:emit("not_accepted", envelopes, err)
   end
   local wake, accepted = task.wake, not err or nil
   for index = 1, #envelopes do

@@ -27,6 +27,7 @@ local REPLY = { status = "number", headers = "table", body = "string", json = "a
 
 ---@class moonpost.testing.Http
 ---@field requests moonpost.testing.HttpRequest[] Those that reached a server, oldest first.
+---@field services table<string, fun(request: moonpost.testing.HttpRequest)> By URL: the kit's own, which no stub sees.
 ---@field private world moonpost.testing.World
 ---@field private stubs { method: string, pattern: string, replies: moonpost.testing.HttpAnswer[] }[] Newest first.
 ---@field private missing string[]
@@ -36,7 +37,7 @@ Http.__index = Http
 ---@param world moonpost.testing.World
 ---@return moonpost.testing.Http
 function Http.new(world)
-  return setmetatable({ world = world, requests = {}, stubs = {}, missing = {} }, Http)
+  return setmetatable({ world = world, requests = {}, services = {}, stubs = {}, missing = {} }, Http)
 end
 
 ---Answers matching requests with each reply in turn; the last one repeats. The newest stub that matches is used.
@@ -132,8 +133,13 @@ function Http:binding(machine)
   local binding = {}
   function binding.start(id, wire)
     local request = readable(wire, machine.host.time())
-    local reply = self:answer(request)
-    self.requests[#self.requests + 1] = reply.fail ~= "refuse" and request or nil
+    local service, reply = self.services[request.url], {}
+    if service then
+      service(request)
+    else
+      reply = self:answer(request)
+      self.requests[#self.requests + 1] = reply.fail ~= "refuse" and request or nil
+    end
     return {
       result = function()
         return result(reply, wire.limit)

@@ -13,6 +13,7 @@ local schema = require "moonpost.app.schema"
 ---@field seed? integer Decides ids and every other chance. 1 by default.
 ---@field time? number The Unix time at which the clock starts; the start of 2030 (UTC) by default.
 ---@field sql? true|moonpost.testing.RealOptions Runs statements on a real database, in a schema of the spec's own.
+---@field spans? boolean Exports spans to a collector of the kit's, for `t:spans()`.
 ---@field beside? moonpost.testing.Kit Shares that app's broker, clock and stubs, and gets a Redis of its own.
 
 local string_value = schema.of_type "string"
@@ -39,6 +40,7 @@ local check = schema.record {
       return value and check_sql(value == true and {} or value, path) or nil
     end,
   },
+  spans = { schema.of_type "boolean" },
   beside = { schema.of_type "table" },
 }
 

@@ -1,5 +1,6 @@
 -- The `t` of a spec: what it can do to a running app, and ask about it.
 
+local Collector = require "moonpost.testing.collector"
 local Crashes = require "moonpost.testing.crashes"
 local Envelope = require "moonpost.message.envelope"
 local Fleet = require "moonpost.testing.fleet"
@@ -47,6 +48,7 @@ local check_replay = schema.record { step = { schema.choice("happened", "rerun")
 ---@field fleet moonpost.testing.Fleet
 ---@field private stubs moonpost.testing.Stubs
 ---@field private inspector moonpost.testing.Inspector
+---@field private collector? moonpost.testing.Collector
 ---@field private crashes moonpost.testing.Crashes
 ---@field private companions moonpost.testing.Kit[]
 ---@field private last_worker moonpost.Worker
@@ -76,6 +78,7 @@ function Kit.new(world, options)
     broker = world:broker(),
     inspector = Inspector.new(redis),
     crashes = Crashes.new(),
+    collector = options.spans and Collector.open(stubs, env) or nil,
     companions = {},
     real = options.sql and stubs.bindings.sql,
   }, Kit)
@@ -264,6 +267,14 @@ end
 function Kit:replies(reply_to)
   local queue = schema.text(1, 255)(reply_to, "t:replies")
   return self:published { name = Envelope.REPLY, exchange = "", routing_key = queue }
+end
+
+---The spans that have ended, in that order. It first does all that is due.
+---@return moonpost.testing.Span[]
+function Kit:spans()
+  local collector = self.collector or errors.raise("invalid", "t:spans() needs testing.start { spans = true }")
+  self:drain()
+  return list.copy(collector.spans)
 end
 
 ---The records of the failed store that are not resolved, oldest first.

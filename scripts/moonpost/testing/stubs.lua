@@ -6,6 +6,7 @@ local NAMES, MOST_SHOWN = { "http", "mail", "sql" }, 5
 
 ---@class moonpost.testing.Stubs
 ---@field bindings { http: moonpost.testing.Http, mail: moonpost.testing.Mail, sql: moonpost.testing.Sql }
+---@field collector? moonpost.testing.Collector
 ---@field private world moonpost.testing.World
 ---@field private reported table<string, integer>
 local Stubs = {}

@@ -18,6 +18,7 @@ local Publisher = require "moonpost.clients.amqp.publisher"
 local Redis = require "moonpost.clients.redis"
 local Releases = require "moonpost.worker.releases"
 local Shares = require "moonpost.app.shares"
+local Spans = require "moonpost.worker.spans"
 local Subscription = require "moonpost.clients.amqp.subscription"
 local Tally = require "moonpost.worker.events.tally"
 local Timeline = require "moonpost.ledger.timeline"
@@ -75,6 +76,7 @@ local LOOK_SECONDS, FIRST_TRY_SECONDS, FLUSH_SECONDS = 0.01, 2, 5
 ---@field checks moonpost.Checks
 ---@field events moonpost.Events
 ---@field tally moonpost.Tally
+---@field spans moonpost.Spans
 ---@field shares moonpost.Shares
 ---@field share moonpost.Share That of timers and hooks.
 ---@field systemd? moonpost.Systemd
@@ -109,6 +111,8 @@ function Worker.new(loop, options)
   end
   self.generation = errors.check(Generation.load(self, options.app, 1))
   self.app = self.generation.app
+  self.spans = Spans.open(self)
+  self.tracer = self.spans.tracer
   return self
 end
 
@@ -390,6 +394,9 @@ function Worker:stop()
     return self.producer:flushed()
   end, math.max(0.5, math.min(FLUSH_SECONDS, deadline - self.loop.now())))
   self.presence:leave()
+  self:await(function()
+    return self.spans:flushed()
+  end, FLUSH_SECONDS)
   if self.admin then
     self.admin:close()
   end

@@ -24,6 +24,7 @@ local BEAT_SECONDS, LASTS_SECONDS = 1, 6
 ---@field consumers table<string, moonpost.ConsumerReport>
 ---@field settled { done: integer, retried: integer, failed: integer } By all its consumers, since it started.
 ---@field webhooks? table<string, table<string, integer>> If it listens: the answers of each webhook, by outcome.
+---@field spans? moonpost.SpanReport
 ---@field declares? string The inventory's ids of its app's queues and bindings. Moonpost 0.1 does not say.
 ---@field starved? string[] The queues from which it gets nothing although they are not empty.
 ---@field refusal? string Why the broker does not take its app's topology.
@@ -83,6 +84,7 @@ function Presence:report()
     links = links,
     consumers = consumers,
     settled = settled,
+    spans = worker.spans:report(),
     reload = self.reload,
     reload_error = self.reload_error,
   }

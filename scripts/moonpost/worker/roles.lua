@@ -47,6 +47,12 @@ local function databases(worker)
   end
 end
 
+---@param worker moonpost.Worker
+---@return moonpost.Origin
+local function origin(worker)
+  return { ids = worker.ids, host = worker.host, tracer = worker.tracer }
+end
+
 ---Whatever its roles, a worker looks after the broker.
 function start.upkeep(worker)
   local consumes = false
@@ -73,7 +79,7 @@ function start.consumers(worker)
     loop = worker.loop,
     log = worker.log,
     events = worker.events,
-    origin = { ids = worker.ids, host = worker.host },
+    origin = origin(worker),
     shares = worker.shares,
     ledger = worker.ledger,
     claim_batches = ClaimBatches.new(worker.ledger),
@@ -133,7 +139,7 @@ function start.tables(worker)
   return require("moonpost.roles.scanner.tables").start {
     loop = worker.loop,
     log = worker.log,
-    origin = { ids = worker.ids, host = worker.host },
+    origin = origin(worker),
     publisher = worker.publisher,
     publish = bound(worker.producer, "publish"),
     fail = bound(worker.producer, "fail"),
@@ -182,7 +188,7 @@ function start.resender(worker)
   return require("moonpost.roles.producer.resender").start {
     log = worker.log,
     events = worker.events,
-    origin = { ids = worker.ids, host = worker.host },
+    origin = origin(worker),
     failures = worker.failures,
     publisher = worker.publisher,
     take_queue = queue_taker(worker),
@@ -210,7 +216,7 @@ function roles.failed(worker)
   return require("moonpost.roles.failed").new({
     loop = worker.loop,
     events = worker.events,
-    origin = { ids = worker.ids, host = worker.host },
+    origin = origin(worker),
     partitions = worker.ledger.partitions,
     failures = worker.failures,
     control = worker.control,

@@ -2,23 +2,13 @@
 -- Callgrind counts them, since virtual machines seldom have the processor's own counters. It slows us and not the
 -- servers, so batches are as full as they can be. `callgrind_annotate` reads the profiles that are left in build/.
 
-local host = require "moonpost.host"
-local support = require "spec.support"
-local workload = require "spec.bench.workload"
+local callgrind = require "spec.bench.callgrind"
 
 local OURS, OLD = "Moonpost", "Release 0.1.0"
 
 local function contestant(bench, name, file)
-  local profile = host.files.absolute "build" .. "/" .. file
-  local function instructions(count)
-    local under = { "valgrind", "--tool=callgrind", "--quiet", "--callgrind-out-file=" .. profile }
-    workload(bench, { release = name == OLD, under = under }, "flood.lua", count)
-    return tonumber(support.read(profile):match "\ntotals: (%d+)")
-  end
   local function run()
-    -- Starting and stopping are taken off.
-    local fixed = instructions(1)
-    return { each = (instructions(1 + bench.count) - fixed) / bench.count }
+    return { each = callgrind(bench, { release = name == OLD }, file) }
   end
   return { name = name, run = run }
 end

@@ -204,6 +204,9 @@ function canaryCard({ canary }) {
   ];
 }
 
+const spanCounts = ({ spans }) =>
+  spans?.collector ? [number(spans.exported), h("small", `${number(spans.dropped)} dropped`)] : "off";
+
 function workersCard({ workers, servers, served_by: serving, at }) {
   const state = ({ links, reload_error: refused }) => {
     if (live.error) return badge("", "Unknown");
@@ -226,6 +229,7 @@ function workersCard({ workers, servers, served_by: serving, at }) {
     ["Generation", "number", (one) => one.generation],
     ["Handled", "number", (one) => number(one.settled.done)],
     ["Failed in all", "number", (one) => number(one.settled.failed)],
+    ...(workers.some((one) => one.spans?.collector) ? [["Spans", "number", spanCounts]] : []),
     ["Up for", "number", (one) => span(at - one.started_at)],
     ["Version", "number", (one) => one.version],
   ];

@@ -88,6 +88,7 @@ export function traceView({ id = "" }) {
         !seen.outbox_complete &&
           h("div.banner.warn", "The outbox is too large to search whole, so the message may also be waiting there."),
         !seen.known && h("div.card", empty("Nothing is known of this id.", UNKNOWN)),
+        section("OpenTelemetry traces", [["Trace id", "main", (one) => h("code", one)]], seen.trace_ids),
         section("In the outbox", outboxColumns(id), seen.outbox),
         section("Failure records", FAILURES, seen.failures),
         seen.consumers.map(consumerCard),

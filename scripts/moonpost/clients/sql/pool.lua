@@ -4,6 +4,7 @@
 
 local Condition = require "moonpost.async.condition"
 local Connection = require "moonpost.clients.sql.connection"
+local effect = require "moonpost.clients.effect"
 local errors = require "moonpost.errors"
 local statement = require "moonpost.clients.sql.statement"
 local task = require "moonpost.async.task"
@@ -207,7 +208,11 @@ end
 ---@return moonpost.SqlResult?
 ---@return moonpost.Error? err
 function Loan:run(prepared, deadline)
+  local span <close> = effect.span(task.waitable().scope, "sql", self.pool.target, prepared.written)
   local result, err = self.connection:run(prepared, deadline)
+  if span then
+    span:answered(err)
+  end
   if result then
     self.in_transaction = result.in_transaction
   elseif err and err.kind == "read_only" then

@@ -202,6 +202,28 @@ local function is_list(value)
   return type(value) == "table" and value ~= null and getmetatable(value) ~= Binary
 end
 
+---The start of a statement, with a question mark for each literal and without comments, so that it shows no value.
+---@param dialect moonpost.SqlDialect
+---@param written string
+---@param limit integer How many of its bytes are read.
+---@return string
+function statement.outline(dialect, written, limit)
+  local parts, at, skip = {}, 1, SKIP[dialect]
+  while at <= math.min(#written, limit) do
+    local after, first, shown = skip(written, at), written:sub(at, at), nil
+    if after then
+      local is_name = first == "`" or (first == '"' and dialect == "postgres")
+      shown = not is_name and (first:find "[-/#]" and " " or "?") or nil
+    elseif first:find "%d" then
+      after, shown = written:match("^[%w_.]*()", at), "?"
+    else
+      after = written:match("^[%a_\128-\255][%w_$\128-\255]*()", at) or written:match("^%$%d+()", at) or at + 1
+    end
+    parts[#parts + 1], at = shown or written:sub(at, math.min(after - 1, limit)), after
+  end
+  return (table.concat(parts):gsub("%s+", " "):gsub("^ ", ""):gsub(" $", ""))
+end
+
 ---Raises if the statement and its values do not fit together.
 ---@param dialect moonpost.SqlDialect
 ---@param written string

@@ -27,6 +27,12 @@ local function examine_health(worker, findings)
   if staffed then
     findings:add("ok", "roles", "every role that the app needs has a worker")
   end
+  for _, report in ipairs(seen.workers) do
+    local spans = report.spans
+    if spans and (spans.exported or 0) > 0 and not (spans.error or spans.dropping) then
+      findings:add("ok", "spans", ("worker %s exports spans to %s"):format(report.id, spans.collector))
+    end
+  end
   for _, hook in ipairs(seen.webhooks) do
     if (hook.workers or 0) > 0 then
       findings:add("ok", "webhooks", ("webhook %s has a worker that listens"):format(hook.name))

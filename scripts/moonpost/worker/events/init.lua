@@ -1,10 +1,11 @@
--- The event sink. The roles say once what has happened; the log, the metrics, the timeline and the test kit listen.
+-- The event sink. The roles say once what has happened; the log, metrics, timeline, spans and test kit listen.
 --
 -- Listeners run inside the task that emits, and must not wait.
 
 ---Each event, with what its listeners get.
 ---@class moonpost.Listeners
 ---@field accepted? fun(envelopes: moonpost.Envelope[]) The sends can no longer be lost.
+---@field not_accepted? fun(envelopes: moonpost.Envelope[], err: moonpost.Error) Their senders get this error.
 ---@field confirmed? fun(envelopes: moonpost.Envelope[])
 ---@field refused? fun(envelope: moonpost.Envelope, refusal: { reason: string, wait: number? }) By the broker.
 ---@field unwanted? fun(envelope: moonpost.Envelope) A reply is dropped, since its caller has gone.

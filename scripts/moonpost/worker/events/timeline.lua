@@ -1,5 +1,8 @@
 -- Adds events to the timelines of messages whose route or consumer has `trace = true`.
 
+local Headers = require "moonpost.message.headers"
+local trace_context = require "moonpost.trace_context"
+
 ---@param specs table<string, { trace: boolean }>
 ---@return boolean
 local function any_traced(specs)
@@ -22,7 +25,7 @@ return function(timeline, app, worker_id)
     return on
   end
 
-  ---@param subject { id: string?, name: string?, route: string?, consumer: string? }
+  ---@param subject { id: string?, name: string?, route: string?, consumer: string?, [string]: any }
   ---@param event string
   ---@param detail? string
   local function add(subject, event, detail)
@@ -30,7 +33,11 @@ return function(timeline, app, worker_id)
     local spec = consumer and app.consumers[consumer] or not consumer and app.routes[subject.route]
     if spec and spec.trace and id then
       local route = not consumer and subject.route or nil
-      timeline:add(id, { event = event, consumer = consumer, route = route, detail = detail, worker = worker_id })
+      local entry = { event = event, consumer = consumer, route = route, detail = detail, worker = worker_id }
+      entry.trace_id = event == "accepted" and Headers.trace_id(subject.properties)
+        or consumer and trace_context.id((subject.attempt or subject).traceparent)
+        or nil
+      timeline:add(id, entry)
     end
   end
 

@@ -264,6 +264,24 @@ describe("releases:", function()
       end
     end)
 
+    it("goes on when a process that consumes nothing ends or freezes", function()
+      local t = start()
+      t.fleet.options.roles = { "producer" }
+      local script, frozen = t.fleet:start(3), t.fleet:start(4)
+      t:advance "1s"
+      local canary = t:canary(new_app(), HALF)
+      send(t, 200)
+      t.fleet:call(3, function(worker)
+        worker:stop()
+      end)
+      script.machine:kill()
+      frozen.machine:pause()
+      t:advance "8s"
+      frozen.machine:resume()
+      t:advance "17s"
+      assert.same({ "promoted", { "new", "new", "old", "new" } }, { canary.outcome, labels(t) })
+    end)
+
     it("runs its own tasks, and stops them when it is dropped", function()
       local APP = [[local moonpost = require "moonpost"
         moonpost.timer.every("1s", function() moonpost.state[%q] = (moonpost.state[%q] or 0) + 1 end)
@@ -352,6 +370,25 @@ describe("releases:", function()
       t:advance "25s"
       assert.same({ "promoted", { "new", "new", "new" } }, { canary.outcome, labels(t) })
       assert.near(260, canary.old.attempts + canary.new.attempts, 20)
+    end)
+
+    it("is dropped if a worker restarts", function()
+      t.fleet:call(2, function(worker)
+        worker:stop()
+      end)
+      t.fleet:crash(t.fleet.members[2])
+      t:advance "4s"
+      assert.matches("worker%-2.* has stopped, died or frozen", canary.reason)
+      assert.same({ 200, { "old", "new" } }, { #ends(t), labels(t) })
+    end)
+
+    it("is dropped if a worker of 0.1 joins", function()
+      t.fleet:call(1, function(worker)
+        worker.control:announce("veteran", { id = "veteran", consumers = {} }, 60)
+      end)
+      t:advance "4s"
+      assert.matches("cannot work while veteran runs Moonpost 0.1", canary.reason)
+      assert_only(t, "old")
     end)
 
     it("keeps a second canary out", function()

@@ -32,7 +32,7 @@ local ENDED = "a reload or a rollback has ended it, or its order has lapsed in R
 ---@field package worker moonpost.Worker
 ---@field package options moonpost.CanaryOptions
 ---@field package order moonpost.CanaryOrder
----@field package members table<string, true> The workers that take part.
+---@field package members table<string, boolean> The workers that take part, and whether each has the consumer role.
 ---@field package fate string What becomes of it if the command ends now.
 ---@field package summary? moonpost.CanarySummary
 local Run = {}
@@ -57,6 +57,14 @@ function Run:write(action, request)
   return self.worker.control:canary(action, self.order, LASTS_SECONDS, request, self.worker:deadline())
 end
 
+---@param report moonpost.WorkerReport
+---@return boolean
+local function consumes(report)
+  return table.concat(report.roles, " "):find "%f[%a]consumer%f[%A]" ~= nil
+end
+
+---A process without the consumer role, such as a script that sends, may end or freeze: that says nothing
+---of the new code.
 ---@package
 ---@param reports moonpost.WorkerReport[]
 ---@return table<string, moonpost.CanaryReport|false> parts By member; false for one that has yet to hear the order.
@@ -65,13 +73,16 @@ function Run:parts(reports)
   local parts, release = {}, nil
   for _, report in ipairs(reports) do
     local part = report.canary and report.canary.token == self.order.token and report.canary or false
-    if part or self.members[report.id] then
-      self.members[report.id], parts[report.id] = true, part
+    local excused = part and part.reason and part.release and not consumes(report)
+    if (part or self.members[report.id] ~= nil) and not excused then
+      self.members[report.id], parts[report.id] = consumes(report), part
     end
   end
   for _, id in ipairs(text.keys(self.members)) do
     local part = parts[id]
-    if part == nil then
+    if part == nil and not self.members[id] then
+      self.members[id] = nil
+    elseif part == nil then
       return parts, ("worker %s has stopped, died or frozen, and the new code may be the cause"):format(id)
     elseif part and part.reason then
       return parts, ("worker %s %s: %s"):format(id, part.release and "has dropped it" or "refused it", part.reason)
@@ -145,7 +156,8 @@ function Run:try()
           return parts[id].beats > beats[id]
         end)
     end)
-    or verdict.too_few(assert(self.summary), options.least)
+    or (not self.summary and "no worker is left to run it")
+    or verdict.too_few(self.summary, options.least)
 end
 
 ---Ends the order, and waits until no worker runs the canary.
@@ -190,7 +202,7 @@ function canary.run(worker, options)
   local self = setmetatable({ worker = worker, options = options, order = order, members = {} }, Run)
   self.fate = "the workers drop the canary by themselves"
   for _, report in ipairs(fleet.release_workers(worker, "a canary")) do
-    self.members[report.id] = true
+    self.members[report.id] = consumes(report)
   end
   if not self:write "start" then
     errors.raise("refused", "another canary is under way (wait for it, or end it with `moonpost rollback`)")

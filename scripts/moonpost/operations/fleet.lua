@@ -49,7 +49,7 @@ end
 
 ---@param worker moonpost.Worker
 ---@param request moonpost.ReloadRequest One that is in Redis.
----@param asked table<string, true> The workers that were live then.
+---@param asked table<string, any> The workers that were live then.
 ---@return moonpost.ReloadAnswer[]
 ---@return string[] silent Those that stopped reporting before they answered: frozen, or gone.
 function fleet.await_answers(worker, request, asked)

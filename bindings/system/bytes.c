@@ -6,6 +6,7 @@
 #include "bindings/native.h"
 #include "bindings/shared/object.h"
 
+#include <glib.h>
 #include <limits.h>
 #include <openssl/evp.h>
 #include <openssl/sha.h>
@@ -110,10 +111,17 @@ static int native_base64(lua_State *L) {
   return 1;
 }
 
+static int native_cases(lua_State *L) {
+  gunichar upper = g_unichar_toupper((gunichar)luaL_checkinteger(L, 1));
+  lua_pushinteger(L, g_unichar_tolower(upper));
+  lua_pushinteger(L, upper);
+  return 2;
+}
+
 void mp_add_bytes(lua_State *L) {
   static const luaL_Reg functions[] = {
-      {"digest", native_digest}, {"identity", native_identity}, {"sha1", native_sha1}, {"hex", native_hex},
-      {"uuids", native_uuids},   {"base64", native_base64},     {NULL, NULL},
+      {"digest", native_digest}, {"identity", native_identity}, {"sha1", native_sha1},   {"hex", native_hex},
+      {"uuids", native_uuids},   {"base64", native_base64},     {"cases", native_cases}, {NULL, NULL},
   };
   luaL_setfuncs(L, functions, 0);
 }

@@ -158,12 +158,22 @@ describe("moonpost doctor", function()
     local config = { "appendonly no", "maxmemory 64mb", "maxmemory-policy allkeys-lru", 'rename-command CONFIG ""' }
     local redis = support.servers.redis { config = config }
     local rabbitmq = support.servers.rabbitmq { config = { "vm_memory_high_watermark.absolute = 1MB" } }
-    local found, status =
-      examine(support.app(APP, { MOONPOST_REDIS_URL = redis.url, MOONPOST_AMQP_URL = rabbitmq.url }))
+    local app = support.app(APP, { MOONPOST_REDIS_URL = redis.url, MOONPOST_AMQP_URL = rabbitmq.url })
+    local found, status = examine(app)
     assert.equal(1, status)
     assert.matches("no append%-only file", found["warn persistence"])
     assert.matches("allkeys%-lru", found["fail eviction"])
     assert.matches("low on memory", found["fail alarm"])
+
+    -- Nothing is being sent, so these two have to ask.
+    assert.equal("RabbitMQ blocks publishing", app:json("status", "--json").health.headline)
+    local worker = app:start { env = { MOONPOST_ADMIN = "127.0.0.1:0" } }
+    local url = worker:await "the dashboard is at (http://[^/]+)/"
+    support.eventually(function()
+      local _, seen = require("spec.support.admin").http("GET", url .. "/api/overview")
+      return seen.health.headline == "RabbitMQ blocks publishing"
+    end, "the dashboard's headline to name the alarm")
+    assert.equal(0, worker:stop())
   end)
 
   it("reports an app that does not load", function()

@@ -1,8 +1,10 @@
 -- The one judgement of an app's health, in the troubles that take long to bring about on real servers.
 
+local alarm = require "moonpost.operations.alarm"
 local fleet = require "moonpost.operations.fleet"
 local guard = require "moonpost.app.guard"
 local health = require "moonpost.operations.health"
+local moonpost = require "moonpost"
 local overview = require "moonpost.operations.status"
 local shop = require "spec.kit.shop"
 
@@ -27,6 +29,22 @@ describe("an app's health", function()
     assert.same({ level = "ok", headline = "Everything is working", troubles = {} }, look(t).health)
   end)
 
+  it("names an alarm that an idle app finds only by its probe", function()
+    local t = shop.start(idle)
+    local function probe()
+      return t:run(function()
+        return alarm.look(guard.scope().worker)
+      end)
+    end
+    assert.is_false(probe())
+    t.broker:block "low on disk"
+    assert.is_true(probe())
+    assert.equal("RabbitMQ blocks publishing", look(t).health.headline)
+    t.broker:unblock()
+    t:advance "3s"
+    assert.equal("ok", look(t).health.level)
+  end)
+
   it("names a missing scanner, and the send that is overdue for want of it", function()
     local t = shop.launch { app = shop.app(idle), roles = { "consumer", "failed" } }
     t:send("order", {}, { delay = "1s" })
@@ -39,7 +57,7 @@ describe("an app's health", function()
     local t = shop.start(idle)
     t:down "redis"
     local seen = look(t)
-    assert.same({ name = "work", queue = "shop.work", ready = 0 }, seen.consumers[2])
+    assert.same({ name = "work", queue = "shop.work", ready = 0, places = { ready = 0 } }, seen.consumers[2])
     assert.equal("Redis is away", seen.health.headline)
     assert.same({ 3 }, { health.rank(seen, "connection"), health.rank(seen, "outbox") })
   end)
@@ -54,6 +72,41 @@ describe("an app's health", function()
     t:reload()
     t:advance "1s"
     assert.equal("ok", look(t).health.level)
+  end)
+end)
+
+describe("each message is counted in one place", function()
+  local function slow()
+    moonpost.sleep "20s"
+  end
+
+  local function places(t, count, key_of)
+    for id = 1, count do
+      t:publish { exchange = "orders", routing_key = "order", id = id, key = key_of and key_of(id), data = {} }
+    end
+    t:advance "3s"
+    return look(t).places
+  end
+
+  it("while some run, some are prefetched and the rest are queued", function()
+    local t = shop.start(slow, { concurrency = 3, prefetch = 10 })
+    assert.same({ ready = 15, parked = 0, held = 7, running = 3, retrying = 0 }, places(t, 25))
+  end)
+
+  it("while a batch runs", function()
+    local t = shop.start(slow, { concurrency = 1, prefetch = 10, batch = { size = 4, wait = "1s" } })
+    assert.same({ ready = 2, parked = 0, held = 6, running = 4, retrying = 0 }, places(t, 12))
+  end)
+
+  it("while keys run, or are held by a failure", function()
+    local t = shop.start(function(msg)
+      return msg.id == "1" and msg:reject "no" or slow()
+    end, { ordered = true })
+    local found = places(t, 9, function(id)
+      return id % 3
+    end)
+    assert.same({ ready = 0, parked = 6, held = 0, running = 2, retrying = 0 }, found)
+    assert.equal(1, look(t).failed.failed)
   end)
 end)
 

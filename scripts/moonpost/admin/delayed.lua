@@ -5,19 +5,28 @@ local errors = require "moonpost.errors"
 local listing = require "moonpost.ledger.outbox_listing"
 local native = require "moonpost.native"
 local reply = require "moonpost.admin.reply"
+local search = require "moonpost.message.search"
 local text = require "moonpost.text"
 
-local REDIS_SECONDS, LOOK_SECONDS, PREVIEW_BYTES = 5, 0.2, 200
+local REDIS_SECONDS, LOOK_SECONDS, PREVIEW_BYTES, SEARCHED_BYTES = 5, 0.2, 200, 4096
 
 local delayed = {}
 
 ---@type moonpost.Answer
 function delayed.list(admin, request)
-  local worker, given = admin.worker, request:parameters { cursor = "text", limit = "number" }
+  local worker, given = admin.worker, request:parameters { q = "text", cursor = "text", limit = "number" }
   local sends, cursor, rows, began = native.json.array {}, given.cursor, Request.rows(given.limit), worker.loop.now()
+  local words = given.q and search.fold(given.q)
+  local wanted = words
+    and function(envelope)
+      return search.holds(
+        table.concat({ envelope.id or "", envelope.route or "", envelope.body:sub(1, SEARCHED_BYTES) }, "\n"),
+        words
+      )
+    end
   repeat
     local found
-    found, cursor = listing.delayed(worker.ledger, cursor, rows - #sends, worker.loop.now() + REDIS_SECONDS)
+    found, cursor = listing.delayed(worker.ledger, cursor, rows - #sends, worker.loop.now() + REDIS_SECONDS, wanted)
     for _, envelope in ipairs(found) do
       local route, id = envelope.route or "", envelope.id or ""
       sends[#sends + 1] = {

@@ -2,10 +2,12 @@
 
 local Request = require "moonpost.admin.request"
 local Selection = require "moonpost.admin.selection"
+local content = require "moonpost.message.body"
 local errors = require "moonpost.errors"
 local failed_store = require "moonpost.operations.failures"
 local native = require "moonpost.native"
 local reply = require "moonpost.admin.reply"
+local search = require "moonpost.message.search"
 local text = require "moonpost.text"
 
 local json = native.json
@@ -44,11 +46,11 @@ end
 ---@type moonpost.Answer
 function failures.causes(admin, request)
   local given = request:parameters { q = "text", cause = "text", limit = "number" }
-  local words, rows, causes, total = (given.q or ""):lower(), Request.rows(given.limit), json.array {}, 0
+  local words, rows, causes, total = search.fold(given.q or ""), Request.rows(given.limit), json.array {}, 0
   local records, last_at = 0, 0
   local only = given.cause and Selection.new(admin.worker, given).query.cause
   for _, group in ipairs(admin.worker.failures:causes(soon(admin.worker))) do
-    if (only or group.cause) == group.cause and group.cause:lower():find(words, 1, true) then
+    if (only or group.cause) == group.cause and (words == "" or search.holds(group.cause, words)) then
       total, records, last_at = total + 1, records + group.count, math.max(last_at, group.last_at)
       if total <= rows then
         group.cause, group.owner, group.error = native.hex(group.cause), text.utf8(group.owner), text.utf8(group.error)
@@ -59,13 +61,15 @@ function failures.causes(admin, request)
   return reply.json { causes = causes, total = total, count = records, last_at = last_at }
 end
 
----A search looks for a fifth of a second, and gives a cursor to go on from. A whole id is found at once, by its index.
+---A search looks for a fifth of a second, and gives a cursor to go on from. A whole id is found at once, by its index;
+---its records of another status or cause come as `elsewhere`.
 ---@type moonpost.Answer
 function failures.list(admin, request)
   local worker, given = admin.worker, request:parameters(LIST)
   local selection, rows, records = Selection.new(worker, given), Request.rows(given.limit), json.array {}
+  local elsewhere = json.array {}
   for _, record in ipairs(given.q and not given.cursor and worker.failures:find(given.q, soon(worker)) or {}) do
-    records[#records + 1] = selection:matches(record) and shown(record) or nil
+    table.insert(selection:matches(record) and records or elsewhere, shown(record))
   end
   local began = worker.loop.now()
   repeat
@@ -74,7 +78,12 @@ function failures.list(admin, request)
     end
   until selection.finished or #records >= rows or worker.loop.now() - began > SEARCH_SECONDS
   local cursor = selection.query.cursor
-  return reply.json { failures = records, cursor = cursor and tostring(cursor), scanned = selection.scanned }
+  return reply.json {
+    failures = records,
+    cursor = cursor and tostring(cursor),
+    scanned = selection.scanned,
+    elsewhere = elsewhere,
+  }
 end
 
 ---@param worker moonpost.Worker
@@ -93,22 +102,40 @@ local function start_of(bytes)
   return bytes:sub(1, is_long_text and utf8.offset(bytes, 0, SHOWN_BYTES + 1) - 1 or SHOWN_BYTES)
 end
 
+---Cuts a message down to what is shown of it.
+---@param message table
+---@param limits moonpost.Limits
+---@return table facts What else is to be said of its body.
+local function shorten(message, limits)
+  local body, properties = message.body, native.amqp.encode_properties(message.properties, 255)
+  local unpacked = body and properties and content.unpack(body, properties, limits)
+  local inflated = unpacked ~= body and unpacked and utf8.len(unpacked) and unpacked or nil
+  message.body, message.data = body and start_of(body), nil
+  return {
+    body_size = body and #body,
+    inflated = inflated and start_of(inflated),
+    inflated_size = inflated and #inflated,
+  }
+end
+
+---With `unless`, a page that follows a record is spared the reading of a message that it has already.
 ---@type moonpost.Answer
-function failures.show(admin, _, ref)
-  local failure = read(admin.worker, ref)
-  local body, data = failure.body, failure.data
-  failure.body, failure.data = body and start_of(body), nil
-  local replacement = failure.replacement
-  local new_size = replacement and #replacement.body
-  if replacement then
-    replacement.body, replacement.data = start_of(replacement.body), nil
+function failures.show(admin, request, ref)
+  local worker, known = admin.worker, request:parameters({ unless = "text" }).unless
+  local record = known and worker.failures:get(ref, soon(worker))
+  if record and known == record.version .. "-" .. record.resends then
+    return reply.json { unchanged = true }
   end
+  local failure = read(worker, ref)
+  local facts = shorten(failure, worker.app.limits)
+  local new_facts = failure.replacement and shorten(failure.replacement, worker.app.limits) or {}
   local printable = shown(failure)
-  if replacement then
-    printable.replacement.body_size = new_size
+  for name, value in pairs(facts) do
+    printable[name] = value
   end
-  local inflated = data ~= nil and printable.body_base64 and json.encode(data, 255)
-  printable.body_size, printable.inflated = body and #body, inflated and start_of(inflated) or nil
+  for name, value in pairs(new_facts) do
+    printable.replacement[name] = value
+  end
   return reply.json(printable)
 end
 

@@ -16,11 +16,11 @@ end
 
 ---@type moonpost.Answer
 function keys.release(admin, request)
-  local given = request:parameters { consumer = "text", key = "text" }
+  local given = request:parameters { consumer = "text", key = "text", holder = "text" }
   if not (given.consumer and given.key) then
     errors.raise("invalid", "say which key: /api/keys/release?consumer=CONSUMER&key=KEY")
   end
-  operations.release(admin.worker, given.consumer, given.key)
+  operations.release(admin.worker, given.consumer, given.key, given.holder and text.unhex(given.holder))
   return reply.json { consumer = text.utf8(given.consumer), released = { text.utf8(given.key) } }
 end
 

@@ -2,16 +2,19 @@
 -- loop lag.
 
 local Condition = require "moonpost.async.condition"
+local alarm = require "moonpost.operations.alarm"
 local history = require "moonpost.ledger.history"
 local overview = require "moonpost.operations.status"
 local task = require "moonpost.async.task"
 
 local REDIS_SECONDS, BROKER_SECONDS = 1.5, 3
 local SAMPLE_SECONDS, TICK_SECONDS, LAG_SECONDS = 10, 0.1, 30
+local PROBE_SECONDS = 5
 
 ---@class moonpost.Monitor
 ---@field package worker moonpost.Worker
 ---@field package sampled_at number
+---@field package probe_at? number
 ---@field package reading? moonpost.Condition
 ---@field package lags number[] The worst of this stretch of time, and of the one before.
 ---@field package stopped moonpost.Condition
@@ -90,6 +93,18 @@ function Monitor:read()
   local outcome = self.reading:wait(BROKER_SECONDS)
     or { true, overview.read(worker, REDIS_SECONDS, "RabbitMQ did not answer in time") }
   return self:note(outcome[1] and outcome[2] or error(outcome[2], 0))
+end
+
+---Only while someone is looking, since the broker counts each probe among its unroutable messages.
+function Monitor:look_for_alarm()
+  local loop = self.worker.loop
+  if self.worker.started and loop.now() >= (self.probe_at or -math.huge) then
+    self.probe_at = math.huge
+    loop:spawn(function()
+      alarm.look(self.worker)
+      self.probe_at = loop.now() + PROBE_SECONDS
+    end)
+  end
 end
 
 function Monitor:stop()

@@ -62,6 +62,7 @@ end
 
 ---@type moonpost.Answer
 local function show_overview(admin)
+  admin.monitor:look_for_alarm()
   return reply.json(admin.monitor:read())
 end
 

@@ -2,6 +2,7 @@
 
 local Failures = require "moonpost.ledger.failures"
 local errors = require "moonpost.errors"
+local search = require "moonpost.message.search"
 local text = require "moonpost.text"
 
 local REDIS_SECONDS = 5
@@ -38,7 +39,7 @@ function Selection.new(worker, given)
   end
   local cursor = given.cursor or given.before and given.before * 1e6 + 1.5
   query.cursor = cursor and (math.tointeger(cursor // 1) or errors.raise("invalid", "%s is out of range", cursor))
-  query.words = given.q and given.q:lower()
+  query.words = given.q and search.fold(given.q)
   return setmetatable(
     { worker = worker, query = query, consumer = given.consumer, scanned = 0, finished = false },
     Selection

@@ -125,7 +125,7 @@ local function describe(failure)
   for _, attempt in ipairs(failure.errors) do
     rows[#rows + 1] = { "attempt " .. attempt.attempt, output.time(attempt.at) .. "  " .. attempt.error }
   end
-  for _, name in ipairs(text.keys(shown.steps)) do
+  for _, name in ipairs(shown.step_order) do
     rows[#rows + 1] = { "step " .. name, "done: " .. json.encode(shown.steps[name], 255) }
   end
   rows[#rows + 1] = failure.body and { "properties", json.encode(shown.properties, 255) } or nil

@@ -1,5 +1,6 @@
 -- `moonpost status`.
 
+local alarm = require "moonpost.operations.alarm"
 local canary = require "moonpost.cli.canary"
 local common = require "moonpost.cli.common"
 local keys = require "moonpost.cli.keys"
@@ -24,7 +25,7 @@ end
 ---@param seen moonpost.Overview
 local function show_summary(seen)
   local rows = { { "App", seen.app } }
-  rows[2] = { "RabbitMQ", seen.servers.rabbitmq.error or "up" }
+  rows[2] = { "RabbitMQ", seen.servers.rabbitmq.error or seen.servers.rabbitmq.refusal or "up" }
   rows[3] = { "Redis", seen.servers.redis.error or seen.servers.redis.refusal or "up" }
   local outbox, failed = seen.outbox, seen.failed
   if outbox and failed then
@@ -52,6 +53,9 @@ end
 ---@param now number
 local function show(seen, now)
   show_summary(seen)
+  local function absent(consumer)
+    return seen.servers.rabbitmq.up and not consumer.doubtful and "-" or "?" -- The first: its queue does not exist.
+  end
   local rows =
     { { "CONSUMER", "READY", "RUNNING", "RETRYING", "DONE", "DUPLICATES", "FAILED", "WORKERS", "HELD", "STATE" } }
   for _, c in ipairs(seen.consumers) do
@@ -62,25 +66,26 @@ local function show(seen, now)
       or (not seen.outbox and "unknown" or c.workers == 0 and "no worker runs it")
       or ((seen.servers.redis.refusal or not seen.servers.rabbitmq.up) and "waiting for a server" or "working")
     for _, word in ipairs { "parked", "deferred" } do
-      state = (c[word] or 0) > 0 and ("%s; %d %s"):format(state, c[word], word) or state
+      local count = c.places[word] or c[word]
+      state = (count or 0) > 0 and ("%s; %d %s"):format(state, count, word) or state
     end
     rows[#rows + 1] = {
       c.name,
-      c.ready or (c.doubtful and "?" or "-"),
+      c.ready or absent(c),
       c.running or "?",
-      c.retrying or (seen.outbox and "-" or "?"),
+      c.retrying or (seen.outbox and absent(c) or "?"),
       c.done or "?",
       c.duplicate or "?",
       c.failed or "?",
       c.workers or "?",
-      c.held or "?",
+      c.places.held or "?",
       state .. ((c.lost or 0) > 0 and ("; %d never came back from a retry"):format(c.lost) or ""),
     }
   end
   io.stdout:write "\n"
   output.table(rows[2] and rows or { { "The app has no consumers." } })
   rows = { { "WEBHOOK", "ACCEPTED", "REJECTED", "ERRORS", "TOO LARGE", "UNAVAILABLE", "WORKERS" } }
-  for index, hook in ipairs(seen.outbox and seen.webhooks or {}) do
+  for index, hook in ipairs(seen.webhooks or {}) do
     rows[index + 1] =
       { hook.name, hook.accepted, hook.rejected, hook.error, hook.too_large, hook.unavailable, hook.workers }
   end
@@ -144,6 +149,9 @@ function status.run(loop, args)
   local worker <close> = common.open_to_operate(loop, args)
   while true do
     local seen = overview.read(worker, REDIS_SECONDS)
+    if seen.servers.rabbitmq.up and not seen.servers.rabbitmq.refusal and alarm.look(worker) then
+      seen = overview.read(worker, REDIS_SECONDS)
+    end
     if args.json then
       output.json(seen)
     else

@@ -53,7 +53,7 @@ local function describe_consumers(seen, add)
       local times = output.count(deferred.count, "time")
       add("", "deferred %s in %s: %s", times, output.span(deferred.age), text.clip(deferred.reason, 300))
     end
-    for _, name in ipairs(text.keys(entry.steps)) do
+    for _, name in ipairs(entry.step_order) do
       add("", "step %s is done: %s", name, text.clip(json.encode(entry.steps[name], 255) or "", 200))
     end
     if entry.uncertain then
@@ -82,6 +82,9 @@ local function describe(seen)
     add("outbox", "too large to search whole")
   end
   describe_consumers(seen, add)
+  for _, entry in ipairs(seen.pending) do
+    add(entry.consumer, "pending: still in its queue, or handled before its dedupe window (%s)", entry.routing_key)
+  end
   for _, entry in ipairs(seen.receipts) do
     local missing = entry.missing[1] and "; none yet from " .. table.concat(entry.missing, ", ") or ""
     add("receipts", "%s: from %s%s", entry.route, table.concat(entry.received, ", "), missing)

@@ -16,6 +16,7 @@ local BUSY = { verdict = "busy", number = 0 }
 ---@class moonpost.Notes
 ---@field errors moonpost.AttemptError[] Of the present round: the first 19, and the last.
 ---@field steps table<string, string> Each finished step's result, as JSON.
+---@field step_places? table<string, integer> The order in which they finished.
 ---@field uncertain? string A once step that was started and not finished.
 ---@field raised? string Of the error that ended the present round: see message/raised.lua.
 
@@ -230,6 +231,9 @@ function Claims.inspect(ledger, consumer, digest, deadline)
     local round, attempt, time, reason = notes[at + 1]:match "^(%d+) (%d+) (%d+) (.*)$"
     if kind == "step" then
       state.steps[name] = notes[at + 1]
+    elseif kind == "place" then
+      state.step_places = state.step_places or {}
+      state.step_places[name] = tonumber(notes[at + 1])
     elseif kind == "deferred" then
       local value = notes[at + 1]
       state.deferred = state.deferred or {}

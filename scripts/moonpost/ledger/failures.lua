@@ -6,6 +6,7 @@ local duration = require "moonpost.duration"
 local errors = require "moonpost.errors"
 local likeness = require "moonpost.ledger.likeness"
 local native = require "moonpost.native"
+local search = require "moonpost.message.search"
 local text = require "moonpost.text"
 
 local PAGE, SEARCH_STRETCH = 500, 200
@@ -41,12 +42,13 @@ local NUMBERS = { "round", "resends", "first_failed_at", "failed_at", "changed_a
 ---@field attempts integer
 ---@field errors moonpost.AttemptError[]
 ---@field steps table<string, any> Each finished step's result.
+---@field step_order string[] Their names, in the order in which they finished.
 
 ---@class moonpost.FailureQuery
 ---@field statuses? string[]
 ---@field cause? string Only records of status `failed` have one.
 ---@field since? number Unix seconds.
----@field words? string In lower case: text that the id, consumer, route, routing key or error holds.
+---@field words? string From `search.fold`: text that the id, consumer, route, routing key or error holds.
 ---@field cursor? integer
 
 ---@class moonpost.Failures
@@ -177,6 +179,7 @@ function Failures:detail(record, limits, deadline)
   local replacement = replaced and self:notice(record.ref, "replacement", deadline)
   failure.replacement = replacement and Notice.message(replacement, limits) or nil
   failure.attempts, failure.errors, failure.steps = Notice.history(notice)
+  failure.step_order = Notice.step_order(failure.steps, notice and notice.step_places)
   for key, value in pairs(record) do
     failure[key] = value
   end
@@ -212,12 +215,13 @@ function Failures:page(query, most, deadline)
   most = math.min(most or PAGE, PAGE)
   local highest = query.cursor and "(" .. query.cursor or "+inf"
   local lowest = query.since and math.floor(query.since * 1000000) or "-inf"
+  local words = query.words and { query.words, table.unpack(search.letters(query.words)) } or {}
   local ledger, entries, keys, scanned, reached = self.ledger, {}, {}, 0, 0
   for partition = 0, ledger.partitions - 1 do
     for _, status in ipairs(query.cause and { "failed" } or query.statuses or STATUSES) do
       local index = ledger:prefix(partition) .. (query.cause and "cause:" .. query.cause or "failures:" .. status)
       local command = query.words
-          and ledger:command("failure_search", partition, index, highest, lowest, SEARCH_STRETCH, query.words)
+          and ledger:command("failure_search", partition, index, highest, lowest, SEARCH_STRETCH, table.unpack(words))
         or { "ZREVRANGEBYSCORE", index, highest, lowest, "WITHSCORES", "LIMIT", 0, most }
       local reply = errors.check(ledger:send(command, deadline))
       scanned = scanned + (query.words and reply[2] or #reply // 2)

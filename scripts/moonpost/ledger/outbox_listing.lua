@@ -5,7 +5,7 @@ local errors = require "moonpost.errors"
 local native = require "moonpost.native"
 local text = require "moonpost.text"
 
-local LIST_BYTES = 512 * 1024
+local LIST_BYTES, SEARCH_STRETCH = 512 * 1024, 500
 
 local listing = {}
 
@@ -22,16 +22,17 @@ end
 ---@param cursor string? From the page before.
 ---@param most integer
 ---@param deadline number
+---@param wanted? fun(envelope: moonpost.Envelope): boolean
 ---@return moonpost.Envelope[] sends With their `due_at`.
 ---@return string? cursor
-function listing.delayed(ledger, cursor, most, deadline)
+function listing.delayed(ledger, cursor, most, deadline, wanted)
   local due, digits = (cursor or place("0", "")):match("^(" .. ("%d"):rep(15) .. ")%-(%x*)$")
   if not due then
     errors.raise("invalid", "the cursor is not one that a page of delayed sends gave")
   end
-  local records, reached = {}, nil
+  local records, reached, stretch = {}, nil, wanted and SEARCH_STRETCH or most
   for partition = 0, ledger.partitions - 1 do
-    local command = ledger:command("outbox_delayed", partition, due, text.unhex(digits), most, LIST_BYTES)
+    local command = ledger:command("outbox_delayed", partition, due, text.unhex(digits), stretch, LIST_BYTES)
     local reply = errors.check(ledger:send(command, deadline))
     for at = 3, #reply, 3 do
       records[place(reply[at], reply[at + 1])] = reply[at + 2]
@@ -40,12 +41,12 @@ function listing.delayed(ledger, cursor, most, deadline)
     reached = stop and stop < (reached or "~") and stop or reached
   end
   local sends = {}
-  for index, key in ipairs(text.keys(records)) do
+  for _, key in ipairs(text.keys(records)) do
     local envelope = key <= (reached or key) and Envelope.read(records[key])
-    if envelope then
+    if envelope and (not wanted or wanted(envelope)) then
       envelope.due_at, sends[#sends + 1] = tonumber(key:sub(1, 15)) / 1000, envelope
     end
-    reached = index == most and key < (reached or "~") and key or reached
+    reached = #sends == most and key < (reached or "~") and key or reached
   end
   return sends, reached
 end

@@ -27,6 +27,7 @@ local FIELDS = {
   attempts = "integer",
   errors = "table",
   steps = "table",
+  step_places = "table",
   uncertain = "string",
   route = "string",
   exchange = "string",
@@ -49,6 +50,7 @@ local FIELDS = {
 ---@field attempts? integer
 ---@field errors? moonpost.AttemptError[]
 ---@field steps? table<string, string>
+---@field step_places? table<string, integer>
 ---@field uncertain? string
 ---@field raised? string See message/raised.lua.
 ---@field route? string
@@ -86,6 +88,7 @@ function Notice.of_delivery(delivery, queue, state, reason)
     attempts = state.attempts,
     errors = state.errors,
     steps = state.steps,
+    step_places = state.step_places,
     uncertain = state.uncertain,
     raised = state.raised,
     properties = delivery.properties,
@@ -168,6 +171,20 @@ function Notice.message(notice, limits)
     message.body, message.data = notice.body, content.decode(notice.body, notice.properties, limits)
   end
   return message
+end
+
+---@param steps table<string, any>
+---@param places? table<string, any>
+---@return string[] names In the order in which they finished. Those of no known place, as Moonpost 0.1 left them, are last.
+function Notice.step_order(steps, places)
+  local names = native.json.array(text.keys(steps))
+  local function place(name)
+    return places and math.type(places[name]) == "integer" and places[name] or math.maxinteger
+  end
+  table.sort(names, function(a, b)
+    return place(a) < place(b) or (place(a) == place(b) and a < b)
+  end)
+  return names
 end
 
 ---What a notice says of the attempts, less any entry that makes no sense.

@@ -4,6 +4,7 @@
 local Pool = require "moonpost.async.pool"
 local native = require "moonpost.native"
 local roles = require "moonpost.worker.roles"
+local search = require "moonpost.message.search"
 local text = require "moonpost.text"
 
 local json = native.json
@@ -33,7 +34,7 @@ function failures.matches(record, filter)
   return status
     and (not filter.consumer or filter.consumer == (record.consumer or record.route))
     and (not filter.since or record.failed_at >= filter.since)
-    and (not filter.error or record.error:lower():find(filter.error:lower(), 1, true) ~= nil)
+    and (not filter.error or search.holds(record.error, search.fold(filter.error)))
 end
 
 ---Goes through the records that match, newest first, a page at a time. One that fails again meanwhile is not met twice.

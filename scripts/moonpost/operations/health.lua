@@ -49,6 +49,13 @@ health.CHECKS = {
 }
 
 ---@param add moonpost.AddTrouble
+---@param message string
+local function alarm(add, message)
+  local advice = "free memory or disk on the broker; sends wait in the outbox"
+  add("fail", "alarm", "RabbitMQ blocks publishing", message, advice)
+end
+
+---@param add moonpost.AddTrouble
 ---@param seen moonpost.Overview
 local function servers(add, seen)
   local redis, rabbitmq = seen.servers.redis, seen.servers.rabbitmq
@@ -62,6 +69,8 @@ local function servers(add, seen)
   end
   if not rabbitmq.up then
     add("fail", "connection", "RabbitMQ is away", rabbitmq.error or "", "sends wait in the outbox until it is back")
+  elseif rabbitmq.refusal then
+    alarm(add, rabbitmq.refusal)
   end
 end
 
@@ -88,10 +97,9 @@ end
 local function worker(add, seen, report)
   for _, name in ipairs(text.keys(report.links)) do
     local link, server = report.links[name], seen.servers[(SERVERS[name] or ""):lower()]
-    local explained = server and (not server.up or server.refusal)
+    local explained = server and (not server.up or (name == "ledger" and server.refusal))
     if link.blocked then
-      local advice = "free memory or disk on the broker; sends wait in the outbox"
-      add("fail", "alarm", "RabbitMQ blocks publishing", link.error or "", advice)
+      alarm(add, link.error or "")
     elseif not (link.up or explained) then
       local title = "A worker cannot use " .. (SERVERS[name] or name)
       add("warn", "links", title, ("worker %s: %s"):format(report.id, link.error), "read that worker's log")

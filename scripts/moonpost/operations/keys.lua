@@ -48,9 +48,10 @@ local function line_of(worker, owner, stored, deadline)
     local ref = Failures.ref(owner, stored.holder)
     local record = worker.failures:get(ref, deadline) or {}
     line.held_by = text.printable { ref = ref, id = record.id, error = record.error, failed_at = record.failed_at }
-    line.release = ("api/keys/release?consumer=%s&key=%s"):format(
+    line.release = ("api/keys/release?consumer=%s&key=%s&holder=%s"):format(
       native.url_encode(owner),
-      native.url_encode(stored.key)
+      native.url_encode(stored.key),
+      native.hex(stored.holder)
     )
   end
   return line
@@ -132,8 +133,12 @@ end
 ---@param worker moonpost.Worker
 ---@param consumer string
 ---@param key string
-function keys.release(worker, consumer, key)
-  if not worker.lines:release(consumer, key, nil, worker:deadline()) then
+---@param holder? string Only if the message of this digest still holds it.
+function keys.release(worker, consumer, key, holder)
+  if not worker.lines:release(consumer, key, holder, worker:deadline()) then
+    if holder then
+      errors.raise("missing", "that failure no longer holds key %s", text.quote(key))
+    end
     local consumers = worker.app.consumers
     local hint = consumers[consumer] and "see `moonpost keys list`" or text.suggest(consumer, consumers)
     errors.raise("missing", "no failure holds key %s of consumer %s (%s)", text.quote(key), text.quote(consumer), hint)

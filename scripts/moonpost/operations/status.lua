@@ -6,6 +6,7 @@ local health = require "moonpost.operations.health"
 local json = require("moonpost.native").json
 local keys = require "moonpost.operations.keys"
 local leftovers = require "moonpost.worker.topology.leftovers"
+local places = require "moonpost.operations.places"
 local queues = require "moonpost.message.queues"
 local text = require "moonpost.text"
 local timers = require "moonpost.operations.timers"
@@ -14,6 +15,7 @@ local verdict = require "moonpost.operations.verdict"
 ---@class moonpost.ConsumerStatus
 ---@field name string
 ---@field queue string
+---@field places? moonpost.Places
 ---@field ready? integer Messages in its queue. Absent if the queue does not exist, or RabbitMQ is away.
 ---@field doubtful? boolean `ready` is absent because the queue's leader may not have answered.
 ---@field parked? integer Messages in its keys' lines, running or not. Absent while Redis is away, as are the next six.
@@ -46,6 +48,7 @@ local verdict = require "moonpost.operations.verdict"
 ---@class moonpost.Overview
 ---@field app string
 ---@field servers table<"rabbitmq"|"redis", { up: boolean, error: string?, refusal: string?, time: number? }>
+---@field places? moonpost.Places Of all consumers.
 ---@field health? moonpost.Health
 ---@field sent? integer Absent while Redis is away, as are `outbox` and `failed`.
 ---@field outbox? { records: integer, delayed: integer, keyed: integer?, age: number?, overdue: number? }
@@ -176,8 +179,12 @@ function overview.read(worker, seconds, broker_error)
       entry[field] = value
     end
     entry.waiting, status.consumers[index] = paused[name] and "paused" or entry.waiting, entry
+    entry.places = places.of(entry, status.workers)
   end
-  status.webhooks = webhooks(app, status.workers)
+  status.places = places.total(status.consumers)
+  local trouble = worker.publishing.link.trouble
+  servers.rabbitmq.refusal = servers.rabbitmq.up and trouble and trouble.blocked and text.utf8(trouble.message) or nil
+  status.webhooks = servers.redis.up and webhooks(app, status.workers) or nil
   local items = servers.rabbitmq.up and servers.redis.up and worker.inventory:read(worker.loop.now() + seconds)
   status.former_queues = json.array(leftovers.former_queues(worker.topology, items or {}, status.workers))
   for _, report in ipairs(status.workers) do

@@ -2,6 +2,7 @@
 
 local Claims = require "moonpost.ledger.claims"
 local Headers = require "moonpost.message.headers"
+local Notice = require "moonpost.message.notice"
 local Receipts = require "moonpost.ledger.receipts"
 local app = require "moonpost.app"
 local errors = require "moonpost.errors"
@@ -22,6 +23,7 @@ local SEARCH_SECONDS = 2
 ---@field retry_in? number Seconds.
 ---@field errors moonpost.AttemptError[]
 ---@field steps table<string, any>
+---@field step_order string[]
 ---@field uncertain? string
 ---@field line? moonpost.Line That of its key, while it is in it.
 ---@field deferred? { count: integer, age: number, reason: string }
@@ -32,6 +34,7 @@ local SEARCH_SECONDS = 2
 ---@field outbox { route: string?, queue: string?, delayed: boolean, due_at: number, attempts: integer, line: moonpost.Line? }[]
 ---@field outbox_complete boolean False if the outbox, or the lines of keys, were too large to search whole.
 ---@field consumers moonpost.ConsumerTrace[]
+---@field pending { consumer: string, routing_key: string }[] Those that are bound to it too, and have no trace of it.
 ---@field receipts { route: string, received: string[], missing: string[] }[]
 ---@field failures moonpost.FailureRecord[]
 ---@field timeline { at: number, event: string, consumer: string?, route: string?, detail: string?, worker: string, trace_id: string? }[]
@@ -123,11 +126,32 @@ local function consumers_of(worker, id, records, given)
         for step, result in pairs(state.steps) do
           entry.steps[step] = json.decode(result, 255)
         end
-        found[#found + 1] = entry
+        entry.step_order, found[#found + 1] = Notice.step_order(entry.steps, state.step_places), entry
       end
     end
   end
   return found, complete
+end
+
+---A consumer with an `id` function knows the message by another id, so nothing can be said of it.
+---@param spec moonpost.AppSpec
+---@param found moonpost.ConsumerTrace[]
+---@return { consumer: string, routing_key: string }[]
+local function pending_of(spec, found)
+  local pending, seen = json.array {}, {}
+  for _, entry in ipairs(found) do
+    seen[entry.consumer] = true
+  end
+  for _, entry in ipairs(found) do
+    local exchange, key = spec.consumers[entry.consumer].exchange, entry.routing_key
+    local published = key and exchange and key ~= spec.consumers[entry.consumer].queue
+    for _, other in ipairs(published and app.audience(spec, { exchange = exchange, routing_key = key }) or {}) do
+      if not (seen[other.name] or other.id) then
+        pending[#pending + 1], seen[other.name] = { consumer = other.name, routing_key = key }, true
+      end
+    end
+  end
+  return pending
 end
 
 ---@param worker moonpost.Worker
@@ -188,6 +212,7 @@ function trace.read(worker, id, routing_key)
     outbox = json.array {},
     outbox_complete = complete and sends_complete and lines_complete,
     consumers = consumers,
+    pending = pending_of(worker.app, consumers),
     receipts = receipts_of(worker, id),
     failures = json.array(records),
     timeline = worker.timeline:read(id, worker:deadline()),

@@ -92,6 +92,7 @@
 ---@field uuids fun(bytes: string): string[] A UUID of version 4 for each 16 random bytes, in reverse order.
 ---@field is_traceparent fun(text: string): boolean Whether it is a valid one of version 00.
 ---@field traceparents fun(bytes: string, threshold: integer): string[], table<integer, true> One for each 24 random bytes; and which are sampled, since the last seven bytes of their trace's id reach the threshold.
+---@field cases fun(codepoint: integer): integer, integer Its lower case and its upper case, under any locale.
 ---@field hex fun(bytes: string): string
 ---@field base64 fun(bytes: string): string
 ---@field inflate fun(bytes: string, limit: integer): string?, string? In the wrapper of gzip or of zlib.

@@ -84,7 +84,7 @@ local LOOK_SECONDS, FIRST_TRY_SECONDS, FLUSH_SECONDS = 0.01, 2, 5
 ---@field stopping? boolean
 ---@field private holding moonpost.Holding
 ---@field private part_list moonpost.Part[]
----@field private publishing moonpost.Amqp
+---@field publishing moonpost.Amqp
 ---@field private services table<string, any>
 local Worker = {}
 Worker.__index = Worker

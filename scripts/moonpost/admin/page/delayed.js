@@ -45,11 +45,14 @@ export function delayedView(parameters, page) {
   const none = () =>
     sends.searching
       ? empty("Looking through the outbox…")
-      : empty("No delayed sends", "A send with a delay or a time would wait here.");
+      : parameters.q
+        ? empty("No delayed send matches")
+        : empty("No delayed sends", "A send with a delay or a time would wait here.");
   return {
     load: sends.load,
     draw: () => [
       heading("Delayed sends", "Soonest first. One can be cancelled until it falls due."),
+      h("div.toolbar", sends.searchBox("Search delayed sends", "Search by id, route or body")),
       sends.rows &&
         h("div.card", sends.rows.length ? table(COLUMNS, sends.rows, (one) => one.cancel) : none(), sends.controls()),
     ],

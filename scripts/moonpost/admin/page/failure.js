@@ -3,7 +3,7 @@
 import { get, request } from "./api.js";
 import { attempt } from "./dialog.js";
 import { h } from "./dom.js";
-import { count, dateTime, hexDump, indented, visible } from "./format.js";
+import { count, dateTime, hexDump, indented, number, visible } from "./format.js";
 import { exactly, triageButtons } from "./jobs.js";
 import { attempts, button, card, empty, facts, heading, link, statusBadge, steps } from "./widgets.js";
 
@@ -16,24 +16,36 @@ const STAGES = {
 };
 const STATES = { replaying: "It is on its way again", success: "It failed at first, and has since succeeded" };
 
-const download = (path, query) =>
+const bytesOf = (text) => new TextEncoder().encode(text).length;
+
+function fileName(id, { body, inflated, properties }, query) {
+  const packed = inflated !== undefined && /gzip/i.test(properties.content_encoding);
+  const ending = packed ? "gz" : body === undefined ? "bin" : /^\s*[[{]/.test(body) ? "json" : "txt";
+  return `${id.replace(/[^\p{L}\p{N}_-]+/gu, "_").slice(0, 80) || "body"}${query && "-new"}.${ending}`;
+}
+
+const download = (path, query, name) =>
   attempt("download the body", async () => {
     const href = URL.createObjectURL(await (await request("GET", `api/${path}/body${query}`)).blob());
-    h("a", { href, download: "body.bin" }).click();
+    h("a", { href, download: name }).click();
     URL.revokeObjectURL(href);
   });
 
-function bodyCard({ body, body_base64: base64, body_size: size, inflated }, path, title = "Body", query = "") {
+function bodyCard(message, { id, path }, title = "Body", query = "") {
+  const { body, body_base64: base64, body_size: size, inflated, inflated_size: inflatedSize } = message;
   if (size === undefined) return card("Body", [], empty("This record holds no copy of the message."));
-  const bytes = base64 && atob(base64).slice(0, DUMPED_BYTES);
-  const shown = bytes ? bytes.length : new TextEncoder().encode(body).length;
-  const kind = inflated
-    ? ", gzip, shown inflated"
-    : `${bytes ? ", not text" : ""}${shown < size ? "; this is the start" : ""}`;
   const text = inflated ?? body;
+  const bytes = text === undefined && atob(base64).slice(0, DUMPED_BYTES);
+  const shown = bytes ? bytes.length : bytesOf(text);
+  const kind = [
+    inflated !== undefined && `, ${number(inflatedSize)} unpacked`,
+    bytes && ", not text",
+    shown < (inflatedSize ?? size) && `; cut after the first ${number(shown)}`,
+  ];
+  const save = () => download(path, query, fileName(id, message, query));
   return card(
     title,
-    [h("span.muted", count(size, "byte"), kind), button("plain", "Download", () => download(path, query))],
+    [h("span.muted", count(size, "byte"), kind), button("plain", "Download", save)],
     h(
       text === undefined ? "pre.body.dump" : "pre.body",
       { tabindex: 0 },
@@ -91,14 +103,15 @@ function content(failure, path) {
             h("a", { href: link("failures", { cause: failure.cause }) }, "All with this cause"),
           h("pre.body", visible(failure.error)),
         ),
-        failure.replacement && bodyCard(failure.replacement, path, "New body", "?which=replacement"),
-        bodyCard(failure, path, failure.replacement && "Original body"),
+        failure.replacement &&
+          bodyCard(failure.replacement, { id: failure.id, path }, "New body", "?which=replacement"),
+        bodyCard(failure, { id: failure.id, path }, failure.replacement && "Original body"),
         failure.errors.length > 0 && card("Attempts", [], attempts(failure.errors)),
       ),
       h(
         "div.stack",
         card("Summary", h("a", { href: link("trace", { id: failure.id }) }, "Trace this id"), summary),
-        card("Finished steps", [], Object.keys(failure.steps).length ? steps(failure.steps) : h("p.none", "None.")),
+        card("Finished steps", [], Object.keys(failure.steps).length ? steps(failure) : h("p.none", "None.")),
         valuesCard("Headers", headers),
         valuesCard("Properties", properties),
       ),
@@ -111,7 +124,11 @@ export function failureView({ ref }) {
   let failure;
   return {
     async load() {
-      failure = await get(path).catch((error) => (error.code === "missing" ? null : Promise.reject(error)));
+      const unless = failure && `${failure.version}-${failure.resends}`;
+      const fresh = await get(path, { unless }).catch((error) =>
+        error.code === "missing" ? null : Promise.reject(error),
+      );
+      if (!fresh?.unchanged) failure = fresh;
     },
     draw: () => [
       h("a.back", { href: link("failures") }, "← All failures"),

@@ -149,9 +149,21 @@ export function failuresView(parameters, page) {
     ];
   }
 
+  /** The searched id's records that this listing leaves out. */
+  const elsewhere = () =>
+    records.rows &&
+    records.first.elsewhere.map((one) =>
+      h(
+        "div.banner.info",
+        h("span", statusBadge(one.status), ` ${visible(one.id)} of ${one.consumer ?? one.route} is not in this list.`),
+        h("a", { href: link("failure", { ref: one.ref }) }, "Open its record"),
+      ),
+    );
+
   function content() {
     const grouped = !cause && groups?.total > 0 && groupsCard(groups, parameters.q);
-    if (listsRecords()) return [grouped, records.rows && recordsCard(records, selected(), parameters.q)];
+    if (listsRecords())
+      return [h("div.stack", elsewhere()), grouped, records.rows && recordsCard(records, selected(), parameters.q)];
     return (
       grouped ||
       (groups &&

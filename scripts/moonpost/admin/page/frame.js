@@ -4,6 +4,7 @@ import { h, render } from "./dom.js";
 import { clock, compact, sentence } from "./format.js";
 import { showKeys } from "./keys.js";
 import { changed, live } from "./live.js";
+import { TABS, VIEWS } from "./views.js";
 import { button, link } from "./widgets.js";
 
 const root = document.documentElement;
@@ -35,12 +36,12 @@ function banners({ overview, error }) {
 
 export function drawFrame(view) {
   const seen = live.overview;
-  const tab = (name, title, amount, tone) =>
+  const tab = ([name, { tab: title, count, tone = "" }]) =>
     h(
       "a",
-      { href: link(name), "aria-current": name.startsWith(view) && "page" },
+      { href: link(name), "aria-current": name === (VIEWS[view].under ?? view) && "page" },
       title,
-      amount > 0 && h(`span.count.${tone}`, compact(amount)),
+      seen && count?.(seen) > 0 && h(`span.count.${tone}`, compact(count(seen))),
     );
   const failed = seen?.failed?.failed;
   document.title = seen ? `${failed ? `(${compact(failed)}) ` : ""}${seen.app} · Moonpost` : "Moonpost";
@@ -53,13 +54,7 @@ export function drawFrame(view) {
       "Moonpost",
       h("span.muted", seen?.app),
     ),
-    h(
-      "nav",
-      { "aria-label": "Views" },
-      tab("overview", "Overview"),
-      tab("failures", "Failures", failed, "bad"),
-      tab("delayed", "Delayed", seen?.outbox?.delayed, ""),
-    ),
+    h("nav", { "aria-label": "Views" }, TABS.map(tab)),
     h(
       "form",
       { role: "search", onsubmit: lookUp },

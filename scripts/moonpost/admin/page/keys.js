@@ -2,6 +2,7 @@
 
 import { ask } from "./dialog.js";
 import { h } from "./dom.js";
+import { TABS } from "./views.js";
 import { facts, link } from "./widgets.js";
 
 const row = () => document.activeElement.closest("tbody tr");
@@ -18,9 +19,7 @@ function move(by) {
 }
 
 const KEYS = {
-  1: ["Overview", () => (location.hash = link("overview"))],
-  2: ["Failures", () => (location.hash = link("failures"))],
-  3: ["Delayed sends", () => (location.hash = link("delayed"))],
+  ...Object.fromEntries(TABS.map(([name, { tab }], index) => [index + 1, [tab, () => (location.hash = link(name))]])),
   "/": [
     "Search, or look up an id",
     () => (document.getElementById("search") ?? document.getElementById("look-up")).focus(),

@@ -7,10 +7,13 @@ import { count, firstLine, number, span, visible } from "./format.js";
 import { changed } from "./live.js";
 import { badge, button, card, link, table } from "./widgets.js";
 
-async function release({ key, release: path }) {
+async function release({ key, held_by: failure, release: path }) {
   const content = [
     h("pre", visible(key)),
-    h("p", "Its next messages run without the one that failed. A later replay of that one comes after them."),
+    h(
+      "p",
+      `Its next messages run without ${visible(failure.id ?? "the one that failed")}. A later replay of that one comes after them.`,
+    ),
   ];
   if (!(await ask({ title: "Let this key go on?", content, confirm: "Release the key", danger: true }))) return;
   await attempt("release the key", async () => {

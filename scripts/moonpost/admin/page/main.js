@@ -1,29 +1,14 @@
 // Starts the dashboard, and shows the view that the address names.
-//
-// A view is a function of the address's parameters and of `page`. It gives `draw`, which makes its content from its
-// state, and may give `load`, which runs at the start, after each action and at each tick. A view that is slow to load
-// is loaded less often, and one that `holds` not at all; either then says how old it is.
 
-import { delayedView } from "./delayed.js";
 import { h, render } from "./dom.js";
-import { failureView } from "./failure.js";
-import { failuresView } from "./failures.js";
 import { clock, now } from "./format.js";
 import { drawFrame } from "./frame.js";
 import { followJobs } from "./jobs.js";
 import { listenToKeys } from "./keys.js";
 import { keepLive, live } from "./live.js";
-import { overviewView } from "./overview.js";
-import { traceView } from "./trace.js";
+import { VIEWS } from "./views.js";
 import { button, link } from "./widgets.js";
 
-const VIEWS = {
-  overview: overviewView,
-  failures: failuresView,
-  failure: failureView,
-  delayed: delayedView,
-  trace: traceView,
-};
 const QUICK_SECONDS = 0.5;
 const REST_FACTOR = 10;
 const FRESH_SECONDS = 5;
@@ -80,7 +65,7 @@ async function open() {
       if (view.load && !loading && (trouble || (!view.holds?.() && now() >= restUntil))) page.load();
     },
   });
-  const view = VIEWS[name](parameters, page);
+  const view = VIEWS[name].open(parameters, page);
   main.replaceChildren();
   drawFrame(name);
   page.draw();

@@ -56,12 +56,23 @@ const warnings = ({ health }) =>
       .map((one) => h("div.banner.warn", h("span", sentence(one.message), h("small", sentence(one.advice))))),
   );
 
-const notStarted = ({ held, running }) => held && Math.max(0, held - running);
+/** Each of a consumer's messages is in one of these: a tile and a column. A rare one shows only where it occurs. */
+const PLACES = [
+  { name: "ready", title: "Queued", note: "in RabbitMQ" },
+  { name: "parked", title: "Parked", note: "in keys' lines", rare: true },
+  { name: "held", title: "Held", note: "by a worker" },
+  { name: "running", title: "Running", note: "in a handler" },
+  { name: "retrying", title: "Retrying", note: "or deferred" },
+];
+const occurred = new Set();
+function shownPlaces({ places }) {
+  for (const { name } of PLACES) if (places[name] > 0) occurred.add(name);
+  return PLACES.filter(({ name, rare }) => !rare || occurred.has(name));
+}
 
-function tiles({ consumers, outbox, failed }) {
-  // One unknown part makes the sum unknown.
-  const sum = (field) =>
-    consumers.some((one) => one[field] === undefined) ? undefined : consumers.reduce((all, one) => all + one[field], 0);
+function tiles(seen) {
+  const { consumers, places, outbox, failed } = seen;
+  const sum = (field) => outbox && consumers.reduce((all, one) => all + one[field], 0);
   const tile = (title, value, note, href, tone = "") =>
     h(
       `${href ? "a" : "div"}.card.tile`,
@@ -74,11 +85,8 @@ function tiles({ consumers, outbox, failed }) {
   const unstored = failed?.queued ? `, ${number(failed.queued)} arriving` : "";
   return h(
     "div.tiles",
-    tile("Handled", outbox && sum("done"), `${number(sum("duplicate"))} duplicates`),
-    tile("Queued", sum("ready"), "ready in RabbitMQ"),
-    tile("Held", notStarted({ held: sum("held"), running: sum("running") }), "by a worker, not running"),
-    tile("Running", sum("running"), "in a handler now"),
-    tile("Retrying", sum("retrying"), "until the next attempt"),
+    tile("Handled", sum("done"), count(sum("duplicate"), "duplicate")),
+    shownPlaces(seen).map(({ name, title, note, view }) => tile(title, places[name], note, view && link(view))),
     tile(
       "Outbox",
       outbox?.records,
@@ -122,12 +130,15 @@ async function reload() {
   });
 }
 
-function consumersCard({ consumers, servers }) {
+function consumersCard(seen) {
+  const { consumers, servers } = seen;
   const known = servers.redis.up && !live.error;
   const total = (field) => (one) => number(one[field]);
   const state = (one) => {
     if (!known) return ["", "Unknown"];
     if (WAITING[one.waiting]) return WAITING[one.waiting];
+    if (one.full) return ["bad", "At max_parked"];
+    if (one.unread) return ["warn", "No reader"];
     if (one.starved) return ["bad", "Gets nothing"];
     const served = servers.rabbitmq.up && !servers.redis.refusal;
     return one.workers === 0 ? ["bad", "No worker"] : served ? ["good", "Working"] : ["warn", "Waiting"];
@@ -138,11 +149,8 @@ function consumersCard({ consumers, servers }) {
   };
   const columns = [
     ["Consumer", "main", (one) => [h("strong", one.name), h("small", one.queue)]],
-    ["State", "", (one) => badge(...state(one))],
-    ["Queued", "number", (one) => number(one.ready)],
-    ["Held", "number", (one) => number(notStarted(one))],
-    ["Running", "number", total("running")],
-    ["Retrying", "number", (one) => [number(one.retrying), one.lost > 0 && h("small", `${number(one.lost)} lost`)]],
+    ["State", "", (one) => [badge(...state(one)), one.lost > 0 && h("small", `${number(one.lost)} lost`)]],
+    ...shownPlaces(seen).map(({ name, title }) => [title, "number", (one) => number(one.places[name])]),
     ["Handled", "number", total("done")],
     [
       "Failed in all",
@@ -160,8 +168,8 @@ function consumersCard({ consumers, servers }) {
   );
 }
 
-function webhooksCard({ webhooks, servers }) {
-  if (!webhooks?.length || !servers.redis.up) return [];
+function webhooksCard({ webhooks }) {
+  if (!webhooks?.length) return [];
   const count = (title, field) => [title, "number", (one) => number(one[field])];
   const columns = [
     ["Webhook", "main", (one) => [h("strong", one.name), h("small", one.route)]],

@@ -26,7 +26,7 @@ export function pager(name, parameters, page, filter = () => ({})) {
       let [rows, cursor, scanned, first] = [[], starts().at(-1), 0];
       for (let searching = true; searching; ) {
         const reply = await get(name, { ...query, cursor, limit: ROWS - rows.length });
-        [rows, cursor, scanned] = [[...rows, ...reply[name]], reply.cursor, scanned + reply.scanned];
+        [rows, cursor, scanned] = [[...rows, ...reply[name]], reply.cursor, scanned + (reply.scanned ?? 0)];
         first ??= reply;
         searching = Boolean(cursor) && rows.length < ROWS;
         // A full page has a cursor even if nothing follows it.

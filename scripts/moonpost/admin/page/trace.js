@@ -8,7 +8,8 @@ import { lineFacts } from "./lines.js";
 import { attempts, badge, card, empty, facts, heading, link, statusBadge, steps, table, when } from "./widgets.js";
 
 const UNKNOWN =
-  "It may still stand in a queue, where it leaves no trace; or it was handled before the dedupe window; or the id is misspelt.";
+  "It may still stand in a queue, where it leaves no trace; or it was handled before the dedupe window; or the id is misspelt. If another sender published it to a binding with a wildcard, give its routing key above.";
+const PENDING = "The message is still in its queue, unless it was handled before the dedupe window.";
 
 const FAILURES = [
   [
@@ -73,17 +74,33 @@ const consumerCard = (one) =>
       ["Uncertain step", one.uncertain],
       ...lineFacts(one),
     ]),
-    steps(one.steps),
+    steps(one),
     attempts(one.errors),
   );
 
-export function traceView({ id = "" }) {
+const pendingCard = ({ consumer, routing_key: key }) =>
+  card(
+    `Consumer ${consumer}`,
+    badge("warn", "Pending"),
+    h("p.none", `It is bound to ${visible(key)} too, and has no trace of this message. `, PENDING),
+  );
+
+function keyForm(key, page) {
+  const onsubmit = (event) => {
+    event.preventDefault();
+    page.go({ routing_key: new FormData(event.target).get("key").trim() });
+  };
+  const field = { name: "key", value: key, maxlength: 255, placeholder: "Routing key", "aria-label": "Routing key" };
+  return h("form.actions", { onsubmit }, h("input", field), h("button.plain", "Look again"));
+}
+
+export function traceView({ id = "", routing_key: key }, page) {
   let seen;
   const section = (title, columns, rows) => rows.length > 0 && card(title, [], table(columns, rows));
   return {
-    load: async () => (seen = await get("trace", { id })),
+    load: async () => (seen = await get("trace", { id, routing_key: key })),
     draw: () => [
-      heading(visible(id), "What is known of this message id."),
+      heading(visible(id), "What is known of this message id.", keyForm(key, page)),
       seen && [
         !seen.outbox_complete &&
           h("div.banner.warn", "The outbox is too large to search whole, so the message may also be waiting there."),
@@ -92,6 +109,7 @@ export function traceView({ id = "" }) {
         section("In the outbox", outboxColumns(id), seen.outbox),
         section("Failure records", FAILURES, seen.failures),
         seen.consumers.map(consumerCard),
+        seen.pending.map(pendingCard),
         section("Receipts", RECEIPTS, seen.receipts),
         section("Timeline", TIMELINE, seen.timeline),
       ],

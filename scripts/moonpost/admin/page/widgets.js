@@ -70,14 +70,14 @@ export const attempts = (errors) =>
     ),
   );
 
-export const steps = (results) =>
+export const steps = ({ steps: results, step_order: order }) =>
   h(
     "ol.entries",
-    Object.entries(results).map(([name, result]) =>
+    order.map((name) =>
       h(
         "li",
         h("div", h("strong", name), " ", badge("good", "Finished")),
-        result !== null && h("pre", JSON.stringify(result)),
+        results[name] !== null && h("pre", JSON.stringify(results[name])),
       ),
     ),
   );

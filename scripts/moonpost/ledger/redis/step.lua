@@ -27,6 +27,8 @@ if action == "start" then
   redis.call("HSET", notes, started, token)
   return 1
 end
-redis.call("HSETNX", notes, result, ARGV[6])
+if redis.call("HSETNX", notes, result, ARGV[6]) == 1 then
+  redis.call("HSET", notes, "place:" .. ARGV[5], redis.call("HINCRBY", notes, "steps", 1))
+end
 redis.call("HDEL", notes, started)
 return redis.call("HGET", notes, result)

@@ -1,11 +1,9 @@
 -- Checks that RabbitMQ is there, has no alarm or harmful policy, and has the app's topology. It creates nothing.
 
-local Condition = require "moonpost.async.condition"
-local Confirms = require "moonpost.clients.amqp.confirms"
 local Connection = require "moonpost.clients.amqp.connection"
-local Parcel = require "moonpost.message.parcel"
 local Management = require "moonpost.operations.doctor.management"
 local Topology = require "moonpost.worker.topology"
+local alarm = require "moonpost.operations.alarm"
 local endpoints = require "moonpost.clients.endpoints"
 local policies = require "moonpost.operations.doctor.policies"
 local queues = require "moonpost.message.queues"
@@ -15,24 +13,11 @@ local PROBE_SECONDS, NOT_FOUND = 3, 404
 
 local broker = {}
 
----A broker tells of an alarm only to a connection that publishes, so this sends a message that no queue takes.
 ---@param worker moonpost.Worker
 ---@param connection moonpost.AmqpConnection
 ---@param findings moonpost.Findings
 local function probe(worker, connection, findings)
-  local changed, answered, channel = Condition.new(), false, connection:channel()
-  function connection.on_change()
-    changed:notify()
-  end
-  if channel then
-    local routing_key = "moonpost.probe." .. worker:uuid()
-    Confirms.new(channel, function()
-      answered = true
-      changed:notify()
-    end):publish { { exchange = "", routing_key = routing_key, properties = Parcel.PROPERTIES, body = "?" } }
-    changed:wait(PROBE_SECONDS)
-  end
-  if connection.blocked or not answered then
+  if not alarm.probe(worker, connection, PROBE_SECONDS) or connection.blocked then
     local message = ("RabbitMQ at %s has an alarm and blocks publishers: %s"):format(
       connection.label,
       connection.blocked or "it is silent"

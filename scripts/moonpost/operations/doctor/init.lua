@@ -33,8 +33,8 @@ local function examine_health(worker, findings)
       findings:add("ok", "spans", ("worker %s exports spans to %s"):format(report.id, spans.collector))
     end
   end
-  for _, hook in ipairs(seen.webhooks) do
-    if (hook.workers or 0) > 0 then
+  for _, hook in ipairs(seen.webhooks or {}) do
+    if hook.workers > 0 then
       findings:add("ok", "webhooks", ("webhook %s has a worker that listens"):format(hook.name))
     end
   end

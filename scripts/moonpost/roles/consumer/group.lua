@@ -37,7 +37,8 @@ local LEAVING_SECONDS = 0.05
 ---@field announce fun() Has the worker's report sent soon.
 
 ---@class moonpost.ConsumerReport
----@field running integer
+---@field running integer Messages, so a batch counts for all of its own.
+---@field from_lines? integer Those in hand that still have their place in a line.
 ---@field held? integer Deliveries in hand, running or not. A worker of 0.1.0 does not say.
 ---@field waiting? "paused"|"breaker"|"rate"
 ---@field standing_by? boolean It is ordered, and this worker is not its queue's reader.
@@ -154,8 +155,9 @@ function Consumers:report()
   local report = {}
   for name, consumer in pairs(self.by_name) do
     local waiting = consumer.intake.paused and "paused" or consumer.gate.waiting
-    report[name] =
-      { running = consumer.running, held = consumer.intake.held, waiting = waiting, full = consumer.intake.full }
+    report[name] = { held = consumer.intake.held, waiting = waiting, full = consumer.intake.full }
+    report[name].running = consumer.running + (consumer.batches and consumer.batches.beyond_first or 0)
+    report[name].from_lines = consumer.keys and consumer.keys:in_hand() or nil
     report[name].standing_by = consumer.intake.subscription.standing_by or nil
   end
   return report

@@ -181,6 +181,15 @@ function Keys.start(consumer)
   return self
 end
 
+---@return integer count The deliveries that it has taken from lines, and not yet acked.
+function Keys:in_hand()
+  local count = 0
+  for _ in pairs(self.by_tag) do
+    count = count + 1
+  end
+  return count
+end
+
 ---After a reload or a resume.
 function Keys:review()
   self.taker:wake()

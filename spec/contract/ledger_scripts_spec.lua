@@ -126,7 +126,8 @@ local function tour()
   t:send("done", {}, { id = "refused" })
   t:advance "1m"
   t.broker.fate = nil
-  t:replay("done", "refused")
+  t:replay("done", "refused", { body = "[]" })
+  t:handle("next", { id = "seeded", body = "{}", steps = { first = "1" } })
   t:advance "20m"
   t:run(function()
     local worker = guard.scope().worker

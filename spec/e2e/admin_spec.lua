@@ -253,8 +253,8 @@ describe("the HTTP side", function()
       counts[group.error:match "rejected: (.*)"] = group.count
     end
     assert.same({
-      ["HTTP POST to https://bank.test: status 503 for order #"] = 2,
-      ["HTTP POST to https://bank.test: status 429 for order #"] = 1,
+      ["HTTP POST to bank.test: status 503 for order #"] = 2,
+      ["HTTP POST to bank.test: status 429 for order #"] = 1,
       ["SMTP server mail.test: refused: 550 no such user"] = 1,
       ["stock: # are missing"] = 1,
     }, counts)

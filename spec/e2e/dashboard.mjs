@@ -116,7 +116,7 @@ async function fitNarrowScreen() {
 }
 
 async function discardByKeyboard() {
-  await sees("<img src=x> is no <b>address</b>");
+  await sees("<img src=#> is no <b>address");
   await keys("/");
   await page.keyboard.insertText("ODD-");
   await row("odd-1").waitFor();

@@ -47,8 +47,8 @@ function Admin:find(request)
     reply.refuse(503, "unavailable", "%s", trouble.message)
   end
   return {
-    limit = route.message and self.worker.app.limits.body or COMMAND_BYTES,
-    limit_name = route.message and "limits.body" or nil,
+    limit = (route.message or route.edit) and self.worker.app.limits.body or COMMAND_BYTES,
+    limit_name = (route.message or route.edit) and "limits.body" or nil,
     always = not request.guarded,
     run = function()
       return route.run(self, request, table.unpack(arguments))

@@ -8,6 +8,7 @@ local history = require "moonpost.ledger.history"
 local keys = require "moonpost.admin.keys"
 local metrics = require "moonpost.admin.metrics"
 local native = require "moonpost.native"
+local repair = require "moonpost.admin.repair"
 local reply = require "moonpost.admin.reply"
 local send = require "moonpost.admin.send"
 local text = require "moonpost.text"
@@ -23,6 +24,7 @@ local FILE_TYPES = { html = "text/html", css = "text/css", js = "text/javascript
 ---@field [2] string A pattern for the path, whose captures are the arguments.
 ---@field run moonpost.Answer
 ---@field message? boolean The body is a message, and has a message's limit.
+---@field edit? boolean The body has a message's limit, but the token that only sends does not open it.
 ---@field redis? boolean Someone is waiting, so it is refused at once while Redis is away.
 
 ---@type moonpost.Answer
@@ -119,6 +121,9 @@ local ROUTES = {
   { "GET", "^/api/failures$", run = failures.list, redis = true },
   { "GET", "^/api/failures/([^/]+)$", run = failures.show, redis = true },
   { "GET", "^/api/failures/([^/]+)/body$", run = failures.body, redis = true },
+  { "GET", "^/api/failures/([^/]+)/text$", run = repair.text, redis = true },
+  { "GET", "^/api/failures/([^/]+)/spec$", run = repair.spec, redis = true },
+  { "POST", "^/api/failures/([^/]+)/replay$", run = repair.replay, redis = true, edit = true },
   { "POST", "^/api/jobs$", run = failures.start_job, redis = true },
   { "GET", "^/api/jobs$", run = failures.list_jobs, redis = true },
   { "GET", "^/api/jobs/([^/]+)$", run = failures.show_job, redis = true },

@@ -33,12 +33,19 @@ local function verdict(ok, ...)
   return validation.reason(not ok and first or second, "the data is not valid")
 end
 
+---@param validate function
+---@param data any
+---@return string? refusal
+function validation.refusal(validate, data)
+  return verdict(pcall(validate, data))
+end
+
 ---@param consumer moonpost.ConsumerSpec
 local function check_before_handler(consumer)
   local handler, validate = consumer.handler, consumer.validate --[[@as function]]
   consumer.given_handler = handler
   local function is_valid(msg)
-    local refusal = verdict(pcall(validate, msg.data))
+    local refusal = validation.refusal(validate, msg.data)
     if refusal then
       msg:reject(refusal) -- It returns only in a batch.
     end
@@ -65,7 +72,7 @@ end
 ---@return fun(data: any): string?
 local function guarded(generation, validate)
   local function ask(data)
-    return verdict(pcall(validate, data))
+    return validation.refusal(validate, data)
   end
   return function(data)
     local ok, result = guard.call(generation:scope(ROUTE_SECONDS), ask, data)

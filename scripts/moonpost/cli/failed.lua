@@ -1,4 +1,4 @@
--- `moonpost failed`: list, show, replay and discard the records of the failed store.
+-- `moonpost failed`: list, show, replay and discard the records of the failed store, and write specs from them.
 
 local Failures = require "moonpost.ledger.failures"
 local common = require "moonpost.cli.common"
@@ -7,16 +7,17 @@ local errors = require "moonpost.errors"
 local failed_store = require "moonpost.operations.failures"
 local json = require("moonpost.native").json
 local output = require "moonpost.cli.output"
+local spec_writer = require "moonpost.operations.spec_writer"
 local text = require "moonpost.text"
 
-local AT_ONCE, TABLE_ROWS, SHOWN_BODY = 200, 100, 4000
+local AT_ONCE, TABLE_ROWS, SHOWN_BODY, SPEC_CASES = 200, 100, 4000, 100
 
 local failed = {}
 
 ---@param parser any
 function failed.define(parser)
-  parser:argument("action", "What to do."):choices { "list", "show", "replay", "discard" }
-  parser:argument("ids", "Messages' ids. `replay` and `discard` need some, or --all."):args("*"):argname "ID"
+  parser:argument("action", "What to do."):choices { "list", "show", "replay", "discard", "spec" }
+  parser:argument("ids", "Messages' ids. All actions but `list` need some, or --all."):args("*"):argname "ID"
   common.define(parser)
   parser:flag("--all", "Every record that the filters match.")
   parser:option("--status", "With --all, replay and discard take `failed` ones by default."):choices(Failures.STATUSES)
@@ -27,6 +28,7 @@ function failed.define(parser)
     :argname "WHEN"
   parser:option("--limit", "At most this many, newest first."):argname "N"
   parser:flag("--dry-run", "Say what would be done, and do nothing.")
+  parser:option("--body", "Replay one record with this file's contents as its body."):argname "FILE"
   parser:mutex(
     parser:flag("--happened", "Replay: take an uncertain step as done."),
     parser:flag("--rerun", "Replay: run an uncertain step again.")
@@ -121,6 +123,10 @@ local function describe(failure)
   for name in ("id consumer route routing_key stage status uncertain round error"):gmatch "%S+" do
     rows[#rows + 1] = failure[name] and { name:gsub("_", " "), failure[name] } or nil
   end
+  for index, frame in ipairs(failure.stack) do
+    rows[#rows + 1] = { index == 1 and "stack" or "", frame }
+  end
+  rows[#rows + 1] = failure.release and { "release", failure.release } or nil
   rows[#rows + 1] = { "failed at", output.time(failure.failed_at) }
   for _, attempt in ipairs(failure.errors) do
     rows[#rows + 1] = { "attempt " .. attempt.attempt, output.time(attempt.at) .. "  " .. attempt.error }
@@ -157,10 +163,63 @@ end
 
 ---@param worker moonpost.Worker
 ---@param args table
+---@param most integer
+---@return moonpost.FailureRecord[] records At least one, and at most one more than `most`.
+local function few(worker, args, most)
+  local records = {}
+  for record in selection(worker, args) do
+    records[#records + 1] = record
+    if #records > most then
+      break
+    end
+  end
+  return records[1] and records or errors.raise("missing", "no failure record matches (see `moonpost failed list`)")
+end
+
+---@param worker moonpost.Worker
+---@param args table
+local function write_spec(worker, args)
+  local records = few(worker, args, SPEC_CASES)
+  if #records > SPEC_CASES then
+    errors.raise("limit", "a spec takes at most %d records (add --limit N)", SPEC_CASES)
+  end
+  local source = spec_writer.write(worker, records)
+  if args.json then
+    return output.json { spec = source }
+  end
+  io.stdout:write(source)
+end
+
+---@param worker moonpost.Worker
+---@param args table
+---@return string body Of the file that `--body` names; cut just past the limit.
+local function new_body(worker, args)
+  local records = few(worker, args, 1)
+  if records[2] then
+    local owners = ("%s and %s"):format(
+      records[1].consumer or records[1].route,
+      records[2].consumer or records[2].route
+    )
+    errors.raise("usage", "--body is for one record, and this id has failed for %s (add --consumer or --error)", owners)
+  end
+  local file <close>, reason = io.open(args.body, "rb")
+  local body, defect = nil, nil
+  if file then
+    body, defect = file:read(worker.app.limits.body + 1)
+  end
+  if reason or defect then
+    errors.raise("invalid", "--body: %s", reason or args.body .. ": " .. defect)
+  end
+  return body or ""
+end
+
+---@param worker moonpost.Worker
+---@param args table
 ---@return integer status
 local function change(worker, args)
   local replaying, step = args.action == "replay", args.happened and "happened" or args.rerun and "rerun" or nil
   local verb, refused, count = replaying and "replayed" or "discarded", json.array {}, 0
+  local body = args.body and new_body(worker, args)
   if replaying and not args.dry_run then
     worker:start()
   end
@@ -171,7 +230,7 @@ local function change(worker, args)
       pool:add(function()
         local _, err
         if replaying then
-          _, err = failed_store.replay(worker, record, step, args.dry_run)
+          _, err = failed_store.replay(worker, record, step, args.dry_run, body)
         else
           _, err = failed_store.discard(worker, record, args.dry_run)
         end
@@ -201,7 +260,10 @@ function failed.run(loop, args)
   if args.all and args.ids[1] then
     errors.raise("usage", "give ids or --all, not both")
   elseif args.action ~= "list" and not (args.all or args.ids[1]) then
-    errors.raise("usage", "say which records to %s: give their ids, or --all", args.action)
+    local verb = args.action == "spec" and "write a spec for" or args.action
+    errors.raise("usage", "say which records to %s: give their ids, or --all", verb)
+  elseif args.body and (args.action ~= "replay" or #args.ids ~= 1) then
+    errors.raise("usage", "--body goes with `replay` and one id")
   elseif args.limit and not tostring(args.limit):find "^%d+$" then
     errors.raise("usage", "--limit takes a whole number, not %s", text.quote(args.limit))
   end
@@ -213,7 +275,7 @@ function failed.run(loop, args)
     local advice = text.suggest(name, app.consumers)
     loop.host.log(("moonpost: note: the app has no consumer or route %s (%s)\n"):format(text.quote(name), advice))
   end
-  return (({ list = list, show = show })[args.action] or change)(worker, args)
+  return (({ list = list, show = show, spec = write_spec })[args.action] or change)(worker, args)
 end
 
 return failed

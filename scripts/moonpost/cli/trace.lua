@@ -62,6 +62,9 @@ local function describe_consumers(seen, add)
     for _, attempt in ipairs(entry.errors) do
       add("", "attempt %d failed at %s: %s", attempt.attempt, output.time(attempt.at), text.clip(attempt.error, 300))
     end
+    if entry.stack[1] then
+      add("", "raised at %s, in release %s", table.concat(entry.stack, " from "), entry.release)
+    end
   end
 end
 
@@ -92,6 +95,9 @@ local function describe(seen)
   for _, record in ipairs(seen.failures) do
     local owner = record.consumer or record.route or ""
     add("failed store", "%s, stage %s: %s (%s)", owner, record.stage, record.status, text.clip(record.error, 300))
+    if record.replaced_at then
+      add("", "it got a new body at %s", output.time(record.replaced_at))
+    end
   end
   for _, id in ipairs(seen.trace_ids) do
     add("trace id", "%s", id)

@@ -2,6 +2,7 @@
 
 local Notice = require "moonpost.message.notice"
 local Outbox = require "moonpost.ledger.outbox"
+local Raised = require "moonpost.message.raised"
 local duration = require "moonpost.duration"
 local errors = require "moonpost.errors"
 local likeness = require "moonpost.ledger.likeness"
@@ -40,6 +41,8 @@ local NUMBERS = { "round", "resends", "first_failed_at", "failed_at", "changed_a
 ---@class moonpost.Failure: moonpost.FailureRecord, moonpost.StoredMessage
 ---@field replacement? moonpost.StoredMessage What a replay sends in its place.
 ---@field attempts integer
+---@field stack string[] Where the last error was raised, as "file:line", innermost first.
+---@field release? string The release whose code raised it.
 ---@field errors moonpost.AttemptError[]
 ---@field steps table<string, any> Each finished step's result.
 ---@field step_order string[] Their names, in the order in which they finished.
@@ -84,8 +87,8 @@ end
 ---@param parcel string The notice with its message.
 ---@return moonpost.StoreOutcome
 function Failures:store(notice, parcel)
-  local check = notice.check
-  local cause = ("%s\n%s\n%s"):format(notice.consumer or notice.route or "", notice.stage, likeness(notice.error))
+  local check, alike = notice.check, likeness(notice.error, Raised.read(notice.raised))
+  local cause = ("%s\n%s\n%s"):format(notice.consumer or notice.route or "", notice.stage, alike)
   local entry = {
     (notice.consumer or ("@" .. notice.stage)) .. ":" .. notice.digest,
     cause,
@@ -167,6 +170,13 @@ function Failures:notice(ref, which, deadline)
   return (Notice.read(reply[1][1] or "", true))
 end
 
+---@param record moonpost.FailureRecord
+---@param deadline? number
+---@return moonpost.Notice? notice With the message that a replay would send.
+function Failures:next_message(record, deadline)
+  return self:notice(record.ref, record.replaced_at and "replacement" or "notice", deadline)
+end
+
 ---A record with its message.
 ---@param record moonpost.FailureRecord
 ---@param limits moonpost.Limits
@@ -180,6 +190,8 @@ function Failures:detail(record, limits, deadline)
   failure.replacement = replacement and Notice.message(replacement, limits) or nil
   failure.attempts, failure.errors, failure.steps = Notice.history(notice)
   failure.step_order = Notice.step_order(failure.steps, notice and notice.step_places)
+  local raised = Raised.read(notice and notice.raised)
+  failure.stack, failure.release = raised.stack, raised.release
   for key, value in pairs(record) do
     failure[key] = value
   end
@@ -290,13 +302,15 @@ end
 ---@param envelope moonpost.Envelope
 ---@param step? "happened"|"rerun"
 ---@param deadline? number
+---@param edited? moonpost.Notice Its message with a corrected body, which the record keeps beside the original.
 ---@return boolean replayed False if the record has changed since it was read.
-function Failures:replay(record, envelope, step, deadline)
+function Failures:replay(record, envelope, step, deadline, edited)
   local ledger, key = self.ledger, key_of(record.ref)
   envelope.token, envelope.partition = ledger.ids:token(), ledger:partition(key)
   local command = ledger:command("failure_replay", envelope.partition, key, record.round)
   Outbox.append(command, envelope)
   table.move({ record.uncertain or "", step or "", record.version }, 1, 3, #command + 1, command)
+  command[#command + 1] = edited and Notice.write(edited)
   return errors.check(ledger:send(command, deadline)) == 1
 end
 

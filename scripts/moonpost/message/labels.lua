@@ -14,6 +14,8 @@ local TOO_SHORT_FOR_A_CHARSET = #"application/json"
 
 -- Celery's, Rebus's, and that of NServiceBus's compression package.
 local COMPRESSION_HEADERS = { "compression", "rbs2-content-encoding", "Content-Encoding" }
+local TYPE_HEADERS = { "rbs2-content-type", "NServiceBus.ContentType" }
+local CHARSET = ";%s*[Cc][Hh][Aa][Rr][Ss][Ee][Tt]="
 
 -- Whether we read it. The others are listed so that they are not reported as charsets.
 local COMPRESSIONS = {
@@ -70,14 +72,39 @@ function labels.read(properties)
     found.compression = found.compression or type(word) == "string" and compression_of(word) ~= nil and word or nil
   end
   found.inflatable = found.compression and compression_of(found.compression)
-  local content_type = headers["rbs2-content-type"] or headers["NServiceBus.ContentType"] or decoded.content_type
+  local content_type = headers[TYPE_HEADERS[1]] or headers[TYPE_HEADERS[2]] or decoded.content_type
   if type(content_type) == "string" then
     found.media_type = content_type:lower():match "^%s*([^%s;]+)"
-    charset = content_type:match ';%s*[Cc][Hh][Aa][Rr][Ss][Ee][Tt]="?([^%s;"]+)' or charset
+    charset = content_type:match(CHARSET .. '"?([^%s;"]+)') or charset
   end
   found.charset = charset and not UNCHANGED[charset:lower()] and charset or nil
   found.batch = type(headers.springBatchFormat) == "string" and headers.springBatchFormat or nil
   return found
+end
+
+---The properties less all that they say of a compression or a charset, for a new body that is plain UTF-8.
+---@param properties string Encoded.
+---@return string
+function labels.of_plain_text(properties)
+  local found, decoded = labels.read(properties), amqp.decode_properties(properties, true, 255)
+  if not (decoded and (found.compression or found.charset)) then
+    return properties
+  end
+  local headers = decoded.headers or {}
+  for _, name in ipairs(COMPRESSION_HEADERS) do
+    if type(headers[name]) == "string" and compression_of(headers[name]) ~= nil then
+      headers[name] = nil
+    end
+  end
+  local function in_utf8(content_type)
+    return type(content_type) == "string" and content_type:gsub(CHARSET .. '"?[^%s;"]+"?', "; charset=utf-8")
+      or content_type
+  end
+  for _, name in ipairs(TYPE_HEADERS) do
+    headers[name] = in_utf8(headers[name])
+  end
+  decoded.content_type, decoded.content_encoding = in_utf8(decoded.content_type), nil
+  return amqp.encode_properties(decoded, 255) or properties
 end
 
 return labels

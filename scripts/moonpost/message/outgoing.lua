@@ -191,7 +191,7 @@ end
 ---@param route moonpost.RouteSpec
 ---@param data any
 ---@param properties string
-local function validate(app, route, data, properties)
+function outgoing.validate(app, route, data, properties)
   if type(data) == "string" then
     local decoded, reason = content.decode(data, properties, app.limits)
     if reason then
@@ -236,7 +236,7 @@ function outgoing.envelope(origin, app, route_name, data, options, traceparent, 
       and Headers.plain(id, content_type, traceparent)
     or properties_of(app, route, id, content_type, options, traceparent)
   if route.refusal and not hollow then
-    validate(app, route, data, properties)
+    outgoing.validate(app, route, data, properties)
   end
   -- With more than eight fields the table has room for what the producer adds, and is never rehashed.
   local envelope = {

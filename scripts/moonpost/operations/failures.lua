@@ -2,6 +2,7 @@
 -- discard them. Everything here raises if Redis stays away.
 
 local Pool = require "moonpost.async.pool"
+local edits = require "moonpost.operations.edits"
 local native = require "moonpost.native"
 local roles = require "moonpost.worker.roles"
 local search = require "moonpost.message.search"
@@ -69,10 +70,13 @@ end
 ---@param record moonpost.FailureRecord
 ---@param step? "happened"|"rerun" What to take an uncertain step for.
 ---@param dry_run? boolean
+---@param body? string A corrected one, in place of the message's own.
 ---@return true?
 ---@return moonpost.Error? err Why this record cannot be replayed.
-function failures.replay(worker, record, step, dry_run)
-  return roles.failed(worker):replay(record, step, dry_run)
+function failures.replay(worker, record, step, dry_run, body)
+  return roles.failed(worker):replay(record, step, dry_run, body and function(notice)
+    return edits.apply(worker.generation, notice, body)
+  end)
 end
 
 ---@param worker moonpost.Worker

@@ -3,6 +3,7 @@
 local Claims = require "moonpost.ledger.claims"
 local Headers = require "moonpost.message.headers"
 local Notice = require "moonpost.message.notice"
+local Raised = require "moonpost.message.raised"
 local Receipts = require "moonpost.ledger.receipts"
 local app = require "moonpost.app"
 local errors = require "moonpost.errors"
@@ -25,6 +26,8 @@ local SEARCH_SECONDS = 2
 ---@field steps table<string, any>
 ---@field step_order string[]
 ---@field uncertain? string
+---@field stack string[] Of the error with which it has failed for good, as is the release.
+---@field release? string
 ---@field line? moonpost.Line That of its key, while it is in it.
 ---@field deferred? { count: integer, age: number, reason: string }
 
@@ -123,6 +126,8 @@ local function consumers_of(worker, id, records, given)
           and { count = deferred.count, age = worker.host.time() - deferred.since, reason = deferred.reason }
         entry.attempts, entry.round, entry.errors = state.attempts, state.round, json.array(state.errors)
         entry.retry_in, entry.uncertain = state.retry_in > 0 and state.retry_in or nil, state.uncertain
+        local raised = Raised.read(state.raised)
+        entry.stack, entry.release = raised.stack, raised.release
         for step, result in pairs(state.steps) do
           entry.steps[step] = json.decode(result, 255)
         end

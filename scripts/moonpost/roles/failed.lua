@@ -135,22 +135,28 @@ end
 ---@param record moonpost.FailureRecord
 ---@param step? "happened"|"rerun" What to take an uncertain step for.
 ---@param dry_run? boolean
+---@param edit? fun(notice: moonpost.Notice): moonpost.Notice Corrects the message's body, or raises.
 ---@return true?
 ---@return moonpost.Error? err Why this record cannot be replayed.
-function Failed:replay(record, step, dry_run)
+function Failed:replay(record, step, dry_run, edit)
   if record.status == "success" then
     return refuse "it has already succeeded"
   elseif record.stage == "write" then
     return refuse "its message is committed, so a refused write can only be discarded"
+  elseif edit and record.status == "replaying" then
+    return refuse "it is being replayed with its old body (wait until it has succeeded or failed again)"
   elseif record.uncertain and not step then
     local name = text.quote(record.uncertain)
     return refuse(("step %s is uncertain: say whether it happened, or should run again"):format(name))
   end
-  local notice = self.failures:notice(record.ref, record.replaced_at and "replacement" or "notice", self.deadline())
+  local notice = self.failures:next_message(record, self.deadline())
   if not (notice and (record.consumer or record.route)) then
     return refuse "its message is damaged, so it can only be discarded"
   end
-  local made, envelope = pcall(record.consumer and self.copy_for_consumer or self.send_for_route, self, record, notice)
+  local made, envelope = pcall(function()
+    notice = edit and edit(notice) or notice
+    return (record.consumer and self.copy_for_consumer or self.send_for_route)(self, record, notice)
+  end)
   if not made then
     return refuse(tostring(envelope))
   elseif dry_run then
@@ -158,7 +164,7 @@ function Failed:replay(record, step, dry_run)
   end
   envelope.at = self.origin.host.time()
   envelope.delay = not (envelope.intent or self.publisher:await_room()) and 0 or nil
-  if not self.failures:replay(record, envelope, step, self.deadline()) then
+  if not self.failures:replay(record, envelope, step, self.deadline(), edit and notice) then
     return nil, errors.new("conflict", "it has changed meanwhile")
   end
   self.hand_on { envelope }

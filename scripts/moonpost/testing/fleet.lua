@@ -62,7 +62,9 @@ end
 ---@return moonpost.Listeners listeners That tell the observer of each delivery's events.
 local function listeners_for(member, observer)
   local listeners = {}
-  for event in ("parked started step step_ended step_recorded ended duplicate retried failed excused"):gmatch "%S+" do
+  for event in
+    ("parked started step step_ended step_recorded ended duplicate retried deferred failed excused"):gmatch "%S+"
+  do
     listeners[event] = function(delivery, detail)
       observer(member, event, delivery.consumer, delivery, detail)
     end

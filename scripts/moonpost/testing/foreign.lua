@@ -42,15 +42,14 @@ local check = schema.record {
 
 local foreign = {}
 
----@param broker moonpost.testing.Broker
 ---@param given moonpost.testing.Foreign
----@return string? id
-function foreign.publish(broker, given)
-  local message, properties = check(given, "t:publish"), {}
-  if not message.queue == not message.exchange or (message.queue and message.routing_key) then
-    schema.refuse("t:publish", "give either `exchange` and `routing_key`, or `queue`")
-  elseif message.body and message.data then
-    schema.refuse("t:publish", "give only one of `body` and `data`")
+---@param call string For errors.
+---@return moonpost.testing.Foreign message Checked, with its `data` as JSON.
+---@return moonpost.Properties
+function foreign.read(given, call)
+  local message, properties = check(given, call), {}
+  if message.body and message.data then
+    schema.refuse(call, "give only one of `body` and `data`")
   end
   for name, value in pairs(message.properties or {}) do
     properties[name] = value
@@ -64,6 +63,17 @@ function foreign.publish(broker, given)
     properties.headers = headers
   end
   properties.content_type = properties.content_type or (message.data and "application/json")
+  return message, properties
+end
+
+---@param broker moonpost.testing.Broker
+---@param given moonpost.testing.Foreign
+---@return string? id
+function foreign.publish(broker, given)
+  local message, properties = foreign.read(given, "t:publish")
+  if not message.queue == not message.exchange or (message.queue and message.routing_key) then
+    schema.refuse("t:publish", "give either `exchange` and `routing_key`, or `queue`")
+  end
   local key = message.queue and broker:queue(message.queue).name or message.routing_key or ""
   local outcome = broker:publish(message.exchange or "", key, message.body or message.data or "", properties).outcome
   if outcome == "returned" then

@@ -10,6 +10,7 @@ local errors = require "moonpost.errors"
 local failed_store = require "moonpost.operations.failures"
 local foreign = require "moonpost.testing.foreign"
 local guard = require "moonpost.app.guard"
+local handling = require "moonpost.testing.handling"
 local keys = require "moonpost.operations.keys"
 local list = require "moonpost.testing.list"
 local moonpost = require "moonpost"
@@ -34,7 +35,7 @@ local check_filter = schema.record {
   consumer = { schema.of_type "string" },
   error = { schema.of_type "string" },
 }
-local check_replay = schema.record { step = { schema.choice("happened", "rerun") } }
+local check_replay = schema.record { step = { schema.choice("happened", "rerun") }, body = { schema.of_type "string" } }
 
 ---@class moonpost.testing.Kit
 ---@field http moonpost.testing.Http
@@ -53,6 +54,7 @@ local check_replay = schema.record { step = { schema.choice("happened", "rerun")
 ---@field private companions moonpost.testing.Kit[]
 ---@field private last_worker moonpost.Worker
 ---@field private real? moonpost.testing.RealSql The database that ends with it.
+---@field private followed? moonpost.testing.Followed
 ---@field private stopped? boolean
 local Kit = {}
 
@@ -94,6 +96,9 @@ function Kit.new(world, options)
     end,
     observer = function(member, event, consumer, delivery, detail)
       self.inspector:note(event, consumer, delivery, detail)
+      if self.followed then
+        handling.follow(self.followed, event, delivery)
+      end
       self.crashes:trigger(event, consumer, detail, function()
         self.fleet:crash(member)
       end)
@@ -244,6 +249,24 @@ function Kit:outcome(consumer, id, routing_key)
   return self.inspector:outcome(worker, self:consumer(consumer), outgoing.id(worker.app, id), routing_key)
 end
 
+---Gives one consumer a message, and moves the clock until its first attempt has ended.
+---@param consumer string
+---@param message moonpost.testing.Handled
+---@return moonpost.testing.Outcome
+function Kit:handle(consumer, message)
+  local spec = self:worker().app.consumers[self:consumer(consumer)]
+  local followed = self:call(function(worker)
+    self.followed = handling.deliver(worker, self.broker, spec, message)
+    return self.followed
+  end)
+  local patience = spec.timeout + (spec.batch and spec.batch.wait or 0) + RECONNECT_SECONDS
+  self:act(self.world.advance, self.world, patience, function()
+    return followed.ended
+  end)
+  self.followed = nil
+  return self.inspector:outcome(self:worker(), consumer, followed.id or "", followed.message.routing_key)
+end
+
 ---@private
 ---@param route any Its name, exchange and routing key.
 ---@return moonpost.testing.Sent[]
@@ -316,11 +339,11 @@ end
 ---`moonpost failed replay`. The handler runs at the next step of the spec.
 ---@param owner string A consumer; or a route, for a send that failed.
 ---@param id string|integer
----@param options? { step?: "happened"|"rerun" } What to take an uncertain step for.
+---@param options? { step?: "happened"|"rerun", body?: string } What to take an uncertain step for; a corrected body.
 function Kit:replay(owner, id, options)
-  local step = check_replay(options or {}, "t:replay").step
+  local given = check_replay(options or {}, "t:replay")
   self:resolve(owner, id, function(worker, record)
-    return failed_store.replay(worker, record, step)
+    return failed_store.replay(worker, record, given.step, false, given.body)
   end)
 end
 

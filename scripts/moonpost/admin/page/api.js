@@ -33,7 +33,7 @@ export async function request(method, path, body) {
     const token = sessionStorage.token;
     const response = await fetch(path, {
       method,
-      body: body && JSON.stringify(body),
+      body: body instanceof Blob ? body : body && JSON.stringify(body),
       headers: token ? { Authorization: `Bearer ${token}` } : {},
       signal: method === "GET" ? AbortSignal.timeout(READ_MILLISECONDS) : undefined,
     }).catch(() => Promise.reject(new Error("this worker does not answer")));

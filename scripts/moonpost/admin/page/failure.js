@@ -5,6 +5,7 @@ import { attempt } from "./dialog.js";
 import { h } from "./dom.js";
 import { count, dateTime, hexDump, indented, number, visible } from "./format.js";
 import { exactly, triageButtons } from "./jobs.js";
+import { repairButtons, stackCard } from "./repair.js";
 import { attempts, button, card, empty, facts, heading, link, statusBadge, steps } from "./widgets.js";
 
 const DUMPED_BYTES = 4096;
@@ -70,6 +71,7 @@ function content(failure, path) {
     ["Routing key", failure.routing_key],
     ["First failed", dateTime(failure.first_failed_at)],
     ["Last failed", dateTime(failure.failed_at)],
+    ["Release", failure.release],
     ["Attempts", failure.attempts],
     ["Replays", failure.round],
   ]);
@@ -90,6 +92,7 @@ function content(failure, path) {
       [visible(failure.id), " ", statusBadge(failure.status)],
       STATES[failure.status] ?? STAGES[failure.stage],
       buttons,
+      repairButtons(failure, path),
     ),
     h("div", failure.uncertain && h("div.banner.warn", uncertain)),
     h("div", failure.resends > 0 && h("div.banner.warn", resent)),
@@ -103,6 +106,7 @@ function content(failure, path) {
             h("a", { href: link("failures", { cause: failure.cause }) }, "All with this cause"),
           h("pre.body", visible(failure.error)),
         ),
+        stackCard(failure),
         failure.replacement &&
           bodyCard(failure.replacement, { id: failure.id, path }, "New body", "?which=replacement"),
         bodyCard(failure, { id: failure.id, path }, failure.replacement && "Original body"),

@@ -28,9 +28,12 @@ parser:option("--faults", "How many faults strike.", "28"):convert(whole(0, 1000
 parser:option("--seed", "Picks the faults and their order.", "1"):convert(whole(0, math.maxinteger))
 parser:option("--only", "A fault to deal, by its name in the output. Without this, all are."):count "*"
 parser:flag("--sql", "Move money between accounts in PostgreSQL, under faults of its own.")
+parser:flag("--pooler", "With --sql, the workers reach PostgreSQL through PgBouncer.")
 local parsed, options = parser:pparse { ... }
 if not parsed then
   errors.raise("usage", "%s (see ./dev faults --help)", options)
+elseif options.pooler and not options.sql then
+  errors.raise("usage", "--pooler needs --sql")
 elseif options.messages < 10 * options.faults then
   errors.raise("usage", "%d faults need at least %d messages", options.faults, 10 * options.faults)
 end

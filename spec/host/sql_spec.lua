@@ -6,14 +6,14 @@ local support = require "spec.support"
 local task = require "moonpost.async.task"
 local text = require "moonpost.text"
 
-for _, dialect in ipairs(databases.DIALECTS) do
-  local postgres = dialect == "postgres"
+for _, way in ipairs(databases.WAYS) do
+  local postgres = way ~= "mysql"
 
-  describe("moonpost.sql on " .. dialect, function()
+  describe("moonpost.sql on " .. way, function()
     local db, user
 
     before_each(function()
-      db = databases.new(dialect)
+      db = databases.new(way)
       user = sql_user(db.url)
       db:query "CREATE TABLE t (n integer PRIMARY KEY)"
     end)
@@ -55,7 +55,7 @@ for _, dialect in ipairs(databases.DIALECTS) do
 
     it("gives booleans, dates and the database's own types", function()
       user:run(function()
-        assert.equal(dialect, sql.dialect())
+        assert.equal(postgres and "postgres" or "mysql", sql.dialect())
         sql.execute(("CREATE TABLE v (yes boolean, at %s(3))"):format(postgres and "timestamp" or "datetime"))
         sql.execute("INSERT INTO v VALUES (?, ?)", true, "2030-01-02 03:04:05.678")
         assert.same(
@@ -239,7 +239,9 @@ for _, dialect in ipairs(databases.DIALECTS) do
       for _, wait in ipairs(waits) do
         connections[assert(wait().value)] = true
       end
-      assert.equal(3, #text.keys(connections))
+      -- A pooler may serve our three connections with fewer of its own.
+      local count = #text.keys(connections)
+      assert.is_true(count == 3 or (way == "pgbouncer" and count < 3), count .. " connections")
     end)
 
     it("says so when the pool stays busy, and loses no place to a waiter that gave up", function()

@@ -15,8 +15,10 @@ local function ids(rows)
   return found
 end
 
-for _, dialect in ipairs(databases.DIALECTS) do
-  describe("a message table on " .. dialect, function()
+for _, way in ipairs(databases.WAYS) do
+  local dialect = way == "mysql" and "mysql" or "postgres"
+
+  describe("a message table on " .. way, function()
     local db, store
 
     local function open()
@@ -32,7 +34,7 @@ for _, dialect in ipairs(databases.DIALECTS) do
     end
 
     before_each(function()
-      db = databases.new(dialect)
+      db = databases.new(way)
       for _ = 1, 2 do
         for _, statement in ipairs(schema.statements(dialect, "messages")) do
           db:query(statement)

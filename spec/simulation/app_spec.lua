@@ -168,3 +168,66 @@ describe("a webhook", function()
     assert.is_true(handled > 0)
   end)
 end)
+
+describe("a booking in SQL", function()
+  local function book(tx, msg)
+    tx.execute("INSERT INTO booked VALUES (?)", msg.id)
+    msg:write("INCR", "booked:" .. msg.id)
+    msg:send("order.paid", {})
+  end
+
+  local function booking(transaction)
+    return shop(function(msg)
+      transaction(msg, function(tx)
+        book(tx, msg)
+      end)
+      assert(msg.attempt > 1, "the first attempt fails after its commit")
+    end, {
+      seeds = 10,
+      workload = function(sim)
+        sim.sql:stub("INSERT INTO booked", { delay = "100ms" })
+        for id = 1, 3 do
+          sim:send("order.created", {}, { id = id })
+        end
+      end,
+      invariants = {
+        ["each order is booked once"] = function(sim)
+          local booked = {}
+          for _, query in ipairs(sim.sql.queries) do
+            local id = query.values[1]
+            assert(not (booked[id] and query.status == "committed"), "order " .. id)
+            booked[id] = booked[id] or query.status == "committed"
+          end
+        end,
+      },
+    })
+  end
+
+  it("is found to repeat in a plain transaction", function()
+    local err = failure_of(booking(function(_, fn)
+      moonpost.sql.transaction(fn)
+    end))
+    assert.equal("each order is booked once", err.promise)
+  end)
+
+  it("commits once in msg:transaction, with all that it staged", function()
+    local counts = simulation.run(booking(function(msg, fn)
+      msg:transaction("book", fn)
+    end))
+    assert.is_true(counts.commits > 0)
+  end)
+
+  it("commits once for each message of a list", function()
+    local options = booking()
+    options.app.consumers.billing.batch = { size = 3, wait = "1s" }
+    options.app.consumers.billing.handler = function(msgs)
+      msgs:transaction("book", function(tx, fresh)
+        for _, msg in ipairs(fresh) do
+          book(tx, msg)
+        end
+      end)
+      assert(msgs[1].attempt > 1, "the first attempt fails after its commit")
+    end
+    assert.is_true(simulation.run(options).commits > 0)
+  end)
+end)

@@ -113,7 +113,9 @@ local function mysql(options)
   return server
 end
 
-local databases = { DIALECTS = { "postgres", "mysql" }, PASSWORD = PASSWORD }
+-- A way is a dialect, or "pgbouncer" for PostgreSQL behind that.
+local databases =
+  { DIALECTS = { "postgres", "mysql" }, WAYS = { "postgres", "pgbouncer", "mysql" }, PASSWORD = PASSWORD }
 
 -- A started server of the current block's own. Options: `durable` commits, a `certificate` for its TLS, and more lines
 -- of `config`.
@@ -145,6 +147,7 @@ function databases.pooler(server)
     "listen_port = " .. port,
     "unix_socket_dir =",
     "pool_mode = transaction",
+    "server_login_retry = 1",
     "auth_type = scram-sha-256",
     "auth_file = " .. scratch.write(folder .. "/users", ('"moonpost" "%s"\n'):format(PASSWORD)),
   }
@@ -178,9 +181,24 @@ function Database:value(...)
   return select(2, next(self:query(...)[1] or {}))
 end
 
+-- PgBouncer passes on no `search_path`, so the specs take turns in one database.
+local function pooled()
+  local database = databases.connect(scope.once("pgbouncer", function()
+    local server = databases.shared "postgres"
+    databases.connect(server.url):query "CREATE DATABASE pooled"
+    return (databases.pooler(server):gsub("postgres$", "pooled"))
+  end))
+  database:query "DROP SCHEMA public CASCADE"
+  database:query "CREATE SCHEMA public"
+  return database
+end
+
 -- A new, empty database with its `url`, on the given server or else on one that the run shares. On PostgreSQL it is a
 -- schema, which is much quicker to make.
 function databases.new(dialect, server)
+  if dialect == "pgbouncer" then
+    return pooled()
+  end
   server = server or databases.shared(dialect)
   local name, admin = scratch.name "db", databases.connect(server.url)
   admin:query("CREATE SCHEMA " .. name)

@@ -24,6 +24,7 @@ local SECTIONS = {
     "ENVIRONMENT",
     { "MOONPOST_AMQP_URL, MOONPOST_REDIS_URL", "The two servers. Without them, `moonpost dev` starts private ones." },
     { "MOONPOST_SMTP_URL, MOONPOST_SQL_URL", "The servers for mail and SQL, if the app uses them." },
+    { "MOONPOST_SQL_NAME_URL", "The database NAME of the app's databases." },
     { "MOONPOST_ADMIN, MOONPOST_ADMIN_TOKEN", "The host:port of the dashboard, API and metrics, and their token." },
     { "MOONPOST_ADMIN_READ_TOKEN, MOONPOST_ADMIN_SEND_TOKEN", "A token that only reads, and one that only sends." },
     { "MOONPOST_WEBHOOKS", "The host:port at which the app's webhooks are taken." },

@@ -33,6 +33,7 @@ local text = require "moonpost.text"
 ---@field calls moonpost.simulation.Call[]
 ---@field commits { call: moonpost.simulation.Call, time: number, moment: integer }[] Times are by Redis's clock.
 ---@field steps moonpost.simulation.StepRun[]
+---@field kept? table<string, { writes: string[], sends: moonpost.simulation.Send[] }> What each transaction staged.
 ---@field finished table<string, integer> The moment at which each step first returned to a handler.
 ---@field charges integer
 ---@field reruns integer How often an operator allowed an uncertain step to run again.

@@ -136,6 +136,38 @@ function Taps:tap_staging(call, msg)
   end
 end
 
+---What a transaction stages counts for each call that gets its result. The run that committed is the last of its
+---function, which does not run once the row is there.
+---@private
+---@param target any A message, or a batch handler's list.
+---@param calls table<any, moonpost.simulation.Call> By its messages.
+function Taps.tap_transactions(target, calls)
+  local transaction = target.transaction
+  function target.transaction(_, name, fn, options)
+    local function watched(tx, fresh)
+      local outer = {}
+      for _, msg in ipairs(fresh or { target }) do
+        local call, kept = calls[msg], { writes = {}, sends = {} }
+        outer[call], call.story.kept = { call.writes, call.sends }, call.story.kept or {}
+        call.story.kept[name], call.writes, call.sends = kept, kept.writes, kept.sends
+      end
+      local _ <close> = on_close(function()
+        for call, lists in pairs(outer) do
+          call.writes, call.sends = table.unpack(lists)
+        end
+      end)
+      return fn(tx, fresh)
+    end
+    local result = transaction(target, name, type(fn) == "function" and watched or fn, options)
+    for _, call in pairs(calls) do
+      for field, items in pairs(call.story.kept and call.story.kept[name] or {}) do
+        table.move(items, 1, #items, #call[field] + 1, call[field])
+      end
+    end
+    return result
+  end
+end
+
 ---@private
 ---@param attempt moonpost.Attempt
 ---@param msg any
@@ -149,6 +181,7 @@ function Taps:begin_call(attempt, msg)
   story.key = attempt.consumer.spec.keyed and delivery.key or story.key
   self:tap_staging(call, msg)
   self:tap_steps(call, msg, who)
+  Taps.tap_transactions(msg, { [msg] = call })
   self.trace:add(who, "%s begins attempt %d of %s", story.consumer, msg.attempt, story.id)
   return call
 end
@@ -168,10 +201,14 @@ function Taps:handler(consumer, handler)
   return function(given)
     local scope = assert(guard.scope().attempt)
     local worker, attempts, msgs = scope.worker, scope.list or { scope }, scope.list and list.copy(given) or { given }
-    local calls, writes, succeeded, failure = {}, {}, false, nil
+    local calls, by_message, writes, succeeded, failure = {}, {}, {}, false, nil
     for index, attempt in ipairs(attempts) do
       writes[index] = msgs[index].write
       calls[index] = self:begin_call(attempt, msgs[index])
+      by_message[msgs[index]] = calls[index]
+    end
+    if scope.list then
+      Taps.tap_transactions(given, by_message)
     end
     self.running[worker] = self.running[worker] + 1
     local stolen = self:stolen(worker, consumer)

@@ -93,16 +93,17 @@ local Bank = {}
 Bank.__index = Bank
 
 -- One worker reaches the database through a proxy.
-function Bank.new(seed)
+function Bank.new(seed, pooled)
   local self = setmetatable({ random = Random.new(seed), sent = 0, balances = {} }, Bank)
   self.server, self.redis = databases.server("postgres", { durable = true }), support.servers.redis()
   self.db = databases.connect(self.server.url)
-  self.link = support.proxy(self.db.url)
+  local url = pooled and databases.pooler(self.server) or self.db.url
+  self.link = support.proxy(url)
   self.db:query("CREATE TABLE accounts AS SELECT id, 0::bigint AS cents FROM generate_series(1, " .. ACCOUNTS .. ") id")
   self.db:query "ALTER TABLE accounts ADD PRIMARY KEY (id)"
   self.db:query "CREATE TABLE audit (number integer)"
   self.db:query "CREATE TABLE charged (number integer)"
-  local env = { MOONPOST_SQL_URL = self.db.url, MOONPOST_REDIS_URL = self.redis.url }
+  local env = { MOONPOST_SQL_URL = url, MOONPOST_REDIS_URL = self.redis.url }
   self.app = support.app(support.read "spec/faults/bank/app.lua", env)
   self.app:ok("schema", "--apply")
   self.app:ok("schema", "--apply", "--inbox")
@@ -170,9 +171,9 @@ function Bank:tally()
   }
 end
 
--- Options: `messages`, `faults`, `seed`; `only`, a set of faults' names; and `on_round(name, recovery)`.
+-- Options: `messages`, `faults`, `seed`, `pooler`; `only`, a set of faults' names; and `on_round(name, recovery)`.
 local function run(options)
-  local bank, now, deck = Bank.new(options.seed), task.current().loop.now, {}
+  local bank, now, deck = Bank.new(options.seed, options.pooler), task.current().loop.now, {}
   local function owed(transfers)
     return transfers + transfers // FOLLOWED
   end

@@ -32,7 +32,7 @@ parser:argument("name", "A scenario."):args "*"
 parser:option("--count", "The size of a run, in place of each scenario's own."):convert(positive)
 parser:option("--runs", "How many runs each median is taken over: five for those with *."):convert(positive)
 parser:option("--exchange", "What every program of `throughput` publishes to.", "topic"):choices { "topic", "default" }
-parser:option("--part", "One table of `keys`."):choices { "order", "workers", "fairness", "growth", "batch" }
+parser:option("--part", "A table of `keys`, in place of all."):choices(scenarios.keys.parts):count "*"
 parser:flag("--chart", "Also measure BullMQ, and draw the charts into docs/.")
 
 local parsed, args = parser:pparse { ... }
@@ -54,7 +54,7 @@ for _, name in ipairs(names) do
     count = args.count or scenarios[name].count,
     runs = args.runs or scenarios[name].runs or 3,
     exchange = args.exchange,
-    part = args.part,
+    parts = args.part[1] and args.part or scenarios[name].parts,
     draws = args.chart,
     targets = targets,
   }

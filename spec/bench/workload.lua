@@ -8,6 +8,7 @@ local support = require "spec.support"
 --   exchange     "default" to publish straight to the queue
 --   env          further variables
 --   release      true to run the last release
+--   folder       with `release`, that of another earlier commit
 --   redis_url    another way to this run's Redis
 --   under        the words of a program that runs Moonpost, such as a profiler
 return function(bench, setup, script, count, ...)
@@ -18,7 +19,7 @@ return function(bench, setup, script, count, ...)
     BENCH_CONCURRENCY = setup.concurrency and tostring(setup.concurrency) or false,
     BENCH_DIRECT = setup.exchange == "default" and "1" or false,
   })
-  app = setup.release and builds.release(app) or app
+  app = setup.release and builds.release(app, setup.folder) or app
   local argv, options = app:command("exec", "--roles", "producer,consumer,scanner,failed", script, count, ...)
   options.env.MOONPOST_REDIS_URL = setup.redis_url or bench.redis.url
   for name, value in pairs(setup.env or {}) do

@@ -1,5 +1,6 @@
--- Order and limits for each key, and batches. `--part` picks one of the five tables.
+-- Order and limits for each key, and batches. `--part` picks among the tables.
 
+local callgrind = require "spec.bench.callgrind"
 local databases = require "spec.support.databases"
 local host = require "moonpost.host"
 local support = require "spec.support"
@@ -174,11 +175,25 @@ function parts.batch(bench)
   bench:target("`batch` against one by one", "%.2f×", results[2].rate / results[1].rate, { at_least = 5 })
 end
 
+-- Two commits of the history, so that nothing else that has changed since is counted.
+function parts.instructions(bench)
+  local cases = { { "Before keys", folder = "before-keys" }, { "With keys", folder = "with-keys" } }
+  local smaller, columns = setmetatable({ count = bench.count // 10 }, { __index = bench }), {}
+  columns[1] = { "Instructions a message", "each", "%.0f" }
+  local results = compare(bench, "A consumer without keys", columns, cases, function(case)
+    local folder = host.files.absolute "build" .. "/" .. case.folder
+    assert(host.files.kind(folder), "this needs the project's history: use a full clone")
+    return { each = callgrind(smaller, { release = true, folder = folder }, ("callgrind-%s.out"):format(case.folder)) }
+  end)
+  bench:target("Its instructions against before", "%.3f×", results[2].each / results[1].each, { at_most = 1.03 })
+end
+
 return {
   summary = "Ordered keys against GroupMQ, over workers and beside backlogs; and batches into PostgreSQL",
   count = 100000,
+  parts = { "order", "workers", "fairness", "growth", "batch", "instructions" },
   run = function(bench)
-    for _, name in ipairs(bench.part and { bench.part } or { "order", "workers", "fairness", "growth", "batch" }) do
+    for _, name in ipairs(bench.parts) do
       parts[name](bench)
     end
   end,

@@ -28,12 +28,13 @@ function management.call(method, path, body)
     headers = { GUEST, "Content-Type: application/json" },
     body = body and assert(native.json.encode(body)),
     limit = 1 << 24,
+    decodes = true,
   })
   ended:wait(REPLY_SECONDS)
   loop:unwatch(id)
   local status, _, bytes = assert(exchange:result())
   assert(status < 300, ("%s %s: status %d: %s"):format(method, path, status, bytes))
-  return bytes ~= "" and native.json.decode(bytes) or nil
+  return bytes ~= "" and assert(native.json.decode(bytes)) or nil
 end
 
 -- The environment of an app that runs on this broker.

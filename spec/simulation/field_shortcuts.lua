@@ -32,6 +32,7 @@ return {
   },
   {
     name = "takes a count of 0 consumers for a cancel",
+    seed = 26,
     breaks = LOST,
     under = { faults = { "limit", "doubt" }, job = "twins" },
     {

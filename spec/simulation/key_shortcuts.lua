@@ -63,6 +63,7 @@ return {
   },
   {
     name = "lets a debounced send that comes late replace a newer one",
+    seed = 35,
     breaks = LAST,
     under = { faults = { "crash", "cut" }, job = "edits" },
     { "ledger.redis.outbox_debounce", "elseif ticket <= (tonumber(state[4]) or 0) then", "elseif false then" },

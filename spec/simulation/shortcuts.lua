@@ -1,5 +1,6 @@
 -- Shortcuts that look harmless: the promise that each breaks, and the patches that put it into the real code.
 -- `under` narrows the simulation to the faults and the work that bring it out, which keeps the search short.
+-- `seed` is tried before the search, where that would still be long.
 
 local LOST, FREE = "nothing is lost", "an outage costs no attempts"
 
@@ -51,6 +52,7 @@ return {
   },
   {
     name = "stores a failure without a look at the done mark",
+    seed = 21,
     breaks = "the failed store tells the truth",
     or_breaks = "a replay runs", -- Once the operator has replayed the false record.
     under = { faults = { "pause", "cut" }, job = "count" },
@@ -74,6 +76,7 @@ return {
   },
   {
     name = "charges an attempt that met an outage",
+    seed = 73,
     breaks = FREE,
     under = { faults = { "outage" }, job = "note" },
     { "roles.consumer.attempts", 'err.code ~= "retry" and attempt.outage', "false" },
@@ -99,6 +102,7 @@ return {
   },
   {
     name = "deletes a bundle before its last message is confirmed",
+    seed = 43,
     breaks = LOST,
     under = { faults = { "cut", "nack" }, job = "burst" },
     { "ledger.bundle", "unconfirmed == 0", "unconfirmed == 1" },
@@ -115,6 +119,7 @@ return {
   },
   {
     name = "charges a publish whose connection was cut",
+    seed = 21,
     breaks = FREE,
     under = { faults = { "cut", "outage" }, job = "order" },
     {
@@ -125,6 +130,7 @@ return {
   },
   {
     name = "begins a transaction before its check is confirmed",
+    seed = 58,
     breaks = LOST,
     under = { faults = { "crash", "nack" }, job = "move" },
     {
@@ -147,6 +153,7 @@ return {
   },
   {
     name = "acks a check before it has passed it on",
+    seed = 170,
     breaks = LOST,
     under = { faults = { "purge", "crash" }, job = "count" },
     {

@@ -57,6 +57,16 @@ describe("limits.memory in the test kit", function()
     assert.same({ "done", 1, 2 }, shop.outcome(t, second))
   end)
 
+  it("does not charge a handler for the garbage of one that has ended", function()
+    local t = shop.start(function(msg)
+      return msg.data.mib and hold(msg) or #MIB:rep(2)
+    end, { retry = {}, concurrency = 1 }, { limits = { memory = "8MiB" } })
+    t:send("order", { mib = 7 })
+    local second = t:send("order", {})
+    t:advance "1m"
+    assert.equal("done", t:outcome("work", second).status)
+  end)
+
   it("is not shared by two workers", function()
     local t = start(2, { concurrency = 1, prefetch = 1 })
     local first, second = t:send("order", { mib = 5 }), t:send("order", { mib = 5 })

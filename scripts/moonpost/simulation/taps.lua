@@ -211,13 +211,13 @@ function Taps:handler(consumer, handler)
       Taps.tap_transactions(given, by_message)
     end
     self.running[worker] = self.running[worker] + 1
-    local stolen = self:stolen(worker, consumer)
+    local stolen, alone = self:stolen(worker, consumer), attempts[1].delivery.alone
     local _ <close> = on_close(function(_, fault)
       local cause = scope.stopped or failure or (type(fault) == "table" and fault.value) ---@type any
       local code, now = errors.is(cause) and cause.code, worker.loop.now()
       self.running[worker] = self.running[worker] - 1
       local robbed = self:stolen(worker, consumer) - stolen > (now - calls[1].began_at) / 2
-      local crowded = self.running[worker] > 0 and faults.is_memory(faults.fault(cause or fault))
+      local crowded = (self.running[worker] > 0 or not alone) and faults.is_memory(faults.fault(cause or fault))
       local excused = is_outage(cause)
         or is_deferral(cause)
         or code == "interrupted"

@@ -25,7 +25,6 @@ local transaction = require "moonpost.roles.consumer.transaction"
 ---@field batch? moonpost.Attempt The scope of the list that it is in, for a batch handler.
 ---@field list? moonpost.Attempt[] In that scope.
 ---@field verdict? moonpost.Fault How it has ended by itself, while its list goes on.
----@field crowded? boolean Other handlers were running when it failed.
 ---@field outage? boolean RabbitMQ or Redis was away while it used them.
 ---@field stalled? boolean One of them was slow to answer it.
 
@@ -105,8 +104,8 @@ local function failure_of(attempt, spec, fault)
     failure.kind, failure.wait, failure.chosen = "defer", err.retry_after, true
   elseif attempts.excused(attempt.batch or attempt, fault) then
     failure.kind = "free"
-  elseif faults.is_memory(fault) and not delivery.alone and attempt.crowded then
-    -- All handlers share one memory limit, so only a run with nothing beside it shows whose fault this is.
+  elseif faults.is_memory(fault) and not delivery.alone then
+    -- All handlers and their garbage share one limit, so only a run alone after a collection shows whose fault this is.
     failure.kind, failure.alone = "free", true
   elseif delivery.probe then
     -- It goes to the back of the queue, so that one bad message cannot hold the breaker open.
@@ -181,7 +180,7 @@ end
 ---@param attempt moonpost.Attempt
 function attempts.finish(attempt)
   local needs = attempt.consumer.needs
-  attempt.ended, attempt.crowded = true, needs.shares.running > 0 or nil
+  attempt.ended = true
   needs.events:emit("ended", attempt.delivery, needs.loop.now() - attempt.began)
   if attempt.steps then
     steps.finish(attempt)

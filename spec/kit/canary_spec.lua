@@ -187,6 +187,34 @@ describe("releases:", function()
       end
     end)
 
+    for name, limit in pairs {
+      rate = { rate = { limit = 5, per = "1s" } },
+      per_key = { per_key = { rate = { limit = 5, per = "1s" } } },
+    } do
+      it("keeps within `" .. name .. "` when the old code runs what it has failed", function()
+        local t, starts = nil, {}
+        local function note()
+          starts[#starts + 1] = t.world.now
+        end
+        t = start(limit, note)
+        t:canary(
+          new_app(function()
+            note()
+            error "boom"
+          end, limit),
+          HALF
+        )
+        send(t, 20, function()
+          return "one"
+        end)
+        t:advance "20s"
+        assert.same({ 20, true }, { #ends(t, "old"), runs.new > 3 })
+        for index = 6, #starts do
+          assert.is_true(starts[index] - starts[index - 5] > 0.99)
+        end
+      end)
+    end
+
     it("gives a list that fails to the old code, which alone finds the message at fault", function()
       local function app(version)
         return shop.app(function(msgs)

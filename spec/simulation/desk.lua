@@ -146,21 +146,23 @@ local function workload(sim, given)
   app.name, app.server_timeout, app.shutdown = "desk", "500ms", "50ms"
   app.routes, app.consumers, app.partitions = {}, {}, sim.random:chance(0.2) and 2 or 1
   JOBS[given.job or sim.random:pick(text.keys(JOBS))](sim)
-  -- The next version turns the keys off, or on.
+  -- The next version turns the keys off, or on; or it has the same terms, so that the keys' promises hold throughout.
   for name, value in pairs(app) do
     next_app[name] = value
   end
   next_app.consumers = {}
+  local steady = given.steady or sim.random:chance(0.4)
   for name, old in pairs(app.consumers) do
     local new = { ordered = not (old.ordered or old.per_key) }
     for key in ("exchange bind handler batch retry lease timeout concurrency crashes"):gmatch "%S+" do
       new[key] = old[key]
     end
-    next_app.consumers[name] = new
+    next_app.consumers[name] = steady and old or new
   end
 end
 
--- Completes the options of `simulation.run`. With `job`, the workload has only that one.
+-- Completes the options of `simulation.run`. With `job`, the workload has only that one. With `steady`, the
+-- next version never changes the keys.
 return function(given)
   return {
     app = app,
@@ -168,7 +170,7 @@ return function(given)
     workload = function(sim)
       workload(sim, given)
     end,
-    spread = "200ms",
+    spread = given.spread or "200ms",
     within = given.within or "12h",
     seeds = given.seeds,
     faults = given.faults or Faults.KINDS,

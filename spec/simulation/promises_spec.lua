@@ -19,3 +19,11 @@ end)
 it("keeps the promises about keys and batches whatever the faults", function()
   assert.is_true(simulation.run(desk { seeds = QUICK_WITH_KEYS }).commits > 0)
 end)
+
+it("keeps them through canaries and rollbacks", function()
+  local faults = { "canary", "canary", "canary", "rollback", "rollback", "crash", "pause", "outage" }
+  local counts = simulation.run(desk { seeds = QUICK_WITH_KEYS, faults = faults, steady = true, spread = "1500ms" })
+  for _, name in ipairs(simulation.order and {} or { "tried", "promoted", "dropped", "rolled_back" }) do
+    assert.is_true((counts[name] or 0) >= 3, "too few of " .. name)
+  end
+end)

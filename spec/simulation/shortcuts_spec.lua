@@ -18,8 +18,10 @@ describe("the simulation catches a Moonpost that", function()
   for _, shortcut in ipairs(require "spec.simulation.field_shortcuts") do
     shortcuts[#shortcuts + 1] = shortcut
   end
-  for _, shortcut in ipairs(require "spec.simulation.key_shortcuts") do
-    shortcuts[#shortcuts + 1], shortcut.workload = shortcut, "spec.simulation.desk"
+  for _, file in ipairs { "spec.simulation.key_shortcuts", "spec.simulation.release_shortcuts" } do
+    for _, shortcut in ipairs((require(file))) do
+      shortcuts[#shortcuts + 1], shortcut.workload = shortcut, "spec.simulation.desk"
+    end
   end
   for _, shortcut in ipairs(shortcuts) do
     it(shortcut.name, function()

@@ -172,7 +172,7 @@ function Generation.load(worker, source, number, kept)
   if not ok then
     return nil, errors.new("invalid", file .. ": " .. tostring(result))
   end
-  self.app, self.release = result, release.name(source, self.sources, result.release)
+  self.app, self.release = result, release.name(worker.host, source, self.sources, result.release)
   validation.install(self)
   return self
 end

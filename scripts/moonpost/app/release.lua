@@ -11,10 +11,6 @@ local DIGEST_BYTES = 4
 ---@field app string|table The path of app.lua, or what it would return.
 ---@field sources table<string, string> The files, by their paths within the app's folder.
 
----An app that a spec gives as a table has no files, so each such table counts as a release of its own.
----@type table<table, integer>
-local serials, last_serial = setmetatable({}, { __mode = "k" }), 0
-
 local release = {}
 
 ---A checkout with other line ends, or with a byte order mark, is the same code.
@@ -25,19 +21,18 @@ local function plain(source)
   return source:find("\r", 1, true) and source:gsub("\r\n", "\n") or source
 end
 
----@param app string|table
+---@param host moonpost.Host
+---@param app string|table One that a spec gives as a table has no files, so each such table is a release of its own.
 ---@param sources table<string, string>
 ---@param label? string
 ---@return string name Such as "3fa9c2d1", or "v1.4+3fa9c2d1" with a label.
-function release.name(app, sources, label)
+function release.name(host, app, sources, label)
   local parts = {}
   for index, file in ipairs(text.keys(sources)) do
     parts[index] = string.pack("s2", file) .. native.digest(plain(sources[file]))
   end
-  if type(app) == "table" then
-    last_serial = last_serial + 1
-    serials[app] = serials[app] or last_serial
-    parts[1] = tostring(serials[app])
+  if type(app) == "table" and host.number_of then
+    parts[1] = tostring(host.number_of(app))
   end
   return (label and label .. "+" or "") .. native.hex(native.digest(table.concat(parts)):sub(1, DIGEST_BYTES))
 end

@@ -15,9 +15,10 @@ local FEW_JOBS = 8
 local WEIGHTS, IDLE_WEIGHT = { 0.2, 0.2, 0.5, 1, 15 }, 0.02
 local FAVOURED = { crash = true, pause = true, cut = true }
 local STALLING = { pause = true, cut = true, silence = true, outage = true, block = true, clock = true }
+local REVIEWED = { doubt = true, deploy = true, canary = true, rollback = true }
 local BUSY = { ["basic.publish"] = true, ["basic.ack"] = true, deliver = true, confirm = true }
 local POLLS = {}
-for name in ("counts hooks_claim outbox_claim overdue presence sweep tick workers"):gmatch "%S+" do
+for name in ("canary counts hooks_claim outbox_claim overdue presence sweep tick workers"):gmatch "%S+" do
   POLLS[name] = true
 end
 
@@ -101,7 +102,8 @@ Faults.DEFAULT = {
   "reload",
 }
 
-Faults.KINDS = { "hold", "doubt", "deploy", "limit", "expires", "discard", table.unpack(Faults.DEFAULT) }
+Faults.KINDS =
+  { "hold", "doubt", "deploy", "canary", "rollback", "limit", "expires", "discard", table.unpack(Faults.DEFAULT) }
 
 ---@param run moonpost.simulation.Run
 ---@param allowed string[]
@@ -130,7 +132,9 @@ end
 
 ---@return boolean often Whether this seed has a kind that only a worker's review of the broker can meet.
 function Faults:needs_reviews()
-  return (list.find(self.kinds, "doubt") or list.find(self.kinds, "deploy")) ~= nil
+  return list.filter(self.kinds, function(kind)
+    return REVIEWED[kind]
+  end)[1] ~= nil
 end
 
 ---@package

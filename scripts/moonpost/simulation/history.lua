@@ -14,6 +14,7 @@ local text = require "moonpost.text"
 ---@field ended_at? number Absent if its worker died.
 ---@field round integer
 ---@field ahead boolean It was claimed before a slot was free.
+---@field tried? boolean It ran a canary's code.
 ---@field writes string[]
 ---@field sends moonpost.simulation.Send[]
 ---@field charges integer How many calls before it had failed for reasons of their own.

@@ -10,13 +10,13 @@ local text = require "moonpost.text"
 
 local SHOWN_LINES, SHOWN_VIOLATIONS = 80, 5
 
----@alias moonpost.simulation.Fault "crash"|"restart"|"pause"|"cut"|"silence"|"outage"|"block"|"nack"|"return"|"duplicate"|"purge"|"clock"|"reload"|"hold"|"doubt"|"deploy"|"limit"|"expires"|"discard"
+---@alias moonpost.simulation.Fault "crash"|"restart"|"pause"|"cut"|"silence"|"outage"|"block"|"nack"|"return"|"duplicate"|"purge"|"clock"|"reload"|"hold"|"doubt"|"deploy"|"canary"|"rollback"|"limit"|"expires"|"discard"
 
 ---@class moonpost.simulation.Options
 ---@field workload fun(sim: moonpost.simulation.Sim) Sets the stubs and schedules the work, anew for each seed.
 ---@field invariants? table<string, fun(sim: moonpost.simulation.Sim): any, any> Each fails as a handler does.
 ---@field app? string|table The path of app.lua, which is the default; or what it would return.
----@field next_app? string|table The version that the fault "deploy" rolls out. It has the same routes and consumers.
+---@field next_app? string|table The version that "deploy", "canary" and "rollback" roll out. It has the same routes and consumers.
 ---@field env? table<string, string>
 ---@field seeds? integer|integer[] Seeds 1 to 20 by default. `moonpost test --simulate N` overrides it.
 ---@field workers? integer Two or three by default, as the seed chooses.

@@ -36,7 +36,7 @@ local COMMON_SCRIPTS = "open presence sweep hooks_claim claim inspect fail commi
 ---@class moonpost.simulation.Result
 ---@field violations moonpost.simulation.Violation[]
 ---@field trace? string[]
----@field counts table<string, integer> Of faults by kind, commits, replayed messages, and claims ahead of a slot.
+---@field counts table<string, integer> Of faults by kind, commits, replayed messages, claims ahead of a slot, and canaries' calls.
 
 ---@class moonpost.simulation.Run
 ---@field world moonpost.testing.World
@@ -47,6 +47,7 @@ local COMMON_SCRIPTS = "open presence sweep hooks_claim claim inspect fail commi
 ---@field history moonpost.simulation.History
 ---@field trace moonpost.simulation.Trace
 ---@field app moonpost.AppSpec
+---@field first_app string|table
 ---@field next_app? string|table
 ---@field reader moonpost.Worker Its ledger goes straight to Redis.
 ---@field lease number The longest of the app's, which sets the length of faults.
@@ -141,6 +142,11 @@ function Run:spin(seconds)
       member.machine:spin(seconds)
     end
   end
+end
+
+---@param random? moonpost.testing.Random Decides which calls of a canary's handlers fail. Without it, none is made to.
+function Run:spoil_canaries(random)
+  self.taps.spoiler = random
 end
 
 ---@return moonpost.Failure[]
@@ -334,7 +340,7 @@ function Run:judge()
   self.violations = promises.check {
     stalls = self.faults.stalls,
     app = self.app,
-    next_app = self.faults.deployed and self.fleet.members[1].worker.app or nil,
+    next_app = self.next_app and self.taps.adopted[self.next_app],
     history = self.history,
     published = self.broker.published,
     failures = self:failures(),
@@ -384,7 +390,7 @@ function Run.seed(plan, seed, traced)
     violations = {},
   }, Run)
   self.inspector, self.sim, self.faults = Inspector.new(self.redis), Sim.new(self, seed), Faults.new(self, plan.faults)
-  self.taps, self.next_app = Taps.new(world, self.history, self.trace), plan.next_app
+  self.taps, self.first_app, self.next_app = Taps.new(world, self.history, self.trace), plan.app, plan.next_app
   plan.workload(self.sim)
   self:start()
   self:play()
@@ -401,6 +407,7 @@ function Run.seed(plan, seed, traced)
   end
   for _, call in ipairs(self.history.calls) do
     counts.ahead = call.ahead and (counts.ahead or 0) + 1 or counts.ahead
+    counts.tried = call.tried and (counts.tried or 0) + 1 or counts.tried
   end
   return { violations = self.violations, trace = self.trace.lines, counts = counts }
 end

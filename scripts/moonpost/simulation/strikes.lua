@@ -1,6 +1,7 @@
 -- What each kind of fault does to the worker, and the link, whose traffic has set it off.
 
 local list = require "moonpost.testing.list"
+local releases = require "moonpost.simulation.releases"
 local reload = require "moonpost.worker.reload"
 local text = require "moonpost.text"
 
@@ -10,7 +11,7 @@ local CLEANUP_SECONDS = 7
 
 ---Each may return the seconds by which the item that set it off is held up.
 ---@type table<string, fun(faults: moonpost.simulation.Faults, member: moonpost.testing.Member, link: moonpost.testing.Link): number?>
-local strikes = {}
+local strikes = { canary = releases.canary, rollback = releases.rollback }
 
 function strikes.crash(faults, member, link)
   faults:say("%s is killed", member.machine.name)

@@ -18,6 +18,8 @@ local STUCK_SECONDS = 1
 local AHEAD = "next"
 
 ---@class moonpost.simulation.Taps
+---@field adopted table<string|table, moonpost.AppSpec> Each version that a worker has run, by its source.
+---@field spoiler? moonpost.testing.Random Fails calls of a canary's handlers, once they have done all their work.
 ---@field private history moonpost.simulation.History
 ---@field private trace moonpost.simulation.Trace
 ---@field private world moonpost.testing.World
@@ -37,7 +39,7 @@ Taps.WITNESS = "moonpost-simulation:commit"
 ---@return moonpost.simulation.Taps
 function Taps.new(world, history, trace)
   local self = { world = world, history = history, trace = trace, minted = {}, calls = {}, running = {}, spun = {} }
-  self.debounced = {}
+  self.debounced, self.adopted = {}, {}
   return setmetatable(self, Taps)
 end
 
@@ -178,11 +180,13 @@ function Taps:begin_call(attempt, msg)
   local call = self.history:call(story, msg.attempt, self.minted[token:sub(#AHEAD + 1)])
   call.began_at, call.round, call.ahead = worker.loop.now(), delivery.round or 0, text.starts(token, AHEAD)
   self.calls[attempt.batch or attempt], story.body = self.calls[attempt.batch or attempt] or call, delivery.body
+  call.tried = attempt.generation.on_trial
   story.key = attempt.consumer.spec.keyed and delivery.key or story.key
   self:tap_staging(call, msg)
   self:tap_steps(call, msg, who)
   Taps.tap_transactions(msg, { [msg] = call })
-  self.trace:add(who, "%s begins attempt %d of %s", story.consumer, msg.attempt, story.id)
+  local side = call.tried and " as a canary" or ""
+  self.trace:add(who, "%s begins attempt %d of %s%s", story.consumer, msg.attempt, story.id, side)
   return call
 end
 
@@ -227,10 +231,13 @@ function Taps:handler(consumer, handler)
         local verdict = attempts[index].verdict
         -- The failure of a longer list is no message's own.
         local own = verdict and not is_deferral(verdict.value) or not (verdict or succeeded or excused or calls[2])
-        call.ended_at, call.story.charges = now, call.story.charges + (own and 1 or 0)
+        call.ended_at, call.story.charges = now, call.story.charges + (own and not call.tried and 1 or 0)
       end
     end)
     local result, err = handler(given)
+    if calls[1].tried and self.spoiler and self.spoiler:chance(0.5) then
+      result, err = false, "the canary is faulty"
+    end
     succeeded, failure = not (result == false or (result == nil and err ~= nil)), err
     for index, call in ipairs(succeeded and calls or {}) do
       writes[index](msgs[index], "SET", Taps.WITNESS, call.number)
@@ -284,11 +291,30 @@ end
 ---For a worker that is connected and has not started.
 ---@param worker any
 function Taps:tap_worker(worker)
-  local adopt, token = worker.adopt, worker.ids.token
+  local adopt, hear, token, tapped = worker.adopt, worker.releases.hear, worker.ids.token, nil
+  -- A canary's generation is adopted too when it is promoted.
+  local function tap(generation)
+    if generation ~= tapped then
+      tapped = generation
+      self:tap_app(generation.app)
+    end
+  end
   self.running[worker], self.spun[worker] = 0, {}
   function worker.adopt(_, generation)
-    self:tap_app(generation.app)
+    tap(generation)
+    self.adopted[generation:code().app] = generation.app
     adopt(worker, generation)
+  end
+  function worker.releases.hear(...)
+    local canary = hear(...)
+    if canary then
+      local begin = canary.begin
+      function canary.begin(_, generation)
+        tap(generation)
+        begin(canary, generation)
+      end
+    end
+    return canary
   end
   function worker.ids.token(ids)
     local made = token(ids)

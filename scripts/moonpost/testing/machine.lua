@@ -43,6 +43,13 @@ Machine.__index = Machine
 local function make_host(self, pid, options)
   local world, random, env = self.world, self.world.random:fork(), options.env or {}
   local host = { hostname = self.name, pid = pid, amqp = {}, redis = {}, resolver = {} }
+  function host.number_of(app)
+    if not world.numbers[app] then
+      world.numbers.last = world.numbers.last + 1
+      world.numbers[app] = world.numbers.last
+    end
+    return world.numbers[app]
+  end
 
   function host.now()
     local readings = self.readings + 1

@@ -34,6 +34,7 @@ local SLACK_SECONDS = 0.0015
 ---@field max_turns integer How many turns at one instant count as a livelock.
 ---@field attention number For how many seconds after a change polls fire on time. Less is faster, and makes them late.
 ---@field lacking string[] What was asked of an in-memory server that it cannot do.
+---@field numbers table<table|"last", integer> Of the apps that were given as tables.
 ---@field timers moonpost.TimerHeap Their firing is a change.
 ---@field crossings moonpost.TimerHeap Items on links. Polls cause them, so they are no change.
 ---@field private changed_at number
@@ -55,6 +56,7 @@ function World.new(options)
     max_turns = 200000,
     attention = ATTENTION_SECONDS,
     lacking = {},
+    numbers = { last = 0 },
     timers = TimerHeap.new(),
     crossings = TimerHeap.new(),
     changed_at = 0.0,

@@ -20,6 +20,7 @@
 ---@field redis { connect: fun(id: integer, address: moonpost.Address): moonpost.RedisSocket }
 ---@field resolver { lookup: fun(id: integer, name: string): moonpost.Lookup }
 ---@field limit_memory? fun(bytes: integer) Only in the test kit, in place of that of `system`.
+---@field number_of? fun(app: table): integer Only in the test kit: the same number for a table on every machine.
 ---@field system moonpost.System Absent in the test kit.
 ---@field process moonpost.Processes Absent in the test kit.
 ---@field files moonpost.Files Absent in the test kit.

@@ -2,7 +2,8 @@
 --
 -- Only the run differs. The message was identified, admitted and claimed by the old app's rules. If the new handler
 -- fails, the old one runs at once, in the same slot and under the same lease. So the ledger never hears of that
--- failure, and no other message of the key can come between the two runs.
+-- failure, and no other message of the key can come between the two runs. Only under a rate limit, which counts each
+-- run, is the message admitted and claimed anew, while it stays in hand.
 
 local Batches = require "moonpost.roles.consumer.batches"
 local attempts = require "moonpost.roles.consumer.attempts"
@@ -16,6 +17,9 @@ local attempts = require "moonpost.roles.consumer.attempts"
 ---@class moonpost.Sides
 ---@field old moonpost.SideCounts
 ---@field new moonpost.SideCounts
+
+---@class moonpost.Delivery
+---@field spared? boolean A canary has failed it, so its next run is the old code's.
 
 ---@class moonpost.TrialTerms
 ---@field generation moonpost.Generation
@@ -71,24 +75,35 @@ end
 ---@package
 ---@param delivery moonpost.Delivery
 ---@param failure any What the attempt, or its list, has failed with.
----@return boolean excused
+---@return moonpost.AttemptFailure? failure What the attempt ends with. Without one, the old code is to run now.
 function Trial:excuse(delivery, failure)
-  local steps = delivery.attempt.steps
+  local steps, spec = delivery.attempt.steps, self.consumer.spec
   if steps and steps.doubt then
-    return false
+    return failure
   end
   local text = ("release %s failed, so the old code runs it: %s"):format(self.renewed.generation.release, failure.text)
-  self.consumer.needs.events:emit("excused", delivery, { kind = "free", text = text, trace = failure.trace })
-  return true
+  local excuse = { kind = "free", text = text, trace = failure.trace }
+  if spec.rate or (spec.per_key and spec.per_key.rate) then
+    delivery.spared = true
+    return excuse
+  end
+  self.consumer.needs.events:emit("excused", delivery, excuse)
 end
 
----In place of `attempts.run`. A breaker's probe and a suspect say little about the code, so they take no part.
+---A breaker's probe and a suspect say little about the code.
+---@param delivery moonpost.Delivery
+---@return boolean
+local function takes_part(delivery)
+  return not (delivery.probe or delivery.alone or delivery.spared)
+end
+
+---In place of `attempts.run`.
 ---@param consumer moonpost.Consumer
 ---@param delivery moonpost.Delivery
 ---@return moonpost.AttemptFailure?
 function Trial.run_one(consumer, delivery)
   local self, earlier, began = consumer.trial, delivery.attempt, consumer.needs.loop.now()
-  if delivery.probe or delivery.alone then
+  if not takes_part(delivery) then
     return attempts.run(consumer, delivery)
   end
   ---@cast self moonpost.Trial
@@ -99,8 +114,8 @@ function Trial.run_one(consumer, delivery)
     return failure -- The handler has not run, or has met an outage.
   end
   self:count(new and "new" or "old", began, own)
-  if new and own and self:excuse(delivery, failure) then
-    return attempts.run(consumer, delivery)
+  if new and own then
+    return self:excuse(delivery, failure) or attempts.run(consumer, delivery)
   end
   return failure
 end
@@ -110,21 +125,26 @@ end
 ---@param settle moonpost.Settle
 function Trial:run(deliveries, settle)
   local old, began = self.batches.old, self.consumer.needs.loop.now()
-  if deliveries[1].probe or deliveries[1].alone then
-    return old:run(deliveries, settle)
-  end
   local side, earlier, left, judged, failed = self.chosen() and "new" or "old", {}, {}, false, false
   for _, delivery in ipairs(deliveries) do
+    if not takes_part(delivery) then
+      return old:run(deliveries, settle)
+    end
     earlier[delivery] = delivery.attempt
+  end
+  local function pass_on(delivery, failure)
+    failure = self:excuse(delivery, failure)
+    left[delivery] = not failure
+    return failure and settle(delivery, failure)
   end
   local again, explained, fault = self.batches[side]:try(deliveries, function(delivery, failure)
     local ran = delivery.attempt ~= earlier[delivery]
     local own = ran and is_own(failure)
     judged, failed = judged or own or (ran and not (failure and failure.kind == "free")), failed or own
-    left[delivery] = own and side == "new" and self:excuse(delivery, failure)
-    if not left[delivery] then
-      settle(delivery, failure)
+    if own and side == "new" then
+      return pass_on(delivery, failure)
     end
+    settle(delivery, failure)
   end)
   if judged or again[1] then
     self:count(side, began, failed or (again[1] ~= nil and not explained))
@@ -133,7 +153,7 @@ function Trial:run(deliveries, settle)
     return old:split(again, explained, settle)
   end
   for _, delivery in ipairs(again) do
-    left[delivery] = self:excuse(delivery, fault)
+    pass_on(delivery, fault)
   end
   local rest = {}
   for _, delivery in ipairs(deliveries) do

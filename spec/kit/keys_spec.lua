@@ -247,6 +247,14 @@ describe("`per_key`", function()
     no_lines(t)
   end)
 
+  it("counts a suspect's start once, so that the lowest rate lets it run", function()
+    local t = shop.start(recorder(), { key = by_order, per_key = { rate = { limit = 1, per = "1s" } }, crashes = 5 })
+    t:crash { consumer = "work", times = 2 }
+    publish(t, "A", 1)
+    t:advance "5m"
+    assert.equal("1", history(t, "A"))
+  end)
+
   it("keeps each key's rate, retries included, at no cost in attempts", function()
     local starts = { A = {}, B = {} }
     local t = shop.start(function(msg)

@@ -115,7 +115,9 @@ function Keys:pace(delivery)
   local consumer, taken = self.consumer, delivery.taken --[[@as moonpost.Taken]]
   local rate = delivery.key and consumer.spec.per_key and consumer.spec.per_key.rate
   local prompt = taken.counted_at and consumer.needs.loop.now() - delivery.since < PROMPT_SECONDS
-  local seconds = rate and not prompt and self.taker:restart(taken, rate) or nil
+  -- A suspect was counted for the claim that found it to be one. A second count could keep it from ever starting.
+  local counted = prompt or (delivery.alone and not delivery.attempt)
+  local seconds = rate and not counted and self.taker:restart(taken, rate) or nil
   taken.counted_at = nil
   return seconds
 end

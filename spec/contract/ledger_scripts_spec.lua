@@ -14,6 +14,7 @@ local identity = require "moonpost.message.identity"
 local jobs = require "moonpost.ledger.jobs"
 local listing = require "moonpost.ledger.outbox_listing"
 local moonpost = require "moonpost"
+local saga = require "spec.kit.saga"
 local scripts = require "moonpost.ledger.scripts"
 local shop = require "spec.kit.shop"
 local simulated = require "spec.simulation.shop"
@@ -183,9 +184,36 @@ local function tour_of_keys(keys)
   t:advance "5s"
 end
 
+-- Each kind of wait, and each way in which one ends.
+local function tour_of_workflows()
+  local t = saga.start(
+    function(msg)
+      msg:step("reserve", function() end, { undo = function() end })
+      if not msg:wait("payment", { event = "paid", key = msg.id, timeout = "1m" }) then
+        msg:undo "not paid"
+      end
+      msg:gather("pack", "item", { 1, 2 })
+      msg:sleep("rest", "1s")
+      assert(msg.id ~= "late", "not today")
+    end,
+    nil,
+    { partitions = 2 },
+    function(msg)
+      msg:reply(msg.data)
+    end
+  )
+  t:send("paid", { order = "early" })
+  for _, id in ipairs { "early", "late", "never" } do
+    saga.order(t, id)
+  end
+  t:send("paid", { order = "late" })
+  t:advance "3m"
+end
+
 it("runs every script of the ledger on a real Redis, which answers and stores what the kit's does", function()
   local recordings = record(function()
     tour()
+    tour_of_workflows()
     tour_of_keys { ordered = true }
     tour_of_keys { per_key = { concurrency = 2, rate = { limit = 2, per = "1s" } } }
     simulation.run(desk { job = "throttled", faults = {}, seeds = 1, leaks = false })

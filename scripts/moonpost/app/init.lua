@@ -1,6 +1,8 @@
 -- Turns what app.lua returns into an AppSpec: checks each key, then what the keys must agree on.
 
 local amqp = require("moonpost.native").amqp
+local awaits = require "moonpost.app.awaits"
+local bindings = require "moonpost.app.bindings"
 local duration = require "moonpost.duration"
 local keys = require "moonpost.app.keys"
 local queues = require "moonpost.message.queues"
@@ -16,53 +18,16 @@ local KEYED_PREFETCH = 256
 
 local app = {}
 
----@param subject string
----@return string[]
-local function words_of(subject)
-  local words = {}
-  for word in (subject .. "."):gmatch "([^.]*)%." do
-    words[#words + 1] = word
-  end
-  return words
-end
-
----Whether an exchange of this type sends a routing key to a binding.
----@param kind string
----@param pattern string
----@param routing_key string
----@return boolean
-function app.matches(kind, pattern, routing_key)
-  if kind ~= "topic" then
-    return kind == "fanout" or pattern == routing_key
-  end
-  local words, reached = routing_key == "" and {} or words_of(routing_key), { [0] = true }
-  for _, wanted in ipairs(pattern == "" and {} or words_of(pattern)) do
-    local further = { [0] = wanted == "#" and reached[0] }
-    for index, word in ipairs(words) do
-      if wanted == "#" then
-        further[index] = reached[index] or further[index - 1]
-      else
-        further[index] = reached[index - 1] and (wanted == "*" or wanted == word)
-      end
-    end
-    reached = further
-  end
-  return reached[#words] == true
-end
-
 ---The app's own consumers that a route reaches.
 ---@param spec moonpost.AppSpec
 ---@param route moonpost.RouteSpec
 ---@return moonpost.ConsumerSpec[]
 function app.audience(spec, route)
-  local exchange, found = spec.exchanges[route.exchange], {}
-  local kind = exchange and exchange.type or route.exchange:match "^amq%.(.*)$" or "direct"
+  local found = {}
   for _, name in ipairs(text.keys(spec.consumers)) do
     local consumer = spec.consumers[name]
     local reached = route.exchange == "" and route.routing_key == consumer.queue
-    for _, pattern in ipairs(consumer.exchange == route.exchange and consumer.bind or {}) do
-      reached = reached or app.matches(kind, pattern, route.routing_key)
-    end
+      or bindings.reach(spec, consumer.bindings, route.exchange, route.routing_key)
     found[#found + 1] = reached and consumer or nil
   end
   return found
@@ -100,6 +65,7 @@ local function settle_flow(spec, consumer, path)
   end
   consumer.keyed, consumer.slots = consumer.ordered ~= false or per_key ~= nil, consumer.concurrency * size
   consumer.retry_in = (consumer.keyed or consumer.jitter > 0) and "ledger" or consumer.retry_in or spec.retry_in
+  consumer.sole_reader = consumer.ordered ~= false or consumer.events_of ~= nil
   consumer.in_order = consumer.concurrency == 1 or (consumer.arguments or {})["x-single-active-consumer"] == true
   -- A new prefetch takes a new subscription, which a single active consumer or another's queue may not stand.
   -- A quorum queue puts what a dead reader had behind what others have returned, so each must fetch all of that at once.
@@ -113,6 +79,7 @@ end
 ---@param spec moonpost.AppSpec
 local function settle_consumers(spec)
   local owners = {}
+  awaits.add_readers(spec)
   for _, purpose in ipairs(queues.OWN) do
     owners[queues.name(spec.name, purpose)] = "Moonpost itself"
   end
@@ -122,7 +89,7 @@ local function settle_consumers(spec)
       refuse(path .. ".exchange", 'missing, although there is a `bind` (try `exchange = "orders"`)')
     elseif consumer.exchange and not consumer.bind[1] then
       refuse(path .. ".bind", 'missing, so nothing would arrive (try `bind = "order.*"`, or "#" for everything)')
-    elseif not (consumer.exchange or consumer.queue) then
+    elseif not (consumer.exchange or consumer.queue or consumer.events_of) then
       refuse(path, "needs `exchange` and `bind`, or a `queue`")
     end
     local encoded, reason = amqp.encode_table(consumer.arguments or {})
@@ -137,7 +104,10 @@ local function settle_consumers(spec)
       refuse(path, "its queue %s is used by %s (choose another name)", consumer.queue, owners[consumer.queue])
     end
     owners[consumer.queue] = path
-    use_exchange(spec, consumer.exchange)
+    consumer.bindings = bindings.add(consumer.bindings or {}, consumer)
+    for _, binding in ipairs(consumer.bindings) do
+      use_exchange(spec, binding.exchange)
+    end
   end
 end
 

@@ -42,6 +42,10 @@ local route = record {
 ---@field handler function
 ---@field exchange? string
 ---@field bind string[]
+---@field bindings moonpost.Binding[]
+---@field awaits? table<string, moonpost.AwaitSpec>
+---@field events_of? string It is no consumer of the app's own, but reads the events of this one's `awaits`.
+---@field sole_reader boolean One worker at a time reads its queue.
 ---@field queue string
 ---@field queue_type "quorum"|"classic"
 ---@field arguments? table
@@ -116,6 +120,20 @@ local function retry(value, path)
   return made
 end
 
+---@class moonpost.AwaitSpec
+---@field name string
+---@field exchange string
+---@field bind string[]
+---@field key? function
+---@field keep number
+
+local await = record {
+  exchange = { schema.text(1, 255), required = '"payments"' },
+  bind = { list(schema.text(0, 255), true), required = '"payment.confirmed"' },
+  key = { callable },
+  keep = { duration("1s", "3650d"), default = "24h" },
+}
+
 local consumer = record {
   handler = { callable, required = 'require "handlers.name"' },
   exchange = { schema.text(1, 255) },
@@ -139,6 +157,7 @@ local consumer = record {
   numbers = { schema.choice "exact" },
   validate = { callable },
   rate = { rate },
+  awaits = { map(schema.name, await) },
   key = { callable },
   ordered = { schema.boolean_or "skip_failed", default = false },
   per_key = { record { concurrency = { integer(1, 30000) }, rate = { rate } } },

@@ -50,4 +50,22 @@ function Pool:add(job, bytes)
   self.busy, self.room = self.busy + 1, self.room - bytes
 end
 
+---Calls `job` for all of a list side by side, and waits until they have ended.
+---@generic T
+---@param loop moonpost.Loop
+---@param list T[]
+---@param job fun(item: T)
+function Pool.each(loop, list, job)
+  local pool = Pool.new(loop, #list)
+  for index = 2, #list do
+    pool:add(function()
+      job(list[index])
+    end)
+  end
+  if list[1] then
+    job(list[1])
+  end
+  pool:finish()
+end
+
 return Pool

@@ -16,7 +16,7 @@ local LARGE_BYTES = 1024 * 1024
 -- A lease with this mark was taken ahead of a free slot, so its lapse is no sign that the message kills workers.
 local AHEAD = "next"
 
----@alias moonpost.Verdict "run"|"done"|"stale"|"busy"|"spent"|"crashed"|"early"|"suspect"
+---@alias moonpost.Verdict "run"|"done"|"waiting"|"stale"|"busy"|"spent"|"crashed"|"early"|"suspect"
 
 ---What a claim found, unless it simply took a first lease. See redis/claim.lua for the number.
 ---@alias moonpost.ClaimFinding { verdict: moonpost.Verdict, number: integer }
@@ -27,8 +27,12 @@ local AHEAD = "next"
 ---How a commit ended, unless it simply succeeded.
 ---@class moonpost.CommitOutcome
 ---@field duplicate? boolean Another run had committed.
+---@field overtaken? boolean It has not committed, since another run has begun a wait or holds the lease.
+---@field repeated? boolean Its wait had begun with this very commit, whose reply was lost.
 ---@field refusal? string It has committed, but Redis refused a staged write.
 ---@field too_large? string It has not committed, and never can.
+
+local OUTCOMES = { duplicate = { duplicate = true }, overtaken = { overtaken = true }, repeated = { repeated = true } }
 
 ---@class moonpost.ClaimGroup
 ---@field claims moonpost.Claims
@@ -122,6 +126,33 @@ local function append_staged(command, index, delivery)
   end
 end
 
+---@param command table
+---@param index integer
+---@param delivery moonpost.Delivery
+local function append_workflow(command, index, delivery)
+  local staged = delivery.staged --[[@as moonpost.Staged]]
+  local wait = staged.wait
+  append(command, index, staged.after, delivery.token)
+  if wait then
+    local span = wait.seconds and milliseconds(wait.seconds) or ""
+    append(command, wait.entry.token, wait.timed and "T" or "O", span, wait.record)
+  else
+    append(command, "", "", "", "")
+  end
+end
+
+---Appends a count, and that many deliveries.
+---@param command table
+---@param deliveries moonpost.Delivery[]
+---@param places integer[]
+---@param append_one fun(command: table, index: integer, delivery: moonpost.Delivery)
+local function append_all(command, deliveries, places, append_one)
+  command[#command + 1] = #places
+  for _, index in ipairs(places) do
+    append_one(command, index, deliveries[index])
+  end
+end
+
 ---@private
 ---@param groups moonpost.ClaimGroup[]
 ---@param partition integer
@@ -131,14 +162,15 @@ function ClaimBatches:send_commits(groups, partition)
     local spec, deliveries = group.claims.spec, group.deliveries
     append(command, spec.name, milliseconds(spec.dedupe))
     append_digests(command, group)
-    local count_at = #command + 1
-    command[count_at] = 0
+    local workflows, stagers = {}, {}
     for index = 1, #deliveries do
-      if deliveries[index].staged then
-        append_staged(command, index, deliveries[index])
-        command[count_at] = command[count_at] + 1
+      local staged = deliveries[index].staged
+      if staged then
+        stagers[#stagers + 1], workflows[#workflows + 1] = index, staged.after and index or nil
       end
     end
+    append_all(command, deliveries, workflows, append_workflow)
+    append_all(command, deliveries, stagers, append_staged)
   end
   local reply, err = self.ledger:offer(command)
   if err and (groups[2] or groups[1].deliveries[2]) then
@@ -147,7 +179,7 @@ function ClaimBatches:send_commits(groups, partition)
   groups[1].results[1] = err and { too_large = err.message }
   for at = 1, err and 0 or #reply, 3 do
     local outcome = reply[at + 2]
-    groups[reply[at]].results[reply[at + 1]] = outcome == "duplicate" and { duplicate = true } or { refusal = outcome }
+    groups[reply[at]].results[reply[at + 1]] = OUTCOMES[outcome] or { refusal = outcome }
   end
   for _, group in ipairs(groups) do
     local deliveries = group.deliveries

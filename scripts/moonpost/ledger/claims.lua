@@ -1,5 +1,6 @@
 -- One consumer's claims: leases and their renewal, attempts, steps, and the commit.
 
+local ClaimState = require "moonpost.ledger.claim_state"
 local duration = require "moonpost.duration"
 local text = require "moonpost.text"
 
@@ -7,38 +8,6 @@ local milliseconds = duration.milliseconds
 
 ---@type moonpost.ClaimFinding
 local BUSY = { verdict = "busy", number = 0 }
-
----@class moonpost.AttemptError
----@field attempt integer
----@field at number
----@field error string
-
----@class moonpost.Notes
----@field errors moonpost.AttemptError[] Of the present round: the first 19, and the last.
----@field steps table<string, string> Each finished step's result, as JSON.
----@field step_places? table<string, integer> The order in which they finished.
----@field uncertain? string A once step that was started and not finished.
----@field raised? string Of the error that ended the present round: see message/raised.lua.
-
----@class moonpost.Deferrals
----@field count integer
----@field since number The first, in Unix seconds.
----@field reason string That of the last, as are the round and the attempts that were spent by then.
----@field round integer
----@field attempts integer
-
----@class moonpost.ClaimState: moonpost.Notes
----@field done boolean
----@field known boolean It has been claimed, and is not resolved.
----@field lease number Seconds left.
----@field round integer
----@field attempts integer
----@field lapses integer
----@field retry_in number
----@field deferred? moonpost.Deferrals
----@field deferring? boolean Its last run ended with a deferral.
----@field id? string Once an attempt has failed or deferred.
----@field lost boolean The scanner has found that it never came back.
 
 ---Hears how claims and commits ended. Neither may wait. The second argument has the exceptions, by place in the list.
 ---@class moonpost.ClaimListener
@@ -52,6 +21,8 @@ local BUSY = { verdict = "busy", number = 0 }
 ---@field package ledger moonpost.Ledger
 ---@field package batches moonpost.ClaimBatches
 ---@field package fails table<integer, moonpost.Batch>
+---@field package steps table<integer, moonpost.Batch>
+---@field package inspections table<integer, moonpost.Batch>
 ---@field package renewals table<integer, moonpost.Batch>
 ---@field package renewal? moonpost.Timer
 local Claims = {}
@@ -64,6 +35,12 @@ function Claims:leased()
     deliveries[index] = self.held[digest]
   end
   return deliveries
+end
+
+---@param digest string
+---@return boolean
+function Claims:holds(digest)
+  return self.held[digest] ~= nil
 end
 
 ---@package
@@ -103,9 +80,11 @@ end
 ---@return moonpost.Claims
 function Claims.new(ledger, batches, spec, listener)
   local self = setmetatable({ ledger = ledger, batches = batches, spec = spec, held = {}, listener = listener }, Claims)
-  self.fails = ledger:script_batches("fail", function()
+  local function name()
     return spec.name
-  end)
+  end
+  self.fails, self.steps = ledger:script_batches("fail", name), ledger:script_batches("step", name)
+  self.inspections = ledger:script_batches "inspect"
   self.renewals = ledger:script_batches("renew", function()
     return spec.name, milliseconds(self.spec.lease)
   end)
@@ -177,6 +156,13 @@ function Claims:committed(deliveries, outcomes)
 end
 
 ---@param delivery moonpost.Delivery
+---@return string seed That of its staged ids, if it has any.
+local function seed_of(delivery)
+  local ids = delivery.attempt and delivery.attempt.ids
+  return ids and ids.seed or ""
+end
+
+---@param delivery moonpost.Delivery
 ---@param kind "retry"|"final"|"free"|"defer"
 ---@param wait number Seconds until the message may run again.
 ---@param reason string
@@ -184,7 +170,7 @@ end
 ---@return boolean ours False if the lease had passed to another.
 function Claims:fail(delivery, kind, wait, reason, raised)
   local entry = { delivery.digest, delivery.token, kind, milliseconds(wait), reason, delivery.name or delivery.id }
-  entry[7] = raised or ""
+  entry[7], entry[8] = raised or "", seed_of(delivery)
   local ours = self.fails[self.ledger:partition(delivery.digest)]:call(entry) == 1
   if self.held[delivery.digest] == delivery then
     self.held[delivery.digest] = nil
@@ -193,22 +179,22 @@ function Claims:fail(delivery, kind, wait, reason, raised)
 end
 
 ---@param delivery moonpost.Delivery
----@param action "start"|"clear"|"finish"
+---@param action "start"|"clear"|"finish"|"undo"
 ---@param name string
----@param result? string
+---@param value? string
+---@param mark? string
 ---@return string|integer See redis/step.lua.
-function Claims:step(delivery, action, name, result)
+function Claims:step(delivery, action, name, value, mark)
   local digest = delivery.digest
-  return self.ledger:call(
-    "step",
-    self.ledger:partition(digest),
-    self.spec.name,
-    digest,
-    delivery.token,
-    action,
-    name,
-    result or ""
-  )
+  local entry = { digest, delivery.token, action, name, value or "", mark or "", seed_of(delivery) }
+  return (self.steps[self.ledger:partition(digest)]:call(entry, #entry[5]))
+end
+
+---Waits out any outage.
+---@param digest string
+---@return moonpost.ClaimState
+function Claims:state(digest)
+  return ClaimState.read((self.inspections[self.ledger:partition(digest)]:call { self.spec.name, digest }))
 end
 
 ---@param ledger moonpost.Ledger
@@ -219,40 +205,7 @@ end
 ---@return moonpost.Error?
 function Claims.inspect(ledger, consumer, digest, deadline)
   local reply, err = ledger:send(ledger:command("inspect", ledger:partition(digest), consumer, digest), deadline)
-  if not reply then
-    return nil, err
-  end
-  local state = { done = reply[1] == 1, known = reply[2] == 1, lease = reply[3] / 1000, round = reply[4] }
-  state.attempts, state.lapses, state.retry_in, state.errors, state.steps = reply[5], reply[6], reply[7] / 1000, {}, {}
-  state.lost = reply[9] == 1
-  local notes = reply[8]
-  for at = 1, #notes, 2 do
-    local kind, name = notes[at]:match "^(%a+):(.*)$"
-    local round, attempt, time, reason = notes[at + 1]:match "^(%d+) (%d+) (%d+) (.*)$"
-    if kind == "step" then
-      state.steps[name] = notes[at + 1]
-    elseif kind == "place" then
-      state.step_places = state.step_places or {}
-      state.step_places[name] = tonumber(notes[at + 1])
-    elseif kind == "deferred" then
-      local value = notes[at + 1]
-      state.deferred = state.deferred or {}
-      state.deferred[name] = name == "reason" and value:sub(2) or name == "since" and value / 1000 or tonumber(value)
-    elseif notes[at] == "id" then
-      state.id = notes[at + 1]:sub(2)
-    elseif notes[at] == "raised" then
-      state.raised = notes[at + 1]:match(("^=%d (.+)$"):format(state.round))
-    elseif kind == "started" then
-      state.uncertain = name
-    elseif tonumber(round) == state.round then
-      state.errors[#state.errors + 1] = { attempt = tonumber(attempt), at = time / 1000, error = reason }
-    end
-  end
-  state.deferring = state.deferred and state.deferred.round == state.round and state.deferred.attempts == state.attempts
-  table.sort(state.errors, function(a, b)
-    return a.attempt < b.attempt
-  end)
-  return state
+  return reply and ClaimState.read(reply[1]), err
 end
 
 ---@param ledger moonpost.Ledger

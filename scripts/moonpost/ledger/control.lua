@@ -46,6 +46,7 @@ local REFUSALS = { OOM = true, MISCONF = true, NOREPLICAS = true, READONLY = tru
 ---@field paused string[]
 ---@field lines string[]
 ---@field timers string[]
+---@field workflows string[]
 ---@field canary? moonpost.CanaryOrder
 ---@field canary_lasts number Seconds.
 
@@ -85,8 +86,9 @@ function Control:announce(id, report, lasts, deadline)
       paused = reply[2],
       lines = reply[3],
       timers = reply[4],
-      canary = reply[5] and json.decode(reply[5]) or nil,
-      canary_lasts = (reply[6] or 0) / 1000,
+      workflows = reply[5],
+      canary = reply[6] and json.decode(reply[6]) or nil,
+      canary_lasts = (reply[7] or 0) / 1000,
     }
 end
 

@@ -65,9 +65,9 @@ function LineTaker:wake(partition)
   self.changed:notify()
 end
 
----@package
----@param action string
----@param taken moonpost.Taken
+---Does not wait.
+---@param action string See redis/lines_take.lua.
+---@param taken { token: string, round: integer, partition: integer }
 ---@param seconds number
 ---@param record? string
 function LineTaker:act(action, taken, seconds, record)

@@ -25,8 +25,9 @@ local prelude = call("prelude", "")
 ---@type table<string, moonpost.Script>
 local scripts = setmetatable({}, {
   __index = function(self, name)
-    local with_bundles = name:find "^outbox_" or name == "counts"
-    local source = "return " .. call(name, with_bundles and call("prelude_bundles", prelude) or prelude)
+    local further = (name:find "^outbox_" or name == "counts") and "prelude_bundles"
+      or name:find "^waits_" and "prelude_waits"
+    local source = "return " .. call(name, further and call(further, prelude) or prelude)
     self[name] = { source = source, sha = sha1(source) }
     return self[name]
   end,

@@ -16,6 +16,7 @@ local FORMAT, RECORD = 1, ">BBI6s1s1s1s4s4"
 ---@field name? string For a replay: the digest of its failure record.
 ---@field debounce? { key: string, wait: number, max: number, ticket: integer? }
 ---@field cancel? { route: string, id: string } It is no message, but withdraws these delayed sends.
+---@field item? string It is no message, but the outcome of the item with this mark.
 
 ---What a send carries beyond its message. Records, checks and notices store it under the name `extras`.
 ---@class moonpost.Extras
@@ -93,7 +94,9 @@ local function is_intent(intent)
     return false
   end
   local cancel, debounce = intent.cancel, intent.debounce
-  if cancel then
+  if intent.item then
+    return type(intent.item) == "string"
+  elseif cancel then
     return type(cancel) == "table" and is_short(cancel.route) and is_short(cancel.id)
   elseif debounce then
     return type(debounce) == "table"

@@ -14,7 +14,7 @@ local MAX_PROPERTIES = 120000
 local OURS = "x-moonpost-"
 local ROUTING_KEY, ROUND, REPLAY_OF = OURS .. "routing-key", OURS .. "round", OURS .. "replay-of"
 local WRAPPED, RECEIPT_TO, ROUTE = OURS .. "wrapped", OURS .. "receipt-to", OURS .. "route"
-local KEY = OURS .. "key"
+local KEY, ITEM = OURS .. "key", OURS .. "item"
 local SPRING_ID = "spring_returned_message_correlation"
 
 local Headers = {}
@@ -104,9 +104,10 @@ function Headers.of_send(given, context, route, receipt_to, key)
 end
 
 ---@param value any
+---@param most? integer
 ---@return string?
-local function short(value)
-  return type(value) == "string" and value ~= "" and #value <= 255 and value or nil
+local function short(value, most)
+  return type(value) == "string" and value ~= "" and #value <= (most or 255) and value or nil
 end
 
 ---Fills in what a delivery's properties say. A delivery whose properties won't decode gets a `defect`.
@@ -142,6 +143,7 @@ function Headers.read(delivery, depth)
   local spring_id = headers[SPRING_ID]
   delivery.id = delivery.id or (spring_id ~= "" and type(spring_id) == "string" and spring_id or nil)
   delivery.receipt_to, delivery.route = short(headers[RECEIPT_TO]), short(headers[ROUTE])
+  delivery.item = headers[ITEM] and short(headers[ITEM], 300)
   delivery.key = headers[KEY] ~= "" and headers[KEY] or nil
   delivery.key = math.type(delivery.key) == "integer" and tostring(delivery.key) or delivery.key
   delivery.traceparent = trace_context.read(headers)
@@ -176,7 +178,7 @@ function Headers.copy(message, queue)
   if properties then
     local headers = {}
     for name, value in pairs(properties.headers or {}) do
-      if name == RECEIPT_TO or name == ROUTE or name == KEY or not transient(name) then
+      if name == RECEIPT_TO or name == ROUTE or name == KEY or name == ITEM or not transient(name) then
         headers[name] = value
       end
     end
@@ -208,6 +210,22 @@ end
 function Headers.trace_id(properties)
   local decoded = amqp.decode_properties(properties, false, 255)
   return trace_context.id(trace_context.read(decoded and decoded.headers or {}))
+end
+
+---@param properties string Encoded, of a new message.
+---@param mark string See message/item.lua.
+---@return string properties
+function Headers.mark_item(properties, mark)
+  local decoded = assert(amqp.decode_properties(properties, true))
+  decoded.headers = decoded.headers or {}
+  decoded.headers[ITEM] = mark
+  return (assert(amqp.encode_properties(decoded)))
+end
+
+---@param properties string Encoded.
+---@return any mark That of a gather's item.
+function Headers.item(properties)
+  return ((amqp.decode_properties(properties, false, 255) or {}).headers or {})[ITEM]
 end
 
 ---@param properties moonpost.Properties

@@ -10,7 +10,7 @@ local trace_context = require "moonpost.trace_context"
 
 local encode = native.json.encode
 local LATEST = 1e11
-local NONE = {}
+local NONE, NO_PROPERTIES = {}, assert(Headers.encode("", "text/plain"))
 local OPTIONS =
   { id = true, headers = true, delay = true, at = true, wait = true, properties = true, key = true, debounce = true }
 local DEBOUNCE = { key = true, wait = true, max = true }
@@ -258,17 +258,28 @@ function outgoing.envelope(origin, app, route_name, data, options, traceparent, 
   return envelope
 end
 
----A cancel that is staged with a commit. It is addressed to no queue, so a scanner of 0.1.0 cannot deliver it.
+---An intent that is no message. It is addressed to no queue, so a scanner of 0.1.0 cannot deliver it.
+---@param origin moonpost.Origin
+---@param intent moonpost.Intent
+---@param body? string
+---@return moonpost.Envelope
+function outgoing.intent(origin, intent, body)
+  local envelope = { exchange = "", routing_key = "", properties = NO_PROPERTIES, body = body or "" }
+  envelope.at, envelope.intent = origin.host.time(), intent
+  return envelope
+end
+
+---A cancel that is staged with a commit.
 ---@param origin moonpost.Origin
 ---@param app moonpost.AppSpec
 ---@param route_name any
 ---@param id any
 ---@return moonpost.Envelope
 function outgoing.cancel(origin, app, route_name, id)
-  local cancel = { route = outgoing.route(app, route_name).name, id = outgoing.id(app, id) }
-  local envelope = { exchange = "", routing_key = "", properties = assert(Headers.encode("", "text/plain")), body = "" }
-  envelope.at, envelope.intent = origin.host.time(), { cancel = cancel }
-  return envelope
+  return outgoing.intent(
+    origin,
+    { cancel = { route = outgoing.route(app, route_name).name, id = outgoing.id(app, id) } }
+  )
 end
 
 ---A stored message as a fresh send on its route, as that route stands now.

@@ -54,8 +54,8 @@ local function routing_keys(spec, records, given)
   local keys = {}
   for name, consumer in pairs(spec.consumers) do
     keys[name] = { [given or consumer.queue] = true }
-    for _, pattern in ipairs(consumer.bind) do
-      keys[name][pattern] = not pattern:find "[*#]" or nil
+    for _, binding in ipairs(consumer.bindings) do
+      keys[name][binding.pattern] = not binding.pattern:find "[*#]" or nil
     end
   end
   for _, route in pairs(spec.routes) do

@@ -7,6 +7,7 @@
 --   admit      wait in line for a slot, and for the rate limit and the breaker
 --   claim      ask the ledger, which leases the message to us or gives a verdict on why it must not run
 --   run        call the handler, with one message or with a list (consumer/batches.lua)
+--              A handler that waits commits too, and is parked until consumer/waker.lua brings it back to `admit`.
 --   settle     commit; or count the failed attempt, and pass the message on to its retry or to the failed queue
 --   ack        let the broker forget it
 --
@@ -16,6 +17,7 @@
 
 local Batches = require "moonpost.roles.consumer.batches"
 local Claims = require "moonpost.ledger.claims"
+local EventReader = require "moonpost.roles.consumer.event_reader"
 local Failures = require "moonpost.ledger.failures"
 local Gate = require "moonpost.roles.consumer.gate"
 local Handoff = require "moonpost.roles.consumer.handoff"
@@ -26,11 +28,14 @@ local Queue = require "moonpost.async.queue"
 local Raised = require "moonpost.message.raised"
 local Relay = require "moonpost.roles.consumer.relay"
 local Stage = require "moonpost.async.stage"
+local Waker = require "moonpost.roles.consumer.waker"
 local attempts = require "moonpost.roles.consumer.attempts"
 local identify = require "moonpost.roles.consumer.identify"
 
 -- How long a delivery is set aside here. A retry that is due later than the first of these waits in the ledger.
 local NEARLY_DUE_SECONDS, BUSY_SECONDS, OUTAGE_SECONDS, SUSPECT_SECONDS = 1, 1, 1, 0.1
+-- A workflow keeps its place in its key's line until it is woken there. This is only in case that never happens.
+local IN_LINE_SECONDS = 86400
 
 local EVENTS = { retry = "retried", defer = "deferred", free = "excused" }
 
@@ -43,6 +48,8 @@ local EVENTS = { retry = "retried", defer = "deferred", free = "excused" }
 ---@field handoff moonpost.Handoff
 ---@field intake moonpost.Intake
 ---@field keys? moonpost.Keys Once it has lines.
+---@field waker? moonpost.Waker Once it has workflows.
+---@field event_reader? moonpost.EventReader If it reads the events of another's `awaits`.
 ---@field share moonpost.Share Its share of the CPU.
 ---@field admitted integer Deliveries between their admission and the end of their lease.
 ---@field running integer Calls of its handler.
@@ -66,6 +73,8 @@ function Consumer:identify(deliveries)
   identify.read(deliveries, spec, self.generation.app.limits, self.needs)
   if spec.keyed then
     return self.keys:park(deliveries)
+  elseif spec.events_of then
+    return self.event_reader:park(deliveries)
   end
   for index = 1, #deliveries do
     local delivery = deliveries[index]
@@ -93,7 +102,18 @@ function Consumer:parked(delivery, status)
   self:conclude(delivery)
 end
 
----@param deliveries moonpost.Delivery[] Taken from their keys' lines.
+---The ledger has an event, unless it has a defect. That, or a replay's record, is for the rest of the pipeline to settle.
+---@param delivery moonpost.Delivery
+function Consumer:kept(delivery)
+  if delivery.defect or delivery.round then
+    self.intake.line:push(delivery)
+    return self:admit()
+  end
+  self.needs.events:emit("kept", delivery)
+  self:conclude(delivery)
+end
+
+---@param deliveries moonpost.Delivery[] Taken from their keys' lines, or from their workflows' records.
 function Consumer:woken(deliveries)
   self.intake:count_in(#deliveries)
   for _, delivery in ipairs(deliveries) do
@@ -206,6 +226,14 @@ function Consumer:follow_verdict(delivery, finding)
     self.needs.events:emit("duplicate", delivery)
     delivery.follow_up = true
     self:succeed(delivery)
+  elseif verdict == "waiting" then
+    local workflow = delivery.taken and self.claims:state(delivery.digest).workflow
+    if workflow and workflow.line then
+      self.keys:put_back(delivery, IN_LINE_SECONDS)
+    elseif not delivery.resumed then
+      self.needs.events:emit("duplicate", delivery, true)
+    end
+    self:conclude(delivery)
   elseif verdict == "stale" and delivery.round then
     -- A copy from an earlier round: a replay has taken its place.
     self:conclude(delivery)
@@ -295,7 +323,7 @@ function Consumer:settle(delivery, failure)
   end
 end
 
----The done mark, the staged writes and the staged sends are stored, unless another run of the message was first.
+---The staged writes, the staged sends and the done mark or a wait's record are stored, unless another run was first.
 ---@param deliveries moonpost.Delivery[]
 ---@param outcomes table<integer, moonpost.CommitOutcome> There is none for a message that simply committed.
 function Consumer:committed(deliveries, outcomes)
@@ -308,12 +336,13 @@ function Consumer:committed(deliveries, outcomes)
     local delivery, outcome = deliveries[index], outcomes[index]
     local staged = delivery.staged
     if outcome and outcome.duplicate then
-      delivery.follow_up = true
+      delivery.follow_up, delivery.staged = true, staged and not staged.wait and staged or nil
       events:emit("duplicate", delivery)
-    else
-      done[#done + 1], hook_owed = delivery, hook_owed or outcome ~= nil or delivery.spent ~= nil
+    elseif not (outcome and outcome.overtaken) then
+      hook_owed = hook_owed or outcome ~= nil or delivery.spent ~= nil
+      done[#done + 1] = not (staged and staged.wait) and delivery or nil
       delivery.owed = staged and Relay.sort(staged, sends)
-      if outcome then
+      if outcome and outcome.refusal then
         events:emit("write_refused", delivery, outcome.refusal)
       end
     end
@@ -329,9 +358,32 @@ function Consumer:committed(deliveries, outcomes)
     events:emit "hook_owed" -- The commit has turned any failure record of the message to `success`.
   end
   for index = 1, #deliveries do
-    self:succeed(deliveries[index])
+    local delivery, outcome = deliveries[index], outcomes[index]
+    if outcome and outcome.overtaken then
+      delivery.staged = nil
+      self:later(delivery, 0) -- The next claim says how far the other run has got.
+    elseif delivery.staged and delivery.staged.wait then
+      self:begin_waiting(delivery)
+    else
+      self:succeed(delivery)
+    end
   end
   self:release(#deliveries, deliveries[1].alone)
+end
+
+---The ledger has the message now, or its key's line keeps it. For a sender that uses check delivery, it is received.
+---@package
+---@param delivery moonpost.Delivery
+function Consumer:begin_waiting(delivery)
+  local wait = delivery.staged.wait --[[@as moonpost.StagedWait]]
+  self.needs.events:emit("waiting", delivery, wait.entry)
+  if delivery.taken then
+    self.keys:put_back(delivery, IN_LINE_SECONDS)
+  end
+  delivery.follow_up = nil
+  self:succeed(delivery)
+  self:review_workflows()
+  self.waker:begin(delivery.digest, wait)
 end
 
 ---A replay can have another identity than the record that it came from, since an `id` function may have been mended.
@@ -343,7 +395,7 @@ local function former_record(delivery)
 end
 
 ---@package
----@param delivery moonpost.Delivery One that is done.
+---@param delivery moonpost.Delivery One that has committed.
 function Consumer:succeed(delivery)
   local former, owed = delivery.replay_of and former_record(delivery), delivery.owed
   if owed then
@@ -385,13 +437,16 @@ function Consumer:fail(delivery, failure)
   end
 end
 
----Has it come back after a while: through its key's line, the outbox or a wait queue. May wait.
+---Has it come back after a while: through its key's line, the outbox or a wait queue. One that came from its workflow's
+---record is still there. May wait.
 ---@package
 ---@param delivery moonpost.Delivery
 ---@param seconds number
 ---@param chosen? boolean By the handler, so that no wait queue has this delay.
 function Consumer:send_retry(delivery, seconds, chosen)
-  if delivery.taken then
+  if delivery.resumed then
+    self.needs.workflows:expect(delivery.consumer, delivery.digest, seconds)
+  elseif delivery.taken then
     self.keys:put_back(delivery, seconds)
   elseif chosen or (seconds > 0 and self.spec.retry_in == "ledger") then
     self.handoff:park(delivery, seconds)
@@ -407,7 +462,7 @@ end
 ---@param crashed? boolean
 function Consumer:give_up(delivery, crashed)
   local needs = self.needs
-  local state = Claims.inspect(needs.ledger, delivery.consumer, delivery.digest) --[[@as moonpost.ClaimState]]
+  local state = self.claims:state(delivery.digest)
   local last = state.errors[#state.errors]
   local reason = last and last.error or "its attempts are used up"
   if crashed then
@@ -415,6 +470,9 @@ function Consumer:give_up(delivery, crashed)
     needs.events:emit("crashed", delivery, reason)
   end
   needs.report(Notice.of_delivery(delivery, self.spec.queue, state, reason))
+  if state.wait then
+    needs.workflows:let_go(delivery)
+  end
   local former = delivery.replay_of and former_record(delivery)
   local superseded = former and needs.failures:get(former)
   if superseded and superseded.round == delivery.round and superseded.status ~= "success" then
@@ -435,7 +493,7 @@ function Consumer:hand_back(delivery, leased)
     self.claims:fail(delivery, "free", 0, "")
     self:release(1, delivery.alone)
   end
-  if delivery.taken then
+  if delivery.taken or delivery.resumed then
     return self:send_retry(delivery, 0)
   end
   self.intake.subscription:await_cancel()
@@ -447,7 +505,6 @@ end
 -- Ack ----------------------------------------------------------------------------------------------------------------
 
 ---Acks a delivery that is done or has failed for good, after its receipt if the sender asked for one.
----@package
 ---@param delivery moonpost.Delivery
 function Consumer:conclude(delivery)
   if delivery.receipt_to then
@@ -515,7 +572,9 @@ function Consumer.new(needs, turns, generation, spec, paused)
       self:aside(self.hand_back, delivery, leased)
     end,
   })
+  self.event_reader = spec.events_of and EventReader.start(self)
   self:review_lines()
+  self:review_workflows()
   return self
 end
 
@@ -525,6 +584,25 @@ function Consumer:review_lines()
     self.keys:review()
   elseif self.spec.keyed or self.needs.lines.owners[self.spec.name] then
     self.keys = Keys.start(self)
+  end
+end
+
+function Consumer:review_workflows()
+  self.waker = self.waker or self.needs.workflows.consumers[self.spec.name] and Waker.start(self)
+end
+
+---@return boolean
+function Consumer:idle()
+  return self.intake:idle() and (not self.keys or self.keys:idle()) and (not self.waker or self.waker:idle())
+end
+
+---Once it is stopped and idle. May wait.
+function Consumer:close()
+  self.intake:close()
+  for _, name in ipairs { "keys", "waker", "event_reader" } do
+    if self[name] then
+      self[name]:close()
+    end
   end
 end
 

@@ -9,7 +9,9 @@
 -- A scanner and a message table enter at `publish`. A route with check delivery needs no record: see producer/checks.lua.
 -- A send with `key` or `debounce` first takes a step in the ledger: see producer/intents.lua.
 
+local Headers = require "moonpost.message.headers"
 local Intents = require "moonpost.roles.producer.intents"
+local Item = require "moonpost.message.item"
 local Notice = require "moonpost.message.notice"
 local Outbox = require "moonpost.ledger.outbox"
 local Parcel = require "moonpost.message.parcel"
@@ -34,6 +36,7 @@ local OWN_RETRY = { 1, 3, 10 }
 ---@field ledger moonpost.Ledger
 ---@field failures moonpost.Failures
 ---@field lines moonpost.Lines
+---@field workflows moonpost.Workflows
 ---@field publisher moonpost.Publisher
 ---@field checks moonpost.Checks
 ---@field refuse_intent fun(intent: moonpost.Intent): moonpost.Error? While a worker is live that would undo it. Waits.
@@ -65,6 +68,7 @@ function Producer.new(needs, app)
     loop = self.loop,
     events = self.events,
     lines = self.lines,
+    workflows = self.workflows,
     outbox = self.outbox,
     publisher = self.publisher,
     publish = function(envelopes, home)
@@ -326,13 +330,15 @@ function Producer:fail(envelope, stage, reason)
   self:report(notice)
 end
 
----Waits until a notice is safe: in the failed queue or, should the broker refuse it, in the failed store.
+---Waits until a notice is safe: in the failed queue or, should the broker refuse it, in the failed store. If its message
+---is an item, its gather hears of that too.
 ---@param notice moonpost.Notice
 function Producer:report(notice)
   local parcel = Notice.write(notice)
   if not self.publisher:send(Parcel.address(queues.name(self.app.name, "failed"), parcel)) then
     self.events:emit("stored", notice, self.failures:store(notice, parcel))
   end
+  self.workflows:report(Headers.item(notice.properties), Item.failed(notice.error))
 end
 
 ---@package

@@ -6,6 +6,9 @@ local json = require("moonpost.native").json
 
 -- No call of a spec waits longer than this in virtual time.
 local PATIENCE_SECONDS = 86400
+local FOLLOWED = [[
+  parked kept waiting started step step_ended step_recorded ended duplicate retried deferred failed excused
+]]
 
 ---@class moonpost.testing.FleetOptions
 ---@field app string|table
@@ -62,9 +65,7 @@ end
 ---@return moonpost.Listeners listeners That tell the observer of each delivery's events.
 local function listeners_for(member, observer)
   local listeners = {}
-  for event in
-    ("parked started step step_ended step_recorded ended duplicate retried deferred failed excused"):gmatch "%S+"
-  do
+  for event in FOLLOWED:gmatch "%S+" do
     listeners[event] = function(delivery, detail)
       observer(member, event, delivery.consumer, delivery, detail)
     end

@@ -15,7 +15,7 @@ local text = require "moonpost.text"
 ---@field id? string By which the consumer knows it.
 ---@field ended? boolean Its first attempt has.
 
-local ENDS = { done = true, duplicate = true, retried = true, deferred = true, failed = true }
+local ENDS = { done = true, duplicate = true, retried = true, deferred = true, failed = true, waiting = true }
 
 local check_steps = schema.map(schema.text(1, 255), function(result, path)
   local _, reason = native.json.decode(schema.of_type "string"(result, path), 255)

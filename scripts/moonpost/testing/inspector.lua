@@ -14,13 +14,22 @@ local native = require "moonpost.native"
 local text = require "moonpost.text"
 
 ---@class moonpost.testing.Outcome
----@field status "pending"|"parked"|"running"|"retrying"|"deferred"|"lost"|"done"|"failed"|"replaying"|"discarded"
+---@field status "pending"|"parked"|"running"|"retrying"|"deferred"|"waiting"|"lost"|"done"|"undone"|"cancelled"|"failed"|"replaying"|"discarded"
 ---@field attempts integer Those that counted, since the last replay.
 ---@field runs integer How often the handler began, whatever came of it.
 ---@field duplicates integer Deliveries that were dropped because it was done.
 ---@field error? string That of the last attempt that failed.
 ---@field retry_in? number Seconds, while it is retrying or deferred.
 ---@field deferrals? integer While it is deferred.
+---@field wait? moonpost.testing.Wait While it is waiting.
+---@field reason? string Why it was undone.
+
+---@class moonpost.testing.Wait
+---@field name string
+---@field kind "sleep"|"wait"|"gather"
+---@field events? string[]
+---@field key? string
+---@field ends_in? number Seconds until the sleep ends, or until the timeout.
 
 ---@class moonpost.testing.Sent
 ---@field id string
@@ -41,6 +50,7 @@ local text = require "moonpost.text"
 ---@field duplicates integer
 ---@field attempt integer
 ---@field done? boolean
+---@field ending? moonpost.Ending
 ---@field error? string
 
 ---@class moonpost.testing.Inspector
@@ -70,8 +80,11 @@ function Inspector:note(event, consumer, delivery, detail)
     self.stories[key], stories[#stories + 1] = stories, story
   end
   if event == "started" then
-    story.runs, story.attempt, story.done = story.runs + 1, detail, false
+    story.runs, story.attempt, story.done, story.ending = story.runs + 1, detail, false, nil
+  elseif event == "kept" then
+    story.done = true
   elseif event == "done" or event == "duplicate" then
+    story.ending = event == "done" and delivery.attempt and delivery.attempt.ending or story.ending
     story.done, story.duplicates = story.done or not detail, story.duplicates + (event == "done" and 0 or 1)
   elseif event == "retried" or event == "failed" then
     story.error = detail.text
@@ -115,7 +128,13 @@ function Inspector:outcome(worker, consumer, id, routing_key)
   local record = reader.failures:get(Failures.ref(consumer, story.digest))
   local outcome = { attempts = state.attempts, runs = story.runs, duplicates = story.duplicates, error = story.error }
   if state.done or story.done then
-    outcome.status, outcome.attempts = "done", story.attempt
+    outcome.status, outcome.attempts = story.ending and story.ending.kind or "done", story.attempt
+    outcome.reason = story.ending and story.ending.reason
+  elseif state.waiting then
+    local wait = state.wait --[[@as moonpost.JournalEntry]]
+    outcome.status, outcome.wait =
+      "waiting", { name = wait.name, kind = wait.kind, events = wait.events, key = wait.key }
+    outcome.wait.ends_in = state.wait_ends_in
   elseif record and record.status == "failed" then
     outcome.status, outcome.error = "failed", record.error
   elseif record and record.status == "replaying" and record.round > state.round then

@@ -99,7 +99,7 @@ function Kit.new(world, options)
       if self.followed then
         handling.follow(self.followed, event, delivery)
       end
-      self.crashes:trigger(event, consumer, detail, function()
+      self.crashes:trigger(event, delivery, detail, function()
         self.fleet:crash(member)
       end)
     end,

@@ -65,6 +65,7 @@
 ---@field per_key? moonpost.PerKey Limits for each key, across all workers.
 ---@field max_parked? moonpost.MaxParked Past these, messages stay in the queue.
 ---@field batch? moonpost.ConsumerBatch The handler gets a list of messages.
+---@field awaits? table<string, moonpost.Await> The events that `msg:wait` can wait for, by name.
 ---@field require_id? boolean Reject a message that has no id.
 ---@field envelope? "celery"|"cloudevents"|"masstransit"|"nservicebus" Takes the id and the data from where that framework puts them.
 ---@field decode? fun(msg: moonpost.Message): ...any Makes `msg.data` from `msg.content`, in place of JSON.
@@ -73,6 +74,13 @@
 ---@field rate? moonpost.ConsumerRate Over all workers.
 ---@field breaker? moonpost.ConsumerBreaker
 ---@field trace? boolean Keeps a timeline of each message, for `moonpost trace`.
+
+---@class moonpost.Await
+---@field [string] moonpost.UnknownKey
+---@field exchange string
+---@field bind string|string[] Routing keys, or patterns of them.
+---@field key? fun(event: moonpost.Message): ...any Returns a text, an integer, or nil to ignore the event. By default the key that it was sent with.
+---@field keep? moonpost.Duration How long an event can answer a wait that begins after it. "24h" by default.
 
 ---@class moonpost.Backoff
 ---@field [string] moonpost.UnknownKey

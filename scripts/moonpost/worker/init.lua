@@ -23,6 +23,7 @@ local Subscription = require "moonpost.clients.amqp.subscription"
 local Tally = require "moonpost.worker.events.tally"
 local Timeline = require "moonpost.ledger.timeline"
 local Topology = require "moonpost.worker.topology"
+local Workflows = require "moonpost.ledger.workflows"
 local endpoints = require "moonpost.clients.endpoints"
 local errors = require "moonpost.errors"
 local log_events = require "moonpost.worker.events.log"
@@ -66,6 +67,7 @@ local LOOK_SECONDS, FIRST_TRY_SECONDS, FLUSH_SECONDS = 0.01, 2, 5
 ---@field failures moonpost.Failures
 ---@field control moonpost.Control
 ---@field lines moonpost.Lines
+---@field workflows moonpost.Workflows
 ---@field timeline moonpost.Timeline
 ---@field producer moonpost.Producer
 ---@field presence moonpost.Presence
@@ -176,7 +178,7 @@ function Worker:connect()
   self.failures, self.control, self.timeline =
     Failures.new(self.ledger), Control.new(self.ledger), Timeline.new(self.ledger)
   self.events:subscribe("timeline", timeline_events(self.timeline, self.app, self.id))
-  self.lines = Lines.new(self.ledger)
+  self.lines, self.workflows = Lines.new(self.ledger), Workflows.new(self.ledger, self.app.name)
   self.checks = Checks.new {
     app_name = self.app.name,
     log = log,
@@ -190,6 +192,7 @@ function Worker:connect()
     failures = self.failures,
     publisher = self.publisher,
     lines = self.lines,
+    workflows = self.workflows,
     checks = self.checks,
     refuse_intent = old_workers.intent_guard(loop, self.control, self.ledger.redis.link),
     deadline = function()

@@ -141,6 +141,7 @@ function Presence:beat(deadline)
   end
   self.paused, self.heard = paused, true
   worker.lines:hear(news.lines)
+  worker.workflows:hear(news.workflows)
   if worker.parts.consumers then
     worker.parts.consumers:review()
     worker.parts.schedules:hear(news.timers)

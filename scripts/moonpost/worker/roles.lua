@@ -3,6 +3,7 @@
 
 local ClaimBatches = require "moonpost.ledger.claim_batches"
 local OwnQueue = require "moonpost.worker.own_queue"
+local old_workers = require "moonpost.worker.old_workers"
 local queues = require "moonpost.message.queues"
 local sql_target = require "moonpost.clients.sql.target"
 
@@ -86,6 +87,8 @@ function start.consumers(worker)
     control = worker.control,
     failures = worker.failures,
     lines = worker.lines,
+    workflows = worker.workflows,
+    old_worker = old_workers.watch(worker.control, worker.loop),
     amqp = worker.amqp,
     depth = bound(worker.topology, "depth"),
     outbox = producer.outbox,

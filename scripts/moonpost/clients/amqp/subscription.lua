@@ -57,6 +57,11 @@ function Subscription:taking()
   return self.consuming and self.wanted and not self.resizing
 end
 
+---@return moonpost.Channel? channel The one on which it takes deliveries now.
+function Subscription:reading()
+  return self:taking() and self.channel or nil
+end
+
 ---@return integer count Of deliveries that are not yet settled.
 function Subscription:in_hand()
   local channel = self.channel

@@ -2,7 +2,7 @@
 -- ARGV: for each group: consumer, token, lease ms, most attempts, most lapses, 1 if the worker runs nothing else,
 --       a count and that many digests, a count and that many pairs of place and round (for rounds above 0).
 -- Returns: group, place, verdict, number for each delivery, except those that got a first lease. The verdicts:
---   done; stale (a later round exists); busy (ms left); spent, crashed (attempts); early (ms left);
+--   done; waiting (as a workflow); stale (a later round exists); busy (ms left); spent, crashed (attempts); early (ms left);
 --   suspect (must run alone); run (attempts so far).
 local ledger = ...
 local call, now = redis.call, ledger.now
@@ -19,7 +19,9 @@ local AHEAD = "^next"
 ---@return number
 local function judge(at, digest, state, round)
   local consumer, token, lease_end = ARGV[at], ARGV[at + 1], now + ARGV[at + 2]
-  if round < state.round then
+  if state.waiting then
+    return "waiting", 0
+  elseif round < state.round then
     return "stale", 0
   elseif state.lease > now and state.token ~= token then
     if state.lease > lease_end + STEP then
@@ -34,6 +36,7 @@ local function judge(at, digest, state, round)
   end
   if round > state.round then
     state.round, state.attempts, state.lapses, state.due, state.final = round, 0, 0, 0, 0
+    state.phase = state.phase and "F"
   end
   local verdict, number = "run", state.attempts
   if state.lapses >= tonumber(ARGV[at + 4]) then

@@ -1,9 +1,16 @@
 -- Commits finished messages: the done mark, the staged writes and the staged sends, together and once.
--- ARGV: for each group: consumer, dedupe ms, a count and that many digests, a count and that many messages that staged
---       something: place, id, routing key, number of sends, (token, record, due)..., number of writes, (length, words...)...
--- Returns: group, place and outcome for each message that did not simply commit: "duplicate", or a refused write's error.
+-- A workflow's run that has begun a wait commits too, and gets the record of that wait in place of the done mark.
+-- ARGV: for each group: consumer, dedupe ms, a count and that many digests,
+--       a count and that many workflows: place, its last wait's token, lease token, and "" four times if it ends;
+--         or else the new wait's token, phase, ms (or "" for no end) and record,
+--       a count and that many messages that staged something:
+--         place, id, routing key, number of sends, (token, record, due)..., number of writes, (length, words...)...
+-- Returns: group, place and outcome for each message that did not simply commit: "duplicate"; "repeated", if this call has
+--          begun its wait before; "overtaken", if another run has or may; or a refused write's error.
 local ledger = ...
 local call, prefix = redis.call, ledger.prefix
+-- How long a new wait is left to its own worker to open; and the due time of one that has no timeout.
+local OPENING, NEVER = 5000, 9999999999999
 
 ---@param consumer string
 ---@param dedupe number
@@ -24,6 +31,45 @@ local function mark_done(consumer, dedupe, digests)
   ledger.count("done:" .. consumer, #digests)
 end
 
+---@param consumer string
+---@param digest string
+---@param state table
+---@param at integer Where its workflow begins in ARGV.
+local function begin_wait(consumer, digest, state, at)
+  local key, records = consumer .. ":" .. digest, prefix .. "waiting:" .. consumer
+  call("HSET", records, digest, ARGV[at + 6])
+  state.lease, state.attempts, state.lapses, state.wait, state.phase = 0, 0, 0, ARGV[at + 3], ARGV[at + 4]
+  state.due = ARGV[at + 5] ~= "" and ledger.now + ARGV[at + 5] or NEVER
+  ledger.save_state(consumer, digest, state)
+  call("ZADD", records .. ":due", ledger.whole(state.phase == "O" and ledger.now + OPENING or state.due), digest)
+  call("UNLINK", prefix .. "notes:" .. key) -- The record has its steps now.
+  call("ZREM", prefix .. "deferred:" .. consumer, digest)
+  ledger.count("waiting:" .. consumer, 1)
+  if state.round > 0 then
+    ledger.resolve(key)
+  end
+end
+
+---A run may end a workflow only from its last wait, and may begin a wait only while it holds the lease.
+---@param consumer string
+---@param digest string
+---@param packed string
+---@param at? integer Where its workflow begins in ARGV, if the run knows of one.
+---@return string? outcome
+---@return boolean? waits
+local function judge_workflow(consumer, digest, packed, at)
+  local state = ledger.state(packed)
+  if not at or ARGV[at + 3] == "" then
+    return packed and state.wait ~= (at and ARGV[at + 1] or "") and "overtaken" or nil
+  elseif state.wait == ARGV[at + 3] then
+    return "repeated"
+  elseif state.token ~= ARGV[at + 2] or state.lease == 0 then
+    return "overtaken"
+  end
+  begin_wait(consumer, digest, state, at)
+  return nil, true
+end
+
 ---Applies what one message has staged, if its commit is the first.
 ---@param at integer Where it begins in ARGV.
 ---@param consumer string
@@ -35,7 +81,7 @@ local function apply_staged(at, consumer, digests, outcomes)
   local first = not outcomes[place]
   if first then
     ledger.count("sent", ledger.put(at + 4, sends))
-  elseif sends > 0 and call("HEXISTS", prefix .. "outbox", ARGV[at + 4]) == 1 then
+  elseif outcomes[place] == "duplicate" and sends > 0 and call("HEXISTS", prefix .. "outbox", ARGV[at + 4]) == 1 then
     outcomes[place] = nil -- This very call has run before, and its reply was lost.
   end
   at = at + 5 + 3 * sends
@@ -71,30 +117,39 @@ local function commit(group, at)
   -- A state is written only while its message is not done, and the commit deletes it. So only a message without a
   -- state can have a done mark.
   local states = call("HMGET", prefix .. "claims:" .. consumer, unpack(digests))
-  local winners, size, won, outcomes, done = {}, 0, {}, {}, nil
+  local workflows, flows_at = {}, at + 4 + count
+  local staged_at = flows_at + 7 * ARGV[flows_at - 1] + 1
+  for flow_at = flows_at, staged_at - 2, 7 do
+    workflows[ARGV[flow_at] + 0] = flow_at
+  end
+  local winners, size, won, outcomes, noted, done = {}, 0, {}, {}, {}, nil
   for place = 1, count do
-    local digest = digests[place]
-    if not states[place] then
+    local digest, packed, waits = digests[place], states[place], nil
+    if not packed then
       done = done or ledger.done(consumer, digests)
     end
     if won[digest] or (done and done[place]) then
-      outcomes[place] = "duplicate"
-    else
+      outcomes[place] = won[digest] == "waits" and "overtaken" or "duplicate"
+    elseif workflows[place] or (packed and #packed > ledger.FRESH) then
+      outcomes[place], waits = judge_workflow(consumer, digest, packed, workflows[place])
+    end
+    if waits then
+      won[digest] = "waits"
+    elseif not outcomes[place] then
       size = size + 1
       winners[size], won[digest] = digest, true
+      noted[#noted + 1] = (not packed or #packed > ledger.FRESH) and consumer .. ":" .. digest or nil
     end
   end
   if size > 0 then
     mark_done(consumer, ARGV[at + 1] + 0, winners)
   end
-  for place = 1, count do
-    if not outcomes[place] and (not states[place] or #states[place] > ledger.FRESH) then
-      ledger.drop_notes(consumer .. ":" .. digests[place])
-      ledger.resolve(consumer .. ":" .. digests[place])
-    end
+  for _, key in ipairs(noted) do
+    ledger.drop_notes(key)
+    ledger.resolve(key)
   end
 
-  at = at + 4 + count
+  at = staged_at
   for _ = 1, tonumber(ARGV[at - 1]) do
     at = apply_staged(at, consumer, digests, outcomes)
   end

@@ -1,19 +1,22 @@
 -- Ends attempts that did not succeed, and lets their leases go.
 -- ARGV: consumer, then for each: digest, token, kind ("retry", "final", or "free" or "defer" at no charge), wait ms, error, id,
---       and for a final one how it was raised (message/raised.lua).
+--       for a final one how it was raised (message/raised.lua), and the seed of its staged ids or "".
 -- Returns: for each, 1, or 0 if the lease is another's.
 local ledger = ...
 local consumer = ARGV[1]
 local KEPT_ERRORS = 20
 
 local reply = {}
-for at = 2, #ARGV, 7 do
+for at = 2, #ARGV, 8 do
   local digest, kind = ARGV[at], ARGV[at + 2]
   local state = ledger.state(redis.call("HGET", ledger.prefix .. "claims:" .. consumer, digest))
   local ours = state.token == ARGV[at + 1]
   if ours and state.lease > 0 then
     state.lease, state.due = 0, ledger.now + tonumber(ARGV[at + 3])
     local notes = ledger.prefix .. "notes:" .. consumer .. ":" .. digest
+    if ARGV[at + 7] ~= "" then
+      redis.call("HSETNX", notes, "seed", "=" .. ARGV[at + 7])
+    end
     if kind == "defer" then
       redis.call("HINCRBY", notes, "deferred:count", 1)
       redis.call("HSETNX", notes, "deferred:since", ledger.whole(ledger.now))

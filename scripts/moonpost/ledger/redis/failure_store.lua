@@ -69,6 +69,15 @@ local function write(at, status, old_status)
   end
 end
 
+---@param consumer string
+---@param digest string
+---@param round number?
+---@return boolean moved_on A replay from that round has got as far as a wait.
+local function has_moved_on(consumer, digest, round)
+  local state = ledger.state(call("HGET", prefix .. "claims:" .. consumer, digest))
+  return state.phase ~= nil and state.round > round
+end
+
 local reply = {}
 for at = 1, #ARGV, 5 + #FIELDS do
   local key, consumer, stage, round = ARGV[at], ARGV[at + 5], ARGV[at + 8], tonumber(ARGV[at + 9])
@@ -82,6 +91,8 @@ for at = 1, #ARGV, 5 + #FIELDS do
   if settled then
     outcome = old[1] and "ignored" or "success"
     ledger.resolve(key)
+  elseif (not old[1] or old[1] == "success") and stage == "consume" and has_moved_on(consumer, digest, round) then
+    outcome = "ignored"
   elseif not old[1] or old[1] == "success" or round > tonumber(old[2]) then
     outcome = "failed"
   elseif round == tonumber(old[2]) and old[1] == "replaying" then

@@ -6,6 +6,7 @@
 --   sleep    it comes back to the head of its line after ms, and keeps its key's slot until then
 --   yield    the same, but other messages may have the slot meanwhile
 --   hold     it has failed for good and keeps the slot. It comes back after ms, only to be looked at.
+--   wake     whoever has put it to sleep, it comes back now. One that is in hand is left alone.
 -- Returns: ms until more can be taken (-1 if unknown), how many are parked, their bytes, the time, then for each that is
 --          taken: token, round, and its record or "" if it holds its key.
 --
@@ -109,7 +110,11 @@ local function settle()
   for index, token in ipairs(tokens) do
     local at, is_out = 4 + 5 * index, dues[index] and not gone[token]
     local action, record = ARGV[at], ARGV[at + 4]
-    if is_out and latest[index] and latest[index] + 0 > ARGV[at + 2] + 0 and action ~= "renew" then
+    if action == "wake" then
+      if is_out and dues[index] + 0 > now + ARGV[5] then
+        call("ZADD", due, whole_now, token)
+      end
+    elseif is_out and latest[index] and latest[index] + 0 > ARGV[at + 2] + 0 and action ~= "renew" then
       call("ZADD", due, whole_now, token) -- A replay has taken its place meanwhile.
     elseif is_out and action == "finish" then
       finished[#finished + 1], gone[token], growth = token, true, growth - call("HSTRLEN", records, token)

@@ -24,7 +24,9 @@ local function verdict_on(digest)
     marked = nil
     call("HDEL", lost, digest)
   end
-  if record[1] == "replaying" then
+  if state.phase and state.phase ~= "F" then
+    return nil -- The ledger has the message itself.
+  elseif record[1] == "replaying" then
     local overdue = math.max(expected, tonumber(record[2]) or 0) < overdue_before
     return overdue and call("HEXISTS", prefix .. "outbox", record[3] or "") == 0 and "replay" or nil
   elseif unresolved or not packed then
@@ -83,7 +85,8 @@ for index, name in ipairs(of_sends and { prefix .. "failures:replaying" } or { c
     for at = 1, #page[2], 2 do
       local member = page[2][at]
       local digest = string.sub(member, -14)
-      if (not of_sends or member == owner .. ":" .. digest) and verdict_on(digest) and name ~= lost then
+      local kept = name == claims and string.find(page[2][at + 1], "^[ %d]+[OTER]", ledger.FRESH + 1)
+      if not kept and (not of_sends or member == owner .. ":" .. digest) and verdict_on(digest) and name ~= lost then
         reply[#reply + 1] = digest
       end
     end

@@ -1,7 +1,7 @@
 -- Announces a worker, forgets those that have fallen silent, and reads what operators have asked for.
 -- ARGV: worker id, its report (empty to leave), milliseconds that it lasts.
--- Returns: the newest reload request, the paused consumers, the owners of lines, the timers to run now, and a canary's
--- order with the milliseconds that it has left.
+-- Returns: the newest reload request, the paused consumers, the owners of lines, the timers to run now, the consumers
+-- that have workflows, and a canary's order with the milliseconds that it has left.
 local ledger = ...
 local workers, seen = ledger.prefix .. "workers", ledger.prefix .. "workers:until"
 
@@ -19,6 +19,7 @@ return {
   redis.call("SMEMBERS", ledger.prefix .. "paused"),
   redis.call("SMEMBERS", ledger.prefix .. "lines"),
   redis.call("SMEMBERS", ledger.prefix .. "timers:asked"),
+  redis.call("SMEMBERS", ledger.prefix .. "workflows"),
   canary,
   canary and redis.call("PTTL", ledger.prefix .. "canary"),
 }

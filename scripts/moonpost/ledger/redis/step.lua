@@ -1,34 +1,54 @@
--- Records the course of a step.
--- ARGV: consumer, digest, lease token, action, step name, result.
+-- Records the course of steps.
+-- ARGV: consumer, then for each: digest, lease token, action, step name, value, mark, the seed of its staged ids or "".
 --   "start"   a once step is about to run. Only the lease's holder may.
 --   "clear"   it has surely not happened.
---   "finish"  it has succeeded. That is so whoever holds the lease, and the first result stands.
--- Returns: the step's result for "finish"; else 1, or 0 if the lease is another's.
+--   "finish"  it has succeeded, with the value as its result. That is so whoever holds the lease, and the first result
+--             stands. The mark is its place among the message's steps, and 1 if it has an undo.
+--   "undo"    the message is to be undone, with the value as the reason. Only the lease's holder may say so.
+-- Returns: for each, the step's result for "finish"; else 1, or 0 if the lease is another's.
 local ledger = ...
-local consumer, digest, token, action = ARGV[1], ARGV[2], ARGV[3], ARGV[4]
-local notes = ledger.prefix .. "notes:" .. consumer .. ":" .. digest
-local started, result = "started:" .. ARGV[5], "step:" .. ARGV[5]
+local call, consumer = redis.call, ARGV[1]
 
-local packed = redis.call("HGET", ledger.prefix .. "claims:" .. consumer, digest)
-local state = ledger.state(packed)
-if action == "clear" then
-  if redis.call("HGET", notes, started) == token then
-    redis.call("HDEL", notes, started)
+---@param at integer Where it begins in ARGV.
+---@return string|integer
+local function record(at)
+  local digest, token, action, name, value = unpack(ARGV, at, at + 4)
+  local notes, started = ledger.prefix .. "notes:" .. consumer .. ":" .. digest, "started:" .. name
+  local packed = call("HGET", ledger.prefix .. "claims:" .. consumer, digest)
+  local state = ledger.state(packed)
+  if action == "clear" then
+    if call("HGET", notes, started) == token then
+      call("HDEL", notes, started)
+    end
+    return 1
+  elseif action ~= "finish" and (state.token ~= token or state.lease == 0) then
+    return 0
+  elseif not packed then
+    return value
   end
-  return 1
-elseif action == "start" and (state.token ~= token or state.lease == 0) then
-  return 0
-elseif not packed then
-  return ARGV[6]
+
+  if not state.history then
+    ledger.save_state(consumer, digest, state)
+  end
+  if ARGV[at + 6] ~= "" then
+    call("HSETNX", notes, "seed", "=" .. ARGV[at + 6])
+  end
+  if action ~= "finish" then
+    call("HSET", notes, action == "start" and started or "undo", action == "start" and token or "=" .. value)
+    return 1
+  end
+  local earlier = call("HMGET", notes, "step:" .. name, started)
+  if not earlier[1] then
+    call("HSET", notes, "step:" .. name, value, "ran:" .. name, "=" .. ledger.whole(ledger.now) .. " " .. ARGV[at + 5])
+  end
+  if earlier[2] then
+    call("HDEL", notes, started)
+  end
+  return earlier[1] or value
 end
 
-ledger.save_state(consumer, digest, state)
-if action == "start" then
-  redis.call("HSET", notes, started, token)
-  return 1
+local reply = {}
+for at = 2, #ARGV, 7 do
+  reply[#reply + 1] = record(at)
 end
-if redis.call("HSETNX", notes, result, ARGV[6]) == 1 then
-  redis.call("HSET", notes, "place:" .. ARGV[5], redis.call("HINCRBY", notes, "steps", 1))
-end
-redis.call("HDEL", notes, started)
-return redis.call("HGET", notes, result)
+return reply

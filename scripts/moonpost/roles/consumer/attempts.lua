@@ -1,14 +1,17 @@
 -- Runs the user's code for a delivery, and says what its end means.
 
-local Claims = require "moonpost.ledger.claims"
+local Item = require "moonpost.message.item"
 local Message = require "moonpost.roles.consumer.message"
 local effect = require "moonpost.clients.effect"
 local errors = require "moonpost.errors"
 local faults = require "moonpost.app.faults"
+local gather = require "moonpost.roles.consumer.gather"
 local guard = require "moonpost.app.guard"
 local steps = require "moonpost.roles.consumer.steps"
 local text = require "moonpost.text"
 local transaction = require "moonpost.roles.consumer.transaction"
+local undo = require "moonpost.roles.consumer.undo"
+local waits = require "moonpost.roles.consumer.waits"
 
 ---One run of a handler. It is also the scope that the handler runs under.
 ---@class moonpost.Attempt: moonpost.Scope
@@ -21,6 +24,7 @@ local transaction = require "moonpost.roles.consumer.transaction"
 ---@field history? moonpost.ClaimState
 ---@field staged? moonpost.Staged
 ---@field steps? moonpost.Steps
+---@field ids? moonpost.StagedIds
 ---@field ended? boolean
 ---@field batch? moonpost.Attempt The scope of the list that it is in, for a batch handler.
 ---@field list? moonpost.Attempt[] In that scope.
@@ -163,13 +167,17 @@ end
 function attempts.prepare(consumer, delivery)
   local spent, earlier = delivery.spent, delivery.attempt
   local known = spent or (earlier and earlier.steps)
-  local history = known and Claims.inspect(consumer.needs.ledger, delivery.consumer, delivery.digest)
+  local history = known and consumer.claims:state(delivery.digest)
   local kind, reason = obstacle(consumer, delivery, history)
   if kind then
     return nil, { kind = kind, text = reason or "", trace = {} }
   elseif earlier and delivery.alone then
     -- It has run out of memory here, and Lua's string functions ask for more without collecting first.
     collectgarbage()
+  end
+  if history and history.wait and delivery.taken then
+    -- What it sent with a key before that wait must not be passed by what it sends now.
+    consumer.needs.await_follow_up(delivery.consumer, delivery.digest)
   end
   local attempt = attempts.begin(consumer, delivery, (spent or 0) + 1)
   attempt.history, delivery.attempt = history, attempt
@@ -190,15 +198,22 @@ function attempts.finish(attempt)
   end
 end
 
----On success the delivery has what the handler staged.
+---On success, and when it has begun a wait, the delivery has what the handler staged. May wait.
 ---@param attempt moonpost.Attempt
 ---@param fault? moonpost.Fault
 ---@return moonpost.AttemptFailure?
 function attempts.judge(attempt, fault)
-  local delivery, staged = attempt.delivery, attempt.staged
+  local delivery = attempt.delivery
+  if attempt.history or attempt.wait then
+    fault = waits.conclude(attempt, fault)
+  end
   if fault then
     return failure_of(attempt, attempt.consumer.spec, fault)
-  elseif staged then
+  elseif delivery.item and not attempt.wait and Item.read_mark(delivery.item, attempt.generation.app.name) then
+    gather.stage_outcome(attempt)
+  end
+  local staged = attempt.staged
+  if staged then
     local outbox = attempt.consumer.needs.outbox
     delivery.staged = staged
     delivery.follow_up = delivery.taken and outbox:stage_follow_up(delivery.consumer, delivery.digest, staged)
@@ -217,6 +232,9 @@ function attempts.feed_breaker(attempt, fault, failure)
   end
 end
 
+---For a message that an operator has cancelled.
+local function skip() end
+
 ---Runs the handler on one message. May wait.
 ---@param consumer moonpost.Consumer
 ---@param delivery moonpost.Delivery
@@ -225,10 +243,15 @@ function attempts.run(consumer, delivery)
   local attempt, failure = attempts.prepare(consumer, delivery)
   if attempt then
     consumer.needs.events:emit("started", delivery, attempt.number)
-    local fault = faults.outcome(attempt.generation:call(attempt, consumer.spec.handler, Message.new(attempt)))
+    local history = attempt.history
+    local handler = history and history.cancelled and skip or consumer.spec.handler
+    local fault = faults.outcome(attempt.generation:call(attempt, handler, Message.new(attempt)))
+    if history or attempt.undo_reason then
+      fault = undo.conclude(attempt, fault, Message.stop)
+    end
     attempts.finish(attempt)
     failure = attempts.judge(attempt, fault)
-    attempts.feed_breaker(attempt, fault, failure)
+    attempts.feed_breaker(attempt, failure and fault, failure)
   end
   return failure
 end

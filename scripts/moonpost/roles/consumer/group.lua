@@ -19,6 +19,8 @@ local LEAVING_SECONDS = 0.05
 ---@field claim_batches moonpost.ClaimBatches
 ---@field control moonpost.Control
 ---@field lines moonpost.Lines
+---@field workflows moonpost.Workflows
+---@field old_worker fun(consumer: string, feature: string): moonpost.Error? Refuses what a worker of 0.1.0 would undo.
 ---@field amqp moonpost.Amqp
 ---@field depth fun(queue: string): moonpost.Depth?
 ---@field failures moonpost.Failures
@@ -74,12 +76,6 @@ function Consumers:all()
   return table.move(self.leaving, 1, #self.leaving, #all + 1, all)
 end
 
----@param consumer moonpost.Consumer
----@return boolean
-local function is_idle(consumer)
-  return consumer.intake:idle() and (not consumer.keys or consumer.keys:idle())
-end
-
 ---@package
 ---@param name string
 function Consumers:remove(name)
@@ -87,13 +83,10 @@ function Consumers:remove(name)
   self.by_name[name], self.leaving[#self.leaving + 1] = nil, consumer
   consumer.intake:stop()
   self.needs.loop:spawn(function()
-    while not is_idle(consumer) do
+    while not consumer:idle() do
       task.wait({}, LEAVING_SECONDS, true)
     end
-    consumer.intake:close()
-    if consumer.keys then
-      consumer.keys:close()
-    end
+    consumer:close()
     for index, other in ipairs(self.leaving) do
       if other == consumer then
         table.remove(self.leaving, index)
@@ -106,7 +99,7 @@ end
 ---@param old moonpost.ConsumerSpec
 ---@return boolean alike If not, the old one finishes what it has in hand, and the new one starts afresh.
 local function reads_alike(new, old)
-  return new.queue == old.queue and new.keyed == old.keyed and not new.ordered == not old.ordered
+  return new.queue == old.queue and new.keyed == old.keyed and new.sole_reader == old.sole_reader
 end
 
 ---@param app moonpost.AppSpec
@@ -137,7 +130,7 @@ function Consumers:try(terms)
   end
 end
 
----Follows what the heartbeat has brought: what operators have paused, and who has lines.
+---Follows what the heartbeat has brought: what operators have paused, and who has lines or workflows.
 function Consumers:review()
   for _, consumer in ipairs(self:all()) do
     local changed = consumer.intake:pause(self.needs.is_paused(consumer.spec.name))
@@ -147,6 +140,7 @@ function Consumers:review()
     if changed or not consumer.keys then
       consumer:review_lines()
     end
+    consumer:review_workflows()
   end
 end
 
@@ -184,7 +178,7 @@ end
 ---@return boolean
 function Consumers:idle()
   for _, consumer in ipairs(self:all()) do
-    if not is_idle(consumer) then
+    if not consumer:idle() then
       return false
     end
   end

@@ -23,6 +23,8 @@ local outgoing = require "moonpost.message.outgoing"
 ---@field traceparent? string
 ---@field key? string
 ---@field taken? moonpost.Taken Its place in its key's line, if it came from there and not from the broker.
+---@field resumed? boolean It came from its workflow's record, and not from the broker.
+---@field item? string Its mark, if it is an item of a gather.
 ---@field follow_up? boolean Its commit may have staged sends with a key.
 ---@field since number When it arrived.
 ---@field waits? integer How often it has found a live lease.
@@ -94,12 +96,12 @@ function identify.name(consumer, delivery)
   return true
 end
 
----Asks the consumer's `key` function. May wait.
+---Asks a `key` function. May wait.
 ---@param consumer moonpost.Consumer
 ---@param delivery moonpost.Delivery
+---@param fn? function Without one, the key is the one that it was sent with.
 ---@return boolean settled As for `name`.
-function identify.key(consumer, delivery)
-  local fn = consumer.spec.key
+function identify.key(consumer, delivery, fn)
   local key, failure = delivery.key, nil
   if fn and not delivery.defect then
     key, failure = attempts.ask(consumer, delivery, fn)

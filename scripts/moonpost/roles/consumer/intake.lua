@@ -46,7 +46,7 @@ function Intake.new(needs, spec, share, paused, hooks)
   local self = setmetatable({ needs = needs, spec = spec, share = share, hooks = hooks }, Intake)
   self.line, self.ready, self.aside, self.twins = Queue.new(), Queue.new(), {}, {}
   self.held, self.serial, self.paused, self.taking = 0, 0, paused, not paused
-  self.reader = spec.ordered and SoleReader.new(needs, spec.queue) or nil
+  self.reader = spec.sole_reader and SoleReader.new(needs, spec.queue) or nil
   self.subscription = needs.subscribe {
     queue = spec.queue,
     prefetch = spec.prefetch,

@@ -6,7 +6,6 @@
 -- leaves it at the head of its line.
 
 local Batch = require "moonpost.async.batch"
-local Claims = require "moonpost.ledger.claims"
 local LineTaker = require "moonpost.ledger.line_taker"
 local Lines = require "moonpost.ledger.lines"
 local Parked = require "moonpost.message.parked"
@@ -39,7 +38,10 @@ Keys.__index = Keys
 function Keys:park_list(deliveries)
   local consumer, parkings = self.consumer, {}
   for _, delivery in ipairs(deliveries) do
-    while not (delivery.channel.closed or (identify.name(consumer, delivery) and identify.key(consumer, delivery))) do
+    while
+      not delivery.channel.closed
+      and not (identify.name(consumer, delivery) and identify.key(consumer, delivery, consumer.spec.key))
+    do
       task.wait({}, OUTAGE_SECONDS, true)
     end
     if delivery.channel.closed then
@@ -83,7 +85,7 @@ end
 ---@param taken moonpost.Taken One that holds its key.
 function Keys:review_hold(taken)
   local consumer = self.consumer
-  local state = Claims.inspect(consumer.needs.ledger, consumer.spec.name, taken.name) --[[@as moonpost.ClaimState]]
+  local state = consumer.claims:state(taken.name)
   local holds = consumer.spec.ordered == true and state.known and not state.done
   self.taker:settle(taken, holds and "hold" or "finish", HOLD_SECONDS)
 end
@@ -127,6 +129,13 @@ end
 ---@param seconds number
 function Keys:put_back(delivery, seconds)
   self.taker:settle(delivery.taken, self.consumer.spec.ordered and "sleep" or "yield", seconds)
+end
+
+---Ends the sleep of a workflow that waits at the head of its line. Does not wait.
+---@param digest string
+---@param key string
+function Keys:wake(digest, key)
+  self.taker:act("wake", { token = digest .. key, round = 0, partition = self.lines:partition(key) }, 0)
 end
 
 ---Has a delivery that has failed for good keep its key, if the consumer wants that.

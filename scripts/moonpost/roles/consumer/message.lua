@@ -1,11 +1,14 @@
 -- The `msg` that a handler gets.
 
 local Headers = require "moonpost.message.headers"
+local Item = require "moonpost.message.item"
+local StagedIds = require "moonpost.roles.consumer.staged_ids"
 local commands = require "moonpost.clients.redis.commands"
 local content = require "moonpost.message.body"
 local duration = require "moonpost.duration"
 local errors = require "moonpost.errors"
 local faults = require "moonpost.app.faults"
+local gather = require "moonpost.roles.consumer.gather"
 local guard = require "moonpost.app.guard"
 local native = require "moonpost.native"
 local outage = require "moonpost.app.outage"
@@ -15,6 +18,8 @@ local reply = require "moonpost.message.reply"
 local schema = require "moonpost.app.schema"
 local steps = require "moonpost.roles.consumer.steps"
 local transaction = require "moonpost.roles.consumer.transaction"
+local undo = require "moonpost.roles.consumer.undo"
+local waits = require "moonpost.roles.consumer.waits"
 
 -- These bound the work of the commit's script.
 local MAX_STAGED, MAX_WORDS, MAX_STAGED_BYTES = 1000, 4000, 64 * 1024 * 1024
@@ -29,6 +34,8 @@ local ATTEMPT = {}
 ---@field writes string[][]
 ---@field bytes integer
 ---@field replied? boolean
+---@field after? string For a workflow: the token of its last wait, or "" before the first.
+---@field wait? moonpost.StagedWait It is not done, but waits.
 
 ---@class moonpost.Message
 ---@field id string The same on every attempt.
@@ -140,8 +147,9 @@ end
 ---@return string id
 function Message:send(route, data, options)
   local attempt = attempt_of(self, "send")
-  local needs = attempt.consumer.needs
-  local envelope = outgoing.envelope(needs.origin, attempt.generation.app, route, data, options, attempt.traceparent)
+  -- A transaction's row keeps the ids of its sends, and its function is not run again to count them.
+  local origin = guard.scope().staging and attempt.consumer.needs.origin or StagedIds.origin(attempt, route)
+  local envelope = outgoing.envelope(origin, attempt.generation.app, route, data, options, attempt.traceparent)
   if options and options.wait then
     errors.raise("invalid", "msg:send cannot wait, since nothing is sent before the commit")
   end
@@ -149,12 +157,16 @@ function Message:send(route, data, options)
   return envelope.id
 end
 
----Stages the answer to the caller that `reply_to` names, with its `correlation_id`.
+---Stages the answer to the gather that the message is an item of, or else to the caller that `reply_to` names.
 ---@param data any
----@return boolean asked False if the message has no `reply_to`, so that nothing is sent.
+---@return boolean asked False if nobody has asked for one, so that nothing is sent.
 function Message:reply(data)
   local attempt = attempt_of(self, "reply")
   local needs, delivery = attempt.consumer.needs, attempt.delivery
+  if Item.read_mark(delivery.item, attempt.generation.app.name) then
+    gather.reply(attempt, data)
+    return true
+  end
   local envelope = reply.envelope(needs.origin, attempt.generation.app, delivery.properties, data, attempt.traceparent)
   if not envelope then
     return false
@@ -208,10 +220,41 @@ end
 ---@generic T
 ---@param name string
 ---@param fn fun(idempotency_key: string): T, any
----@param options? { once?: boolean|"strict" } With `once`, an unknown outcome stops the message instead of repeating the step. "strict" takes any HTTP 5xx for one.
+---@param options? { once?: boolean|"strict", undo?: fun(result: T, idempotency_key: string): ...any } With `once`, an unknown outcome stops the message instead of repeating the step. "strict" takes any HTTP 5xx for one.
 ---@return T result As it comes back from JSON.
 function Message:step(name, fn, options)
   return steps.run(attempt_of(self, "step"), name, fn, options, stop)
+end
+
+---Parks the message for a while. Like each wait, it commits what is staged, and the handler later runs again from the top.
+---@param name string
+---@param span moonpost.Duration|{ at: number } Or until a time in Unix seconds.
+function Message:sleep(name, span)
+  waits.sleep(attempt_of(self, "sleep"), name, span, stop)
+end
+
+---Parks the message until an event of the consumer's `awaits` comes for a key. One that came before counts.
+---@param name string
+---@param options { event: string|string[], key: string|integer, timeout?: moonpost.Duration }
+---@return moonpost.Event? event Nil at the timeout.
+function Message:wait(name, options)
+  return waits.wait(attempt_of(self, "wait"), name, options, stop)
+end
+
+---Sends a message for each item, and parks this one until each of those is done or has failed for good.
+---@param name string
+---@param route string
+---@param list any[]
+---@param options? { timeout?: moonpost.Duration }
+---@return moonpost.Gathered
+function Message:gather(name, route, list, options)
+  return gather.run(attempt_of(self, "gather"), name, route, list, options, stop)
+end
+
+---Ends the run, even under `pcall`, and calls the `undo` of each finished step, last first.
+---@param reason? any
+function Message:undo(reason)
+  undo.begin(attempt_of(self, "undo"), reason, stop)
 end
 
 ---Runs `fn` in a SQL transaction that commits once for this message. Later runs get its result, and stage its sends
@@ -267,12 +310,15 @@ end
 
 LAZY.content, LAZY.envelope = reading.content, reading.envelope
 
+local INTERNAL = { new = true, list = true, stop = true }
+Message.stop = stop
+
 local META = {
   __name = "moonpost.Message",
   __index = function(self, key)
     local lazy = LAZY[key]
     if not lazy then
-      return key ~= "new" and key ~= "list" and Message[key] or nil
+      return not INTERNAL[key] and Message[key] or nil
     end
     local value = lazy(self, self[ATTEMPT])
     self[key] = value

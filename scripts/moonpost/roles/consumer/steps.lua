@@ -11,30 +11,47 @@ local task = require "moonpost.async.task"
 local text = require "moonpost.text"
 
 local json = native.json
-local MAX_STEPS, MAX_RESULT = 100, 64 * 1024
+local MAX_STEPS, MAX_RESULT = 1000, 64 * 1024
+local NO_OPTIONS = {}
 local check_name = schema.text(1, 100)
-local check_options = schema.record { once = { schema.boolean_or "strict" } }
+local check_options = schema.record { once = { schema.boolean_or "strict" }, undo = { schema.callable } }
 
 ---@class moonpost.Steps
 ---@field used table<string, true>
 ---@field count integer
 ---@field records moonpost.Batch Runs in a task of its own, so that a record is completed even if the handler is stopped.
 ---@field open table<string, "starting"|"running"> The once steps whose start is recorded.
+---@field finished moonpost.JournalEntry[] Those that the ledger has taken from this run.
+---@field bytes integer Of the results that this run has passed.
+---@field undos moonpost.Undo[] Of the steps that it has passed, in order.
 ---@field doubt? string A once step whose outcome is unknown.
+
+---@alias moonpost.Undo { name: string, undo: function, result: string }
+---@alias moonpost.StepAction "pin"|"start"|"clear"|"finish"|"undo"
 
 local steps = {}
 
+---For all that one message records of its steps and waits.
+steps.MAX_BYTES = 8 * 1024 * 1024
+
 ---@param attempt moonpost.Attempt
----@param action "pin"|"start"|"clear"|"finish"
+---@param action moonpost.StepAction
 ---@param name string
----@param result? string
+---@param value? string
+---@param undoable? boolean
 ---@return any reply
-local function write(attempt, action, name, result)
-  local consumer, delivery = attempt.consumer, attempt.delivery
+local function write(attempt, action, name, value, undoable)
+  local consumer, delivery, finished = attempt.consumer, attempt.delivery, attempt.steps.finished
   if action == "pin" then
     return delivery.pin or consumer.handoff:pin(delivery, consumer.spec.lease)
+  elseif action ~= "finish" then
+    return consumer.claims:step(delivery, action --[[@as any]], name, value)
   end
-  return consumer.claims:step(delivery, action --[[@as any]], name, result)
+  local place = (attempt.history and #attempt.history.journal or 0) + #finished + 1
+  local result = consumer.claims:step(delivery, action, name, value, place .. (undoable and " 1" or " 0"))
+  local at = consumer.needs.origin.host.time()
+  finished[#finished + 1] = { kind = "step", name = name, result = result, at = at, undoable = undoable or nil }
+  return result
 end
 
 ---@param attempt moonpost.Attempt
@@ -45,6 +62,9 @@ local function steps_of(attempt)
       used = {},
       count = 0,
       open = {},
+      finished = {},
+      bytes = 0,
+      undos = {},
       records = Batch.new(attempt.consumer.needs.loop, function(entries)
         for _, entry in ipairs(entries) do
           task.wake(entry, entry[1] and write(attempt, table.unpack(entry)))
@@ -55,13 +75,48 @@ local function steps_of(attempt)
 end
 
 ---@param attempt moonpost.Attempt
----@param action "pin"|"start"|"clear"|"finish"
+---@param action moonpost.StepAction
 ---@param name string
----@param result? string
+---@param value? string
+---@param undoable? boolean
 ---@return any reply
-local function record(attempt, action, name, result)
+local function record(attempt, action, name, value, undoable)
   local _ <close> = outage.watch(attempt, attempt.consumer.needs.ledger.redis.link)
-  return (steps_of(attempt).records:call { action, name, result })
+  return (steps_of(attempt).records:call { action, name, value, undoable })
+end
+
+---@param attempt moonpost.Attempt
+---@return moonpost.JournalEntry[] journal A new list, with what earlier runs and this one have recorded.
+function steps.journal(attempt)
+  local earlier, finished = attempt.history and attempt.history.journal or {}, steps_of(attempt).finished
+  return table.move(finished, 1, #finished, #earlier + 1, table.move(earlier, 1, #earlier, 1, {}))
+end
+
+---@param attempt moonpost.Attempt
+---@return moonpost.Undo[]
+function steps.undos(attempt)
+  return steps_of(attempt).undos
+end
+
+---@param attempt moonpost.Attempt
+---@return string? reason If the message is being undone.
+function steps.undoing(attempt)
+  return attempt.undo_reason or attempt.history and attempt.history.undoing
+end
+
+---Raises in place of work that is new, since a message that is being undone only retraces what it has done.
+---@param attempt moonpost.Attempt
+function steps.refuse_if_undoing(attempt)
+  if steps.undoing(attempt) then
+    errors.raise("undoing", "it is being undone")
+  end
+end
+
+---@param attempt moonpost.Attempt
+---@return moonpost.Staged
+function steps.staged(attempt)
+  attempt.staged = attempt.staged or { sends = {}, writes = {}, bytes = 0 }
+  return attempt.staged
 end
 
 ---@param attempt moonpost.Attempt
@@ -89,7 +144,7 @@ end
 ---@param attempt moonpost.Attempt
 ---@param name string
 ---@return string key Shaped like a UUID, which some services insist on.
-local function idempotency_key(attempt, name)
+function steps.key(attempt, name)
   local parts = string.pack("s1s1", attempt.generation.app.name, attempt.delivery.consumer)
     .. attempt.delivery.digest
     .. name
@@ -97,18 +152,26 @@ local function idempotency_key(attempt, name)
   return ("%s-%s-4%s-8%s-%s"):format(digits:match "^(........)(....)(...)(...)(............)")
 end
 
+---Records what only the lease's holder may.
 ---@param attempt moonpost.Attempt
+---@param action "start"|"undo"
 ---@param name string
----@param stop fun(attempt: moonpost.Attempt, reason: moonpost.Error)
-local function start_once(attempt, name, stop)
-  steps_of(attempt).open[name] = "starting"
-  if record(attempt, "start", name) ~= 1 then
+---@param value? string
+---@param stop moonpost.Stop
+local function record_as_holder(attempt, action, name, value, stop)
+  if record(attempt, action, name, value) ~= 1 then
     stop(attempt, errors.new("interrupted", "its lease has passed to another worker"))
   end
-  steps_of(attempt).open[name] = "running"
 end
 
----Takes a name for a step or a transaction.
+---@param attempt moonpost.Attempt
+---@param reason string
+---@param stop moonpost.Stop
+function steps.note_undo(attempt, reason, stop)
+  record_as_holder(attempt, "undo", "", reason, stop)
+end
+
+---Takes a name for a step, a transaction or a wait.
 ---@param attempt moonpost.Attempt
 ---@param name any
 ---@param method string
@@ -120,7 +183,8 @@ function steps.reserve(attempt, name, method)
   elseif state.used[name] then
     errors.raise("invalid", "step %s is used twice in one attempt (give each step a name of its own)", text.quote(name))
   elseif state.count >= MAX_STEPS then
-    errors.raise("limit", "a handler can have at most %d steps", MAX_STEPS)
+    local message = ("a message can have at most %d steps and waits"):format(MAX_STEPS)
+    error(errors.new("limit", message, { permanent = true }), 0)
   end
   state.used[name], state.count = true, state.count + 1
 end
@@ -145,29 +209,28 @@ function steps.pin(attempts, stop)
   end
 end
 
+---Runs a step, unless it has finished before.
 ---@param attempt moonpost.Attempt
 ---@param name string
 ---@param fn function
----@param options any
----@param stop fun(attempt: moonpost.Attempt, reason: moonpost.Error)
----@return any result
-function steps.run(attempt, name, fn, options, stop)
-  task.waitable()
-  local scope, state = guard.scope(), steps_of(attempt)
-  local delivery, events = attempt.delivery, attempt.consumer.needs.events
-  schema.callable(fn, "msg:step: the second argument")
-  local once = check_options(options or {}, "msg:step: options").once
-  steps.reserve(attempt, name, "msg:step")
+---@param options { once: boolean|"strict"?, undo: function? }
+---@param stop moonpost.Stop
+---@return string result As JSON.
+function steps.perform(attempt, name, fn, options, stop)
   local earlier = attempt.history and attempt.history.steps[name]
   if earlier then
-    return steps.decode(earlier)
+    return earlier
   end
+  local scope, state, once = guard.scope(), steps_of(attempt), options.once
+  local delivery, events = attempt.delivery, attempt.consumer.needs.events
   steps.pin({ attempt }, stop)
   if once then
-    start_once(attempt, name, stop)
+    state.open[name] = "starting"
+    record_as_holder(attempt, "start", name, nil, stop)
+    state.open[name] = "running"
   end
 
-  local outer_key, key = scope.step_key, idempotency_key(attempt, name)
+  local outer_key, key = scope.step_key, steps.key(attempt, name)
   scope.step_key, scope.uncertain, scope.server_error = key, nil, nil
   events:emit("step", delivery, name)
   local ok, result, err = xpcall(fn, faults.keep, key)
@@ -190,13 +253,37 @@ function steps.run(attempt, name, fn, options, stop)
 
   -- The step has happened, so it is recorded even if its result cannot be.
   state.open[name] = nil
-  local stored = record(attempt, "finish", name, encoded or "null")
+  local stored = record(attempt, "finish", name, encoded or "null", options.undo ~= nil)
   events:emit("step_recorded", delivery, name)
   if reason then
     local message = "the result of step %s cannot be kept as JSON: %s"
     stop(attempt, errors.new("invalid", message:format(text.quote(name), reason), { permanent = true }))
   end
-  return steps.decode(stored)
+  return stored
+end
+
+---@param attempt moonpost.Attempt
+---@param name string
+---@param fn function
+---@param options any
+---@param stop moonpost.Stop
+---@return any result
+function steps.run(attempt, name, fn, options, stop)
+  task.waitable()
+  schema.callable(fn, "msg:step: the second argument")
+  options = options ~= nil and check_options(options, "msg:step: options") or NO_OPTIONS
+  steps.reserve(attempt, name, "msg:step")
+  local state = steps_of(attempt)
+  if not (attempt.history and attempt.history.steps[name]) then
+    steps.refuse_if_undoing(attempt)
+  end
+  if state.bytes > steps.MAX_BYTES then
+    error(errors.new("limit", "the results of its steps take more than the limit of 8 MiB", { permanent = true }), 0)
+  end
+  local result = steps.perform(attempt, name, fn, options, stop)
+  state.bytes = state.bytes + #result
+  state.undos[#state.undos + 1] = options.undo and { name = name, undo = options.undo, result = result }
+  return steps.decode(result)
 end
 
 ---After the handler has ended: withdraws the start of each once step that surely did not happen, notes one that may

@@ -94,6 +94,7 @@ local function run_fresh(call, fresh)
   local open = call.open --[[@as moonpost.SqlTransaction]]
   local scope, staging = call.scope, {}
   for _, attempt in ipairs(fresh) do
+    steps.refuse_if_undoing(attempt)
     staging[attempt] = {}
   end
   scope.staging = staging
@@ -215,7 +216,7 @@ end
 ---@param attempt moonpost.Attempt
 ---@param kept moonpost.Staged
 local function stage(attempt, kept)
-  local staged, needs = attempt.staged or { sends = {}, writes = {}, bytes = 0 }, attempt.consumer.needs
+  local staged, needs = steps.staged(attempt), attempt.consumer.needs
   for _, envelope in ipairs(kept.sends) do
     envelope.partition, envelope.from_inbox = needs.ledger:partition(attempt.delivery.digest), true
     needs.outbox:address(envelope)
@@ -223,7 +224,7 @@ local function stage(attempt, kept)
     staged.replied = staged.replied or envelope.route == Envelope.REPLY
   end
   table.move(kept.writes, 1, #kept.writes, #staged.writes + 1, staged.writes)
-  attempt.staged, staged.bytes = staged, staged.bytes + kept.bytes
+  staged.bytes = staged.bytes + kept.bytes
 end
 
 ---@param attempts moonpost.Attempt[] Of one consumer.

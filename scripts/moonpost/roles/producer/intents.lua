@@ -1,5 +1,5 @@
--- Sends that take a step in the ledger on their way to the broker: those with a key, debounced ones, and the cancels
--- and keyed replays that travel like them.
+-- Sends that take a step in the ledger on their way to the broker: those with a key, debounced ones, and the cancels,
+-- keyed replays and items' outcomes that travel like them.
 --
 -- That step may be in another partition than the commit that staged the send. So the commit stores it in the outbox
 -- with its intent, and it is forwarded from there, by its worker or a scanner. Forwarding can be repeated.
@@ -25,6 +25,7 @@ local RULES = { lease = Outbox.GRACE_SECONDS, concurrency = 1 }
 ---@field loop moonpost.Loop
 ---@field events moonpost.Events
 ---@field lines moonpost.Lines
+---@field workflows moonpost.Workflows
 ---@field outbox moonpost.Outbox
 ---@field publisher moonpost.Publisher
 ---@field publish fun(envelopes: moonpost.Envelope[], home: moonpost.Home)
@@ -94,7 +95,9 @@ end
 function Intents:forward(envelope, deadline)
   local intent, outbox = assert(envelope.intent), self.outbox
   local token = envelope.token or self.lines.ledger.ids:token()
-  if intent.cancel then
+  if intent.item then
+    self.workflows:report(intent.item, envelope.body)
+  elseif intent.cancel then
     outbox:cancel(intent.cancel.route, intent.cancel.id, nil, { at = envelope.at or 0, token = token })
   elseif intent.debounce then
     local record = record_with(envelope, intent.key and { key = intent.key } or nil)

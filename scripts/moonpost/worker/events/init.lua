@@ -19,12 +19,14 @@
 ---@field anonymous? fun(delivery: moonpost.Delivery) It came without an id.
 ---@field prioritised? fun(delivery: moonpost.Delivery) It has a priority, and its queue was declared without any.
 ---@field parked? fun(delivery: moonpost.Delivery) It has joined its key's line.
+---@field kept? fun(delivery: moonpost.Delivery) It is an event, and the ledger has it for the waits that want it.
+---@field waiting? fun(delivery: moonpost.Delivery, wait: moonpost.JournalEntry) Its run has committed, and it is parked.
 ---@field started? fun(delivery: moonpost.Delivery, attempt: integer)
 ---@field step? fun(delivery: moonpost.Delivery, name: string)
 ---@field step_ended? fun(delivery: moonpost.Delivery, name: string)
 ---@field step_recorded? fun(delivery: moonpost.Delivery, name: string)
 ---@field ended? fun(delivery: moonpost.Delivery, seconds: number) Its handler has.
----@field done? fun(deliveries: moonpost.Delivery[]) Of one consumer.
+---@field done? fun(deliveries: moonpost.Delivery[]) Of one consumer. The `attempt` of one that is undone or cancelled has an `ending`.
 ---@field duplicate? fun(delivery: moonpost.Delivery, pending: boolean?) `pending`: another copy is still to be handled.
 ---@field retried? fun(delivery: moonpost.Delivery, failure: moonpost.AttemptFailure)
 ---@field failed? fun(delivery: moonpost.Delivery, failure: moonpost.AttemptFailure)

@@ -44,7 +44,8 @@ return function(timeline, app, worker_id)
   for event, shown in pairs { accepted = "accepted", confirmed = "confirmed", done = "done" } do
     on[event] = function(subjects)
       for _, subject in ipairs(subjects) do
-        add(subject, shown)
+        local ending = subject.attempt and subject.attempt.ending
+        add(subject, ending and ending.kind or shown, ending and ending.reason)
       end
     end
   end
@@ -86,6 +87,12 @@ return function(timeline, app, worker_id)
   end
   function on.parked(delivery)
     add(delivery, "parked", delivery.key and "key " .. delivery.key)
+  end
+  function on.kept(delivery)
+    add(delivery, "kept", delivery.key and "key " .. delivery.key)
+  end
+  function on.waiting(delivery, wait)
+    add(delivery, "waiting", wait.name)
   end
   function on.duplicate(delivery)
     add(delivery, "duplicate")

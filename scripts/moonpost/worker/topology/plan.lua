@@ -99,8 +99,8 @@ function plan.of(app, with_waits)
     declaration.item.consumer, declaration.item.foreign = name, not consumer.declare or nil
     add(declaration)
     add_waits(consumer.queue, consumer.retry_in ~= "ledger" and consumer.retry or nil)
-    for _, pattern in ipairs(consumer.bind) do
-      local item = { kind = "binding", queue = consumer.queue, exchange = consumer.exchange, pattern = pattern }
+    for _, binding in ipairs(consumer.bindings) do
+      local item = { kind = "binding", queue = consumer.queue, exchange = binding.exchange, pattern = binding.pattern }
       bindings[#bindings + 1] = plan.binding("queue.bind", item)
     end
   end

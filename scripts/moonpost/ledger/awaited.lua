@@ -1,0 +1,101 @@
+-- The events that workflows wait for. Both keys lie in the partition of the event's key, which need not be the message's:
+--
+--   events:<consumer>:<key digest>   the key's events, and their order. It expires with the last of them.
+--   waiters:<consumer>               for each wait: the start of its key's digest, its message's digest and its token
+--
+-- An event is not used up, since it answers one wait of every message that asks for its key. A message knows from its own
+-- journal which ones it has had.
+
+local Workflow = require "moonpost.message.workflow"
+local duration = require "moonpost.duration"
+local native = require "moonpost.native"
+
+local START_BYTES, WAITER_BYTES, PAGE = 10, 28, 100
+
+---@class moonpost.Awaited
+---@field private ledger moonpost.Ledger
+---@field private calls table<integer, moonpost.Batch>
+local Awaited = {}
+Awaited.__index = Awaited
+
+Awaited.MAX_EVENTS = 1000
+
+---@param ledger moonpost.Ledger
+---@return moonpost.Awaited
+function Awaited.new(ledger)
+  local calls = ledger:script_batches("awaited", function()
+    return Awaited.MAX_EVENTS, PAGE
+  end)
+  return setmetatable({ ledger = ledger, calls = calls }, Awaited)
+end
+
+---Keeps an event, unless it is kept already. Then it calls `visit` with one page after another of those who wait for its key.
+---@param consumer string
+---@param key string
+---@param event moonpost.StoredEvent
+---@param identity string The event's digest.
+---@param keep number
+---@param visit fun(waiters: { digest: string, token: string }[]) May wait.
+---@return boolean kept False if its key has too many events.
+function Awaited:add(consumer, key, event, identity, keep, visit)
+  local ledger, digest, record = self.ledger, native.digest(key), Workflow.write_event(event)
+  local partition, plan = ledger:partition(digest), event.name .. " " .. duration.milliseconds(keep)
+  local page = self.calls[partition]:call({ "add", consumer, digest, plan, native.hex(identity), record }, #record)
+  if page == "full" then
+    return false
+  end
+  while page ~= "" do
+    local waiters = {}
+    for at = START_BYTES + 1, #page, WAITER_BYTES do
+      waiters[#waiters + 1] = { digest = page:sub(at, at + 13), token = page:sub(at + 14, at + 17) }
+    end
+    visit(waiters)
+    local set, last = ledger:prefix(partition) .. "waiters:" .. consumer, page:sub(-WAITER_BYTES)
+    local ends = "[" .. digest:sub(1, START_BYTES) .. ("\255"):rep(WAITER_BYTES - START_BYTES)
+    page = #waiters == PAGE and table.concat((ledger:send { "ZRANGEBYLEX", set, "(" .. last, ends, "LIMIT", 0, PAGE }))
+      or ""
+  end
+  return true
+end
+
+---@param journal moonpost.JournalEntry[]
+---@return string wanted Each event that its last wait names, with the stamp of the last such event that it has had.
+local function wanted_by(journal)
+  local wait, had, words = journal[#journal], {}, {}
+  for _, entry in ipairs(journal) do
+    local event = entry.key == wait.key and Workflow.event(entry)
+    if event then
+      had[event.name] = event.stamp
+    end
+  end
+  for index, name in ipairs(wait.events) do
+    words[index] = name .. " " .. (had[name] or 0)
+  end
+  return table.concat(words, " ")
+end
+
+---Looks for the event that answers a message's last wait. See redis/awaited.lua for the actions.
+---@param action "look"|"join"|"leave"
+---@param consumer string
+---@param digest string
+---@param journal moonpost.JournalEntry[]
+---@return string? answer
+function Awaited:ask(action, consumer, digest, journal)
+  local wait = journal[#journal]
+  local key = native.digest(wait.key)
+  local entry = { action, consumer, key, digest .. wait.token, wanted_by(journal), "" }
+  local event = self.calls[self.ledger:partition(key)]:call(entry)
+  return event ~= 0 and Workflow.answer("event", event) or nil
+end
+
+---Forgets a waiter whose wait has ended.
+---@param consumer string
+---@param key string
+---@param digest string
+---@param token string
+function Awaited:forget(consumer, key, digest, token)
+  local key_digest = native.digest(key)
+  self.calls[self.ledger:partition(key_digest)]:call { "leave", consumer, key_digest, digest .. token, "", "" }
+end
+
+return Awaited

@@ -13,6 +13,7 @@ local tasks = require "moonpost.api.tasks"
 local moonpost = {
   send = sending.send,
   cancel = sending.cancel,
+  request = require "moonpost.api.request",
   transaction = sending.transaction,
   ROLLED_BACK = outgoing.ROLLED_BACK,
   spawn = tasks.spawn,

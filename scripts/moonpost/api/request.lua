@@ -6,6 +6,7 @@ local errors = require "moonpost.errors"
 local native = require "moonpost.native"
 local outage = require "moonpost.app.outage"
 local outgoing = require "moonpost.message.outgoing"
+local queues = require "moonpost.message.queues"
 local running = require "moonpost.api.running"
 local schema = require "moonpost.app.schema"
 local sending = require "moonpost.api.sending"
@@ -40,7 +41,8 @@ end
 return function(route, data, options)
   local scope, worker = running "moonpost.request"
   local given = check_options(options or {}, "moonpost.request: options")
-  local deadline, requests = worker.loop.now() + given.timeout, worker:service "requests" --[[@as moonpost.Requests]]
+  local deadline = worker.loop.now() + given.timeout
+  local requests = worker:service("requests", queues.replies(worker.app.name, worker.id)) --[[@as moonpost.Requests]]
   local _ <close> = outage.watch(scope, worker.amqp.link)
   local ready, obstacle = requests:ready(given.timeout)
   if not ready then
@@ -55,10 +57,8 @@ return function(route, data, options)
   if not caller.reply then
     scope.uncertain = true
     local message = "moonpost.request: no reply on route %s within %s (its message %s may still be handled)"
-    error(
-      errors.new("timeout", message:format(text.quote(route), duration.format(given.timeout), id), { uncertain = true }),
-      0
-    )
+    message = message:format(text.quote(route), duration.format(given.timeout), id)
+    error(errors.new("timeout", message, { uncertain = true }), 0)
   end
   return data_of(caller.reply, worker.app.limits)
 end

@@ -1,7 +1,6 @@
 -- The replies to this process's `moonpost.request` calls. They come to an exclusive queue, which goes with the connection.
 
 local native = require "moonpost.native"
-local queues = require "moonpost.message.queues"
 local task = require "moonpost.async.task"
 
 local PREFETCH = 64
@@ -17,9 +16,9 @@ Requests.__index = Requests
 ---@field reply? moonpost.Delivery
 
 ---@param worker moonpost.Worker
+---@param queue string
 ---@return moonpost.Requests
-function Requests.open(worker)
-  local queue = queues.name(worker.app.name, "replies." .. worker:uuid())
+function Requests.open(worker, queue)
   local self, amqp = setmetatable({ queue = queue, callers = {} }, Requests), worker.amqp
   self.subscription = worker:subscribe {
     queue = queue,

@@ -27,4 +27,11 @@ function queues.reader(queue)
   return queue .. ".reader"
 end
 
+---@param app_name string
+---@param worker_id string
+---@return string name Of the exclusive queue to which the replies to that worker's requests come.
+function queues.replies(app_name, worker_id)
+  return app_name .. ".replies." .. worker_id
+end
+
 return queues

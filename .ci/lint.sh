@@ -23,7 +23,7 @@ lint_stylua() {
 
 prettier() {
   install_npm "$TOOLS/prettier" '{ "dependencies": { "prettier": "3.6.2" } }' &&
-    sources 'scripts/*.js' spec/e2e/dashboard.mjs |
+    sources 'scripts/*.js' 'spec/e2e/dashboard/*.mjs' |
     xargs -0 "$TOOLS/prettier/node_modules/.bin/prettier" --print-width 120 --log-level warn "$@"
 }
 

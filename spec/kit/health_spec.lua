@@ -62,6 +62,19 @@ describe("an app's health", function()
     assert.same({ 3 }, { health.rank(seen, "connection"), health.rank(seen, "outbox") })
   end)
 
+  it("still hears from the workers while Redis is full", function()
+    local t = shop.start(function()
+      moonpost.sleep "25s"
+    end)
+    t:send("order", {})
+    t:advance "2s"
+    t.redis.condition = "full"
+    t:advance "15s"
+    local seen = look(t)
+    assert.same({ "Redis is full", 1, 1 }, { seen.health.headline, #seen.health.troubles, seen.places.running })
+    t.redis.condition = nil
+  end)
+
   it("follows the last reload", function()
     local t = shop.start(idle)
     assert.has_error(function()
@@ -91,6 +104,14 @@ describe("each message is counted in one place", function()
   it("while some run, some are prefetched and the rest are queued", function()
     local t = shop.start(slow, { concurrency = 3, prefetch = 10 })
     assert.same({ ready = 15, parked = 0, held = 7, running = 3, retrying = 0 }, places(t, 25))
+  end)
+
+  it("after the broker has taken back what was prefetched", function()
+    local t = shop.start(slow, { concurrency = 3, prefetch = 10 })
+    places(t, 25)
+    t:down "rabbitmq"
+    t:advance "3s"
+    assert.same({ parked = 0, held = 0, running = 3 }, look(t).places)
   end)
 
   it("while a batch runs", function()

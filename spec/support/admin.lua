@@ -8,7 +8,7 @@ local support = require "spec.support"
 -- An order's `trouble` says how it fails. Those of the bank stop failing once mended.lua returns true.
 local APP = [[
 local moonpost, mended = require "moonpost", require "mended"
-return {
+return require "extend" {
   name = "$APP",
   partitions = 2,
   limits = { body = 100000 },
@@ -19,6 +19,9 @@ return {
       handler = function(msg)
         local trouble = msg.data.trouble
         msg:step("reserve", function() return { shelf = 7 } end)
+        if trouble == "bank" then
+          msg:step("pack", function() end)
+        end
         if trouble == "bank" and not mended then
           error("the bank answered HTTP 503 for order " .. msg.id)
         elseif trouble == "wait" then
@@ -59,15 +62,17 @@ function admin.http(method, url, body, headers)
   return status, named["content-type"] == "application/json" and json.decode(bytes, 300) or bytes, named
 end
 
-function admin.app(env)
+-- `extend` is the source of a module that gives a function from the app's table to the one that is to run.
+function admin.app(env, extend)
   env = env or {}
   env.MOONPOST_ADMIN = env.MOONPOST_ADMIN == nil and "127.0.0.1:0" or env.MOONPOST_ADMIN
-  return support.app({ ["app.lua"] = APP, ["mended.lua"] = "return false" }, env)
+  extend = extend or "return function(app) return app end"
+  return support.app({ ["app.lua"] = APP, ["mended.lua"] = "return false", ["extend.lua"] = extend }, env)
 end
 
 -- Returns once the worker listens, and, unless it is `unready`, works.
-function admin.shop(env, unready)
-  local app = admin.app(env)
+function admin.shop(env, unready, extend)
+  local app = admin.app(env, extend)
   local worker = unready and app:spawn "run" or app:start()
   local token = app.env.MOONPOST_ADMIN_TOKEN
   local url = worker:await "the dashboard is at (http://[^/]+)/"

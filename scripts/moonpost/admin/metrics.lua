@@ -161,7 +161,7 @@ local function app(family, seen)
     add(consumer.held, "consumer", consumer.name)
   end
   family("failed_queue_depth", "gauge", "Failures that no worker has stored yet.")(failed.queued)
-  family("workers", "gauge", "Live workers of the app.")(#seen.workers)
+  family("workers", "gauge", "Live workers of the app.")(seen.workers_known and #seen.workers or nil)
   add = family("consumer_workers", "gauge", "Live workers that run a consumer.")
   for _, consumer in ipairs(seen.consumers) do
     add(consumer.workers, "consumer", consumer.name)

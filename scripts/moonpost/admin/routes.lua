@@ -15,6 +15,8 @@ local text = require "moonpost.text"
 local trace = require "moonpost.operations.trace"
 
 local PLAIN = "text/plain; charset=utf-8"
+-- The page waits for the history before it looks again, so a Redis that has just frozen must not hold it up.
+local HISTORY_SECONDS = 2
 local FILE_TYPES = { html = "text/html", css = "text/css", js = "text/javascript", svg = "image/svg+xml" }
 
 ---@alias moonpost.Answer fun(admin: moonpost.Admin, request: moonpost.Request, ...: string): moonpost.Reply
@@ -71,7 +73,7 @@ end
 ---@type moonpost.Answer
 local function show_history(admin, request)
   local worker, since = admin.worker, request:parameters({ since = "number" }).since or 0
-  return reply.json { samples = history.read(worker.ledger, since, worker:deadline()) }
+  return reply.json { samples = history.read(worker.ledger, since, worker.loop.now() + HISTORY_SECONDS) }
 end
 
 ---@param paused boolean

@@ -136,7 +136,7 @@ local function show(seen, now)
       trouble or "working",
     }
   end
-  if seen.outbox then
+  if seen.workers_known then
     io.stdout:write "\n"
     output.table(rows[2] and rows or { { "No worker is running." } })
   end

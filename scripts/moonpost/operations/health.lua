@@ -253,7 +253,7 @@ local function releases(add, seen)
   end
 end
 
----While Redis is away it judges only the servers, since all else is unknown.
+---While the workers cannot report it judges only the servers, since too much else is unknown.
 ---@param seen moonpost.Overview
 ---@param app moonpost.AppSpec
 ---@return moonpost.Health
@@ -265,7 +265,7 @@ function health.judge(seen, app)
     found[key][title .. message] = { level = level, check = check, title = title, message = message, advice = advice }
   end
   servers(add, seen)
-  if seen.servers.redis.up then
+  if seen.workers_known then
     local running = roles(add, seen, app)
     for _, report in ipairs(seen.workers) do
       worker(add, seen, report)
@@ -305,7 +305,7 @@ function health.rank(seen, check)
       return RANKS[trouble.level]
     end
   end
-  return seen.servers.redis.up and RANKS.ok or nil
+  return seen.workers_known and RANKS.ok or nil
 end
 
 return health

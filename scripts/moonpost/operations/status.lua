@@ -27,10 +27,10 @@ local verdict = require "moonpost.operations.verdict"
 ---@field deferred_age? number Seconds since the oldest of them first did.
 ---@field starved? boolean A worker gets nothing from its queue, although that is not empty.
 ---@field retrying? integer Messages in its wait queues, and retries and deferrals that wait in the outbox.
----@field workers? integer Absent while Redis is away, as is all that follows.
+---@field workers? integer Absent while the workers are unknown, as are the next two.
 ---@field running? integer
 ---@field held? integer Deliveries that workers have in hand, running or not.
----@field lost? integer Retries that never came back, until they are sent again or freed.
+---@field lost? integer Retries that never came back. Absent while Redis is away, as is all that follows.
 ---@field waiting? "paused"|"breaker"|"rate"
 ---@field done? integer Since the app began, as are the four that follow.
 ---@field duplicate? integer
@@ -61,6 +61,7 @@ local verdict = require "moonpost.operations.verdict"
 ---@field former_queues? moonpost.FormerQueue[]
 ---@field canary? moonpost.CanarySummary While one is under way.
 ---@field workers moonpost.WorkerReport[]
+---@field workers_known boolean False while they cannot report: Redis is away, or refuses writes for more than memory.
 
 local overview = {}
 
@@ -117,6 +118,9 @@ local function consumer_status(worker, status, spec, totals)
       entry.waiting = entry.waiting or (own.waiting ~= "paused" and own.waiting or nil)
     end
   end
+  if not status.workers_known then
+    entry.workers, entry.running, entry.held = nil, nil, nil
+  end
   return entry
 end
 
@@ -151,12 +155,14 @@ function overview.read(worker, seconds, broker_error)
   local app, control, deadline = worker.app, worker.control, worker.loop.now() + seconds
   local servers = { rabbitmq = { up = not broker_error, error = broker_error }, redis = { up = true } }
   ---@type moonpost.Overview
-  local status = { app = app.name, servers = servers, consumers = json.array {}, workers = json.array {} }
+  local status =
+    { app = app.name, servers = servers, consumers = json.array {}, workers = json.array {}, workers_known = false }
   local totals, paused, of_keys = {}, {}, {}
   local ok, err = pcall(function()
     local counts = control:counts(deadline)
-    status.workers, paused, totals, status.sent =
-      control:workers(deadline), control:paused(deadline), counts.consumers, counts.sent
+    status.workers_known = not counts.refusal or text.starts(counts.refusal, "OOM")
+    status.workers = status.workers_known and control:workers(deadline) or status.workers
+    paused, totals, status.sent = control:paused(deadline), counts.consumers, counts.sent
     local age = counts.outbox_since and math.max(0, worker.host.time() - counts.outbox_since)
     status.outbox = { records = counts.outbox, delayed = counts.delayed, age = age }
     status.outbox.overdue = counts.outbox_due and counts.outbox_due < counts.now and counts.now - counts.outbox_due
@@ -168,6 +174,7 @@ function overview.read(worker, seconds, broker_error)
   end)
   if not ok then
     servers.redis = { up = false, error = errors.is(err) and text.utf8(tostring(err)) or error(err, 0) }
+    status.workers_known = false
   end
   local queued = depth(worker, status, queues.name(app.name, "failed"))
   if status.failed then
@@ -184,8 +191,8 @@ function overview.read(worker, seconds, broker_error)
   status.places = places.total(status.consumers)
   local trouble = worker.publishing.link.trouble
   servers.rabbitmq.refusal = servers.rabbitmq.up and trouble and trouble.blocked and text.utf8(trouble.message) or nil
-  status.webhooks = servers.redis.up and webhooks(app, status.workers) or nil
-  local items = servers.rabbitmq.up and servers.redis.up and worker.inventory:read(worker.loop.now() + seconds)
+  status.webhooks = status.workers_known and webhooks(app, status.workers) or nil
+  local items = servers.rabbitmq.up and status.workers_known and worker.inventory:read(worker.loop.now() + seconds)
   status.former_queues = json.array(leftovers.former_queues(worker.topology, items or {}, status.workers))
   for _, report in ipairs(status.workers) do
     -- A worker of 0.1 tells only of the reloads that were asked for through Redis.

@@ -215,7 +215,7 @@ function canaryCard({ canary }) {
 const spanCounts = ({ spans }) =>
   spans?.collector ? [number(spans.exported), h("small", `${number(spans.dropped)} dropped`)] : "off";
 
-function workersCard({ workers, servers, served_by: serving, at }) {
+function workersCard({ workers, workers_known: known, served_by: serving, at }) {
   const state = ({ links, reload_error: refused }) => {
     if (live.error) return badge("", "Unknown");
     const trouble = Object.values(links).find((one) => !one.up);
@@ -241,10 +241,12 @@ function workersCard({ workers, servers, served_by: serving, at }) {
     ["Up for", "number", (one) => span(at - one.started_at)],
     ["Version", "number", (one) => one.version],
   ];
-  const none = empty(servers.redis.up ? "No worker has reported yet." : "The workers are unknown while Redis is away.");
+  const none = empty(
+    known ? "No worker has reported yet." : "The workers are unknown until Redis takes their reports.",
+  );
   return card(
     "Workers",
-    button("plain", "Reload code", reload, { disabled: !servers.redis.up }),
+    button("plain", "Reload code", reload, { disabled: !known }),
     workers.length ? table(columns, workers, (one) => one.id) : none,
   );
 }

@@ -16,7 +16,7 @@ local doctor = {}
 ---@param findings moonpost.Findings
 local function examine_health(worker, findings)
   local seen = overview.read(worker, REDIS_SECONDS, not worker.amqp.connection and "it is not connected" or nil)
-  local staffed = seen.servers.redis.up
+  local staffed = seen.workers_known
   for _, trouble in ipairs(seen.health.troubles) do
     staffed = staffed and trouble.check ~= "roles"
     -- Why there is no connection to RabbitMQ has been told already, and in more detail.

@@ -160,9 +160,14 @@ function Intake:outlast_block(delivery)
   end
 end
 
----Hands back what may not stay, and what quick handlers had fetched before they became slow.
+---Forgets what the broker has back. Hands back what may not stay, and what quick handlers had fetched before they
+---became slow.
 function Intake:tidy()
   local line, ready = self.line, self.ready
+  while line.size > 0 and line:peek().channel.closed and not line:peek().pin do
+    line:pop()
+    self:finish()
+  end
   local most = math.max(2 * self.subscription.prefetch, self.spec.slots)
   for _, queue in ipairs { ready, line } do
     while queue.size > 0 and (line.size + ready.size > most or not self:may_keep(queue:peek())) do

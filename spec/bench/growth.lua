@@ -1,5 +1,6 @@
 -- What the growth scenarios share: an app on fresh servers, its phases measured from outside, and their table.
 
+local builds = require "spec.upgrade.builds"
 local host = require "moonpost.host"
 local json = require("moonpost.native").json
 local support = require "spec.support"
@@ -7,7 +8,8 @@ local support = require "spec.support"
 local Growth = {}
 Growth.__index = Growth
 
-function Growth.new(bench, env)
+-- With `release`, the last release runs every command.
+function Growth.new(bench, env, release)
   local files = { ["app.lua"] = support.read "spec/bench/app/growth.lua" }
   for _, name in ipairs { "phase.lua", "marks.lua" } do
     files[name] = support.read("spec/bench/app/" .. name)
@@ -15,7 +17,8 @@ function Growth.new(bench, env)
   env = env or {}
   -- Tens of thousands of log lines would be measured too.
   env.MOONPOST_LOG_LEVEL = "error"
-  local self = setmetatable({ bench = bench, app = bench:app(files, env), figures = {} }, Growth)
+  local app = bench:app(files, env)
+  local self = setmetatable({ bench = bench, app = release and builds.release(app) or app, figures = {} }, Growth)
   self.app:ok("declare", { timeout = 600 })
   support.cleanup(function()
     local broker = support.amqp(bench.rabbitmq.url)

@@ -37,4 +37,4 @@ local function run(bench)
   bench:target("Resident, last to tenth reload", "%.2f×", seen.late_resident / seen.early_resident, { at_most = 1.1 })
 end
 
-return { summary = "Reloads of examples/orders, with orders in flight", count = 1000, by_default = true, run = run }
+return { summary = "Reloads of examples/orders, with orders in flight", count = 1000, run = run }

@@ -5,8 +5,15 @@
 #include "runtime/budget.h"
 #include "runtime/watchdog.h"
 
+static int can_yield(lua_State *L) {
+  lua_pushboolean(L, lua_tothread(L, 1) == L && lua_isyieldable(L));
+  return 1;
+}
+
 int luaopen_moonpost_native(lua_State *L) {
   lua_newtable(L);
+  lua_pushcfunction(L, can_yield);
+  lua_setfield(L, -2, "can_yield");
   mp_add_bytes(L);
   mp_add_conversions(L);
   mp_add_traceparent(L);

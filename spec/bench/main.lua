@@ -11,7 +11,8 @@ local host = require "moonpost.host"
 local scope = require "spec.support.scope"
 local text = require "moonpost.text"
 
-local scenarios, defaults, listing = {}, {}, { "Scenarios (those with * run by default, and measure the speed targets):" }
+local scenarios, defaults, listing =
+  {}, {}, { "Scenarios (those with * run by default, and measure the speed targets):" }
 for _, file in ipairs(assert(host.files.list "spec/bench/scenarios")) do
   local name = file:match "^(.*)%.lua$"
   if name then

@@ -69,6 +69,28 @@ describe("sends that are accepted together", function()
     assert_all_done(t)
   end)
 
+  it("are published route by route, and one task's sends in their order", function()
+    local routes = { order = { exchange = "orders" }, refund = { exchange = "orders", routing_key = "order" } }
+    local t, published = start { routes = routes }, {}
+    function t.broker.fate(message)
+      published[#published + 1] = message.routing_key == "order" and message.body or nil
+    end
+    t:run(function()
+      local senders = {}
+      for index, route in ipairs { "order", "refund", "order", "refund" } do
+        senders[index] = moonpost.spawn(moonpost.send, route, tostring(index))
+      end
+      for _, sender in ipairs(senders) do
+        sender:join()
+      end
+      for index, route in ipairs { "refund", "order", "refund" } do
+        moonpost.send(route, tostring(4 + index))
+      end
+    end)
+    t:advance "1s"
+    assert.same({ "1", "3", "2", "4", "5", "6", "7" }, published)
+  end)
+
   it("are not published again because one of them is refused", function()
     local t = start()
     local publishes = count_publishes(t, function(id, count)

@@ -8,7 +8,7 @@ local function nothing() end
 describe("the publisher", function()
   it("leaves a channel that has nacked, and closes it once its last message is confirmed", function()
     local loop, channels, outcomes = task.current().loop, {}, {}
-    local connection, amqp = { socket = {} }, { link = Link.new(loop, {}, "publish") }
+    local connection, amqp = { loop = loop, socket = {} }, { link = Link.new(loop, {}, "publish") }
     function connection.socket.publish(_, number, _, _, _, body)
       table.insert(channels[number], body)
       return true

@@ -141,10 +141,10 @@ function guard.call(scope, fn, argument)
   local cpu, share, now, timer = scope.cpu or math.huge, scope.share, owner.loop.now, nil
   scope.task, scope.outer, owner.scope, owner.thread = owner, outer_scope, scope, thread
 
-  local overdue, alive, mark, ok, first, second
+  local ok, first, second
   repeat
     local began = share and now()
-    overdue, alive, mark, ok, first, second = resume_watched(thread, cpu, fn, argument)
+    local overdue, alive, mark, succeeded, result, err = resume_watched(thread, cpu, fn, argument)
     if share then
       local shares, seconds = share.shares, now() - began
       shares.slices = shares.slices + 1
@@ -155,6 +155,7 @@ function guard.call(scope, fn, argument)
     if overdue then
       stop_overdue(scope, owner)
     elseif mark == RETURNED then
+      ok, first, second = succeeded, result, err
       break
     elseif mark == WAIT then
       -- The timer is set only now, so code that never waits pays for none.

@@ -12,8 +12,9 @@ local MAX_ENTRIES, MAX_BYTES = 500, 4 * 1024 * 1024
 ---@field running boolean
 ---@field private loop moonpost.Loop
 ---@field private run fun(entries: any[])
----@field private open any[]|false The batch that still takes entries.
+---@field private open any[]|false The newest batch, until it is run.
 ---@field private max_bytes integer
+---@field private max_entries integer
 ---@field private room integer Bytes that the open batch still takes.
 ---@field private queued moonpost.Queue Lists of entries.
 local Batch = {}
@@ -22,14 +23,16 @@ Batch.__index = Batch
 ---@param loop moonpost.Loop
 ---@param run fun(entries: any[]) Runs in a task, and wakes the entries that wait.
 ---@param max_bytes? integer
+---@param max_entries? integer
 ---@return moonpost.Batch
-function Batch.new(loop, run, max_bytes)
+function Batch.new(loop, run, max_bytes, max_entries)
   return setmetatable({
     loop = loop,
     run = run,
     running = false,
     open = false,
     max_bytes = max_bytes or MAX_BYTES,
+    max_entries = max_entries or MAX_ENTRIES,
     room = 0,
     queued = Queue.new(),
   }, Batch)
@@ -52,18 +55,19 @@ end
 ---@param bytes? integer Its size, where that can be large.
 function Batch:add(entry, bytes)
   local open, room = self.open, self.room - (bytes or 0)
-  if open and room >= 0 then
-    open[#open + 1] = entry
-  else
-    -- In this order a caller that runs out of memory leaves neither an empty batch nor one without a task.
-    if not self.running then
-      self.loop:spawn(self.drain, self)
-      self.running = true
-    end
-    open, room = { entry }, self.max_bytes - (bytes or 0)
-    self.queued:push(open)
+  local count = open and #open + 1
+  if count and room >= 0 and count <= self.max_entries then
+    open[count], self.room = entry, room
+    return
   end
-  self.open, self.room = #open < MAX_ENTRIES and open, room
+  -- In this order a caller that runs out of memory leaves neither an empty batch nor one without a task.
+  if not self.running then
+    self.loop:spawn(self.drain, self)
+    self.running = true
+  end
+  open = { entry }
+  self.queued:push(open)
+  self.open, self.room = open, self.max_bytes - (bytes or 0)
 end
 
 ---Adds an entry, and waits until `run` wakes it.

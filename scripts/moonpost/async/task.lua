@@ -8,10 +8,10 @@
 
 local Queue = require "moonpost.async.queue"
 local TimerHeap = require "moonpost.async.timer_heap"
+local can_yield = require("moonpost.native").can_yield
 local errors = require "moonpost.errors"
 
-local resume, yield, running_thread, isyieldable =
-  coroutine.resume, coroutine.yield, coroutine.running, coroutine.isyieldable
+local resume, yield = coroutine.resume, coroutine.yield
 local push, pop = Queue.push, Queue.pop
 
 -- A turn hands back to the host after this long, so that busy tasks cannot starve heartbeats and timers.
@@ -274,7 +274,7 @@ function task.waitable()
   local self = current
   if not self then
     errors.raise("cannot_wait", "this call waits, so it must run in a handler, a timer or a script")
-  elseif self.thread ~= running_thread() or not isyieldable() then
+  elseif not can_yield(self.thread) then
     errors.raise(
       "cannot_wait",
       "this call waits, but Lua cannot pause here (in a sort or gsub callback, a metamethod such as __tostring, "
@@ -317,7 +317,7 @@ end
 ---@return any first What `wake` was given, or `nil, "timeout"`.
 ---@return any second
 function task.wait(waiter, seconds, polling)
-  local self = task.waitable() -- Its calls also make the room on the stack that `yield` needs.
+  local self = task.waitable() -- Its call also makes the room on the stack that `yield` needs.
   if seconds then
     waiter.task = false
     self.timer = (polling and Loop.poll or Loop.after)(self.loop, seconds, expire, waiter)

@@ -5,7 +5,7 @@
 -- such a token first splits the stored record.
 
 -- Confirmed messages wait this long for the others, which is well within the time that the record is left to us.
-local PATIENCE_SECONDS = 0.25
+local PATIENCE_SECONDS = 0.5
 
 ---@class moonpost.Bundle
 ---@field token string 14 bytes, of which the last two count its messages. A message's token adds its place.
@@ -21,6 +21,8 @@ local Bundle = {}
 Bundle.__index = Bundle
 
 Bundle.TOKEN_BYTES = 14
+---The scripts read no larger count from a token.
+Bundle.MAX_SIZE = 1000
 
 ---@param ledger moonpost.Ledger
 ---@param envelopes moonpost.Envelope[] Of one partition.

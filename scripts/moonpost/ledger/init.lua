@@ -208,13 +208,14 @@ end
 ---One batch for each partition.
 ---@param run fun(entries: any[], partition: integer)
 ---@param max_bytes? integer
+---@param max_entries? integer
 ---@return table<integer, moonpost.Batch>
-function Ledger:batches(run, max_bytes)
+function Ledger:batches(run, max_bytes, max_entries)
   return setmetatable({}, {
     __index = function(batches, partition)
       batches[partition] = Batch.new(self.loop, function(entries)
         run(entries, partition)
-      end, max_bytes)
+      end, max_bytes, max_entries)
       return batches[partition]
     end,
   })

@@ -150,7 +150,7 @@ function Outbox.new(ledger, limit, hooks)
   self.puts = ledger:batches(function(envelopes, partition)
     hooks.before_put(envelopes)
     self:put_batch(envelopes, partition)
-  end, PUT_BYTES)
+  end, PUT_BYTES, Bundle.MAX_SIZE)
   self.parks = ledger:script_batches("outbox_put", function()
     return 0
   end)

@@ -142,30 +142,17 @@ function Envelope.read_extras(stored, into)
   return sound
 end
 
----@param envelopes moonpost.Envelope[]
----@return table<integer, string> extras Encoded, for those that have any.
-local function encode_extras(envelopes)
-  local encoded, write_extras = {}, Envelope.write_extras
-  for index = 1, #envelopes do
-    local extras = write_extras(envelopes[index])
-    if extras then
-      encoded[index] = assert(amqp.encode_table(extras))
-    end
-  end
-  return encoded
-end
-
 ---@param envelope moonpost.Envelope
 ---@return string record
 function Envelope.write(envelope)
-  local envelopes = { envelope }
-  return amqp.write_records(envelopes, encode_extras(envelopes))
+  local extras = Envelope.write_extras(envelope)
+  return amqp.write_records({ envelope }, { extras and assert(amqp.encode_table(extras)) })
 end
 
----@param envelopes moonpost.Envelope[]
+---@param envelopes moonpost.Envelope[] New sends without a check or an intent, which therefore have no extras.
 ---@return string bundle Their records, and then the size of each.
 function Envelope.write_bundle(envelopes)
-  return amqp.write_records(envelopes, encode_extras(envelopes), true)
+  return amqp.write_records(envelopes, {}, true)
 end
 
 ---@param record string

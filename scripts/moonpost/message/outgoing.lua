@@ -40,6 +40,8 @@ outgoing.ROLLED_BACK = setmetatable({}, {
     return "moonpost.ROLLED_BACK"
   end,
 })
+-- A look-up, since comparing would run the `__eq` of a user's table.
+local NO_DATA = { [outgoing.ROLLED_BACK] = true }
 
 ---@param app moonpost.AppSpec
 ---@param name any
@@ -83,18 +85,18 @@ end
 ---@return string body
 ---@return string content_type
 function outgoing.body(app, data)
-  local body, content_type, reason = data, "text/plain", nil
-  if data == nil or rawequal(data, outgoing.ROLLED_BACK) then
+  local limits, body, content_type, reason = app.limits, data, "text/plain", nil
+  if data == nil or NO_DATA[data] then
     errors.raise("invalid", "there is no data to send (give a table, or a string)")
   elseif type(data) ~= "string" then
-    content_type, body, reason = "application/json", encode(data, app.limits.nesting)
-  elseif #data <= app.limits.body and not utf8.len(data) then
+    content_type, body, reason = "application/json", encode(data, limits.nesting)
+  elseif #data <= limits.body and not utf8.len(data) then
     content_type = "application/octet-stream"
   end
   if not body then
     errors.raise("invalid", "the data cannot be sent as JSON: %s", reason)
-  elseif #body > app.limits.body then
-    errors.raise("limit", "the body has %d bytes, and the limit is %d (limits.body)", #body, app.limits.body)
+  elseif #body > limits.body then
+    errors.raise("limit", "the body has %d bytes, and the limit is %d (limits.body)", #body, limits.body)
   end
   return body, content_type
 end

@@ -103,13 +103,16 @@ end
 ---@return true?
 ---@return moonpost.Error?
 function Producer:send(envelope, confirm)
-  local refusal = envelope.intent and self.refuse_intent(envelope.intent)
+  local intent = envelope.intent
+  local refusal = intent and self.refuse_intent(intent)
   if refusal then
     return nil, refusal
-  elseif (envelope.intent or envelope.check) and not (envelope.delay or envelope.due_at) then
+  elseif (intent or envelope.check) and not (envelope.delay or envelope.due_at) then
     return self:send_unrecorded(envelope)
+  elseif confirm then
+    envelope.confirming = {}
   end
-  envelope.deadline, envelope.confirming = self.deadline(), confirm and {} or nil
+  envelope.deadline = self.deadline()
   self.outbox:put(envelope)
   local accepted, err = task.wait(envelope)
   if accepted and confirm then
@@ -162,13 +165,36 @@ function Producer:pace(envelopes)
   end
 end
 
+---A queue writes and delivers messages that reach it together as one batch, which also makes its consumer's claims few.
+---@param envelopes moonpost.Envelope[] Their senders are all waiting, so they have no order among themselves.
+---@return moonpost.Envelope[] sorted Those of each route side by side.
+local function by_route(envelopes)
+  local lists, list_of, count = {}, {}, 0
+  local route, list
+  for index = 1, #envelopes do
+    local envelope = envelopes[index]
+    if envelope.route ~= route then
+      route = envelope.route --[[@as string]]
+      list = list_of[route] or {}
+      count, list_of[route] = #list, list
+      lists[#lists + 1] = count == 0 and list or nil
+    end
+    count = count + 1
+    list[count] = envelope
+  end
+  for index = 2, #lists do
+    table.move(lists[index], 1, #lists[index], #lists[1] + 1, lists[1])
+  end
+  return lists[1]
+end
+
 ---@package
 ---@param envelopes moonpost.Envelope[]
 ---@param err moonpost.Error?
 function Producer:recorded(envelopes, err)
   if not err then
     self.events:emit("accepted", envelopes)
-    self:hand_on(envelopes, true)
+    self:hand_on(by_route(envelopes), true)
   else
     self.events:emit("not_accepted", envelopes, err)
   end

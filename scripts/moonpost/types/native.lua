@@ -86,6 +86,7 @@
 ---@field amqp moonpost.NativeAmqp
 ---@field watchdog moonpost.Watchdog
 ---@field budget fun(): moonpost.Budget
+---@field can_yield fun(thread: thread|false): boolean Whether it is the running coroutine, and may yield here.
 ---@field digest fun(...: string): string The first 14 bytes of the SHA-256 of the strings, end to end.
 ---@field identity fun(scope: string, name: string): string The digest of a byte with the scope's length, the scope and the name.
 ---@field sha1 fun(bytes: string): string In hex.

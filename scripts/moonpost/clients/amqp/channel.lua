@@ -32,9 +32,6 @@ local ANSWER_SECONDS = 30
 ---@field private acks integer[] Those that are not yet sent.
 ---@field private holding? boolean
 ---@field private arrived moonpost.Delivery[] Those that are not yet handed over.
----@field private largest integer Of those.
----@field private bytes integer Of all unsettled deliveries.
----@field private weighed integer What the connection was last told of that.
 local Channel = {}
 Channel.__index = Channel
 
@@ -52,9 +49,6 @@ function Channel.new(connection, number)
     settled = 0,
     acks = {},
     arrived = {},
-    largest = 0,
-    bytes = 0,
-    weighed = 0,
   }, Channel)
 end
 
@@ -104,13 +98,6 @@ function Channel:answered(fields)
   end
 end
 
----@private
-function Channel:weigh()
-  local change = self.bytes - self.weighed
-  self.weighed = self.bytes
-  self.connection:weigh(change)
-end
-
 ---@param tag integer
 ---@param redelivered boolean
 ---@param exchange string
@@ -119,7 +106,7 @@ end
 ---@param body string
 ---@return boolean first Of those that wait for `hand_over`.
 function Channel:received(tag, redelivered, exchange, routing_key, properties, body)
-  local arrived, size = self.arrived, #properties + #body
+  local arrived = self.arrived
   local count = #arrived + 1
   -- With more than eight fields the table has room for what the consumer adds, and is not rehashed.
   arrived[count] = {
@@ -133,21 +120,22 @@ function Channel:received(tag, redelivered, exchange, routing_key, properties, b
     id = nil,
     digest = nil,
   } --[[@as any]]
-  self.unsettled[tag], self.highest, self.bytes = size, tag, self.bytes + size
-  if size > self.largest then
-    self.largest = size
-  end
   return count == 1
 end
 
 ---Hands over what was received: to the subscription, or else as the answer to `basic.get`.
 function Channel:hand_over()
-  local arrived, largest = self.arrived, self.largest
-  self.arrived, self.largest = {}, 0
+  local arrived, unsettled, bytes, largest = self.arrived, self.unsettled, 0, 0
+  self.arrived = {}
   if self.closed then
     return
   end
-  self:weigh()
+  for index = 1, #arrived do
+    local delivery = arrived[index]
+    local size = #delivery.properties + #delivery.body
+    unsettled[delivery.tag], bytes, largest = size, bytes + size, size > largest and size or largest
+  end
+  self.highest, self.connection.bytes = arrived[#arrived].tag, self.connection.bytes + bytes
   if self.on_deliver then
     self.on_deliver(arrived, largest)
   else
@@ -194,8 +182,9 @@ function Channel:flush_acks()
     return
   end
   self.acks = {}
-  self:weigh()
-  while lowest <= self.highest and not unsettled[lowest] do
+  self.connection:weigh()
+  local highest = self.highest
+  while lowest <= highest and not unsettled[lowest] do
     lowest = lowest + 1
   end
   self.lowest = lowest
@@ -215,25 +204,25 @@ end
 
 ---@param tag integer
 function Channel:ack(tag)
-  local acks, unsettled = self.acks, self.unsettled
+  local acks, unsettled, connection = self.acks, self.unsettled, self.connection
   local size, count = unsettled[tag], #acks + 1
   if size then
     if count == 1 then
-      self.connection.loop:defer(self.end_turn, self)
+      connection.loop:defer(self.end_turn, self)
     end
     acks[count], unsettled[tag] = tag, nil
-    self.bytes, self.settled = self.bytes - size, self.settled + 1
+    connection.bytes, self.settled = connection.bytes - size, self.settled + 1
   end
 end
 
 ---@param tag integer
 ---@param requeue boolean
 function Channel:nack(tag, requeue)
-  local size = self.unsettled[tag]
+  local size, connection = self.unsettled[tag], self.connection
   if size then
-    self.unsettled[tag], self.bytes, self.settled = nil, self.bytes - size, self.settled + 1
-    self.connection.socket:send(self.number, "basic.nack", { delivery_tag = tag, requeue = requeue })
-    self:weigh()
+    self.unsettled[tag], connection.bytes, self.settled = nil, connection.bytes - size, self.settled + 1
+    connection.socket:send(self.number, "basic.nack", { delivery_tag = tag, requeue = requeue })
+    connection:weigh()
   end
 end
 
@@ -242,8 +231,12 @@ function Channel:ended(err)
   if self.closed then
     return
   end
-  self.closed, self.unsettled, self.bytes = err, {}, 0
-  self:weigh()
+  local connection = self.connection
+  for _, size in pairs(self.unsettled) do
+    connection.bytes = connection.bytes - size
+  end
+  self.closed, self.unsettled = err, {}
+  connection:weigh()
   for _, waiter in ipairs(self.waiters) do
     task.wake(waiter, nil, err)
   end

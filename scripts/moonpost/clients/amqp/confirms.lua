@@ -24,6 +24,7 @@ local peek = require("moonpost.native").amqp.peek
 ---@field package retired? boolean
 ---@field package report moonpost.OnSettled
 ---@field package pending table<integer, moonpost.Publish>
+---@field package confirmed moonpost.Publish[] Those that are reported together at the end of this turn.
 ---@field package lowest integer
 ---@field package highest integer
 ---@field package returns? table<string, { highest: integer, reason: string }>
@@ -41,12 +42,23 @@ local function likeness(exchange, routing_key, properties, body)
 end
 
 ---@package
+function Confirms:report_confirmed()
+  local confirmed = self.confirmed
+  if confirmed[1] then
+    self.confirmed = {}
+    self.report(confirmed, "confirmed")
+  end
+end
+
+---@package
 ---@param tag integer
 ---@param multiple boolean
 ---@param accepted boolean
 function Confirms:confirm(tag, multiple, accepted)
-  local pending, returns, confirmed = self.pending, self.returns, {}
-  for number = multiple and self.lowest or tag, math.min(tag, self.highest) do
+  local pending, returns, confirmed = self.pending, self.returns, self.confirmed
+  local earlier, highest = #confirmed, self.highest
+  local count = earlier
+  for number = multiple and self.lowest or tag, tag < highest and tag or highest do
     local message = pending[number]
     if message then
       pending[number] = nil
@@ -55,15 +67,16 @@ function Confirms:confirm(tag, multiple, accepted)
       if returned and number <= returned.highest then
         self.report({ message }, message.optional and "confirmed" or "refused", returned.reason)
       elseif accepted then
-        confirmed[#confirmed + 1] = message
+        count = count + 1
+        confirmed[count] = message
       else
         self.nacked = true
         self.report({ message }, "refused", "the broker nacked it (is a queue full, or without a leader?)")
       end
     end
   end
-  if confirmed[1] then
-    self.report(confirmed, "confirmed")
+  if earlier == 0 and count > 0 then
+    self.channel.connection.loop:defer(self.report_confirmed, self)
   end
   local lowest = multiple and math.max(self.lowest, tag + 1) or self.lowest
   while lowest <= self.highest and not pending[lowest] do
@@ -93,7 +106,8 @@ end
 ---@param report moonpost.OnSettled
 ---@return moonpost.Confirms
 function Confirms.new(channel, report)
-  local self = setmetatable({ channel = channel, report = report, pending = {}, lowest = 1, highest = 0 }, Confirms)
+  local self = { channel = channel, report = report, pending = {}, confirmed = {}, lowest = 1, highest = 0 }
+  setmetatable(self, Confirms)
   function channel.on_confirm(tag, multiple, accepted)
     self:confirm(tag, multiple, accepted)
   end
@@ -110,6 +124,7 @@ function Confirms.new(channel, report)
   function channel.on_close(err)
     local pending = self.pending
     self.pending = {}
+    self:report_confirmed()
     for number = self.lowest, self.highest do
       if pending[number] then
         report({ pending[number] }, err.code == "refused" and "unknown" or "away", err.message)

@@ -26,9 +26,11 @@ local CAPABILITIES = {
 ---@field server table What the broker says of itself, such as `version`.
 ---@field closed? moonpost.Error
 ---@field blocked? string Why the broker has stopped reading what we publish.
+---@field bytes integer Of the deliveries that its channels have not settled.
 ---@field on_weight? fun(bytes: integer): boolean Hears that unsettled deliveries take more or fewer bytes, and says whether that is too many.
 ---@field full? boolean It reads nothing until deliveries are settled, so the broker has to wait.
 ---@field on_change? fun() After it closed, or was blocked or unblocked.
+---@field package weighed integer What `on_weight` has heard of `bytes`.
 ---@field package id integer
 ---@field package channels table<integer, moonpost.Channel>
 ---@field package channel_max integer
@@ -118,10 +120,14 @@ function Connection:on_method(channel, name, fields)
   end
 end
 
----@param bytes integer
-function Connection:weigh(bytes)
-  local was_full = self.full
-  self.full = self.on_weight and self.on_weight(bytes)
+---Tells `on_weight` how `bytes` has changed. Of many channels that change it together, only the first has anything to tell.
+function Connection:weigh()
+  local change, was_full = self.bytes - self.weighed, self.full
+  if change == 0 then
+    return
+  end
+  self.weighed = self.bytes
+  self.full = self.on_weight and self.on_weight(change)
   if was_full and not self.full then
     self.loop:defer(self.pull, self)
   end
@@ -151,9 +157,10 @@ function Connection:pull()
       channel.on_return(a, b, c, d, e)
     end
   end
-  for _, channel in ipairs(receivers) do
-    channel:hand_over()
+  for index = 1, #receivers do
+    receivers[index]:hand_over()
   end
+  self:weigh()
 end
 
 ---Runs four times per heartbeat. It counts beats, not seconds, so that a pause of ours is not taken for silence.
@@ -230,6 +237,8 @@ function Connection.open(loop, endpoint, name)
     endpoint = endpoint,
     channels = {},
     channel_max = 0,
+    bytes = 0,
+    weighed = 0,
     control = {},
     received = 0,
     silent = 0,

@@ -68,6 +68,12 @@ function Subscription:in_hand()
   return channel and not channel.closed and channel.highest - channel.settled or 0
 end
 
+---@package
+---@return boolean
+function Subscription:crowded()
+  return 4 * self:in_hand() >= self.prefetch
+end
+
 ---The broker no longer counts us as a consumer of the queue.
 function Subscription:cancelled()
   if self.channel and not self.channel.closed then
@@ -104,7 +110,9 @@ function Subscription:review()
   if self.consuming and window:outgrows(self.prefetch) then
     self:resize()
   end
-  if window.pace > 0 then
+  if window:is_trickle(self.prefetch) and not self:crowded() then
+    window.pace = 0
+  elseif window.pace > 0 then
     self:review_soon()
   end
 end
@@ -134,10 +142,10 @@ end
 ---@param largest integer
 function Subscription:arrived(deliveries, largest)
   self.arrived_at, self.received = self.needs.loop.now(), self.received + #deliveries
-  self.window:saw(largest)
-  local outgrown = self.window:outgrows(self.prefetch)
-  -- A trickle needs no other prefetch, and a timer for each of its messages would cost more than they do.
-  if outgrown or 4 * self:in_hand() >= self.prefetch then
+  -- A trickle of like bodies needs no other prefetch, and a timer for each of its messages would cost more than they do.
+  local news, crowded = self.window:saw(largest), self:crowded()
+  local outgrown = (news or crowded) and self.window:outgrows(self.prefetch)
+  if outgrown or crowded then
     self:review_soon()
   end
   if (self.resizing or not self.wanted or outgrown) and self:full() then

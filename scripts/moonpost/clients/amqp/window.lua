@@ -30,9 +30,16 @@ function Window.new(largest)
 end
 
 ---@param size integer Of the largest body that has just arrived.
+---@return boolean news It changes how many bodies fit.
 function Window:saw(size)
-  self.seen, self.largest = math.max(size, self.seen or 0), self.guessed and size or math.max(size, self.largest)
-  self.guessed = false
+  local news = self.guessed or size > self.largest
+  if news then
+    self.largest, self.guessed = size, false
+  end
+  if size > (self.seen or -1) then
+    self.seen = size
+  end
+  return news
 end
 
 ---@param settled integer Deliveries, in the period that has ended.
@@ -55,6 +62,12 @@ function Window:size()
   end
   local by_work = math.max(self.least, math.min(2 * math.max(self.waiting, math.floor(self.pace)), MOST))
   return math.min(by_work, self:room())
+end
+
+---@param prefetch integer The one in force.
+---@return boolean trickle The least prefetch is in force, and is ample for this pace.
+function Window:is_trickle(prefetch)
+  return not self.fixed and prefetch == self.least and 2 * self.pace <= prefetch
 end
 
 ---A change takes a new subscription, which fetches a whole prefetch anew. So it is made only by a large step or to an

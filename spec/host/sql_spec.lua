@@ -101,10 +101,16 @@ for _, way in ipairs(databases.WAYS) do
 
     it("refuses a result past its limit, and carries on", function()
       user = sql_user(db:with "max_result=64KiB")
-      local series = postgres and "generate_series(1, 1000000) AS seq" or "seq_1_to_1000000000"
+      local rows = {}
+      for seq = 1, 20000 do
+        rows[seq] = { seq }
+      end
+      db:query "CREATE TABLE many (seq integer)"
+      db:query("INSERT INTO many VALUES ?", rows)
+      -- Far more rows than could be read to their end.
       for _, statement in ipairs {
-        { "SELECT seq FROM " .. series },
-        { "SELECT seq FROM " .. series .. " WHERE seq > ?", 0 },
+        { "SELECT a.seq FROM many a, many b" },
+        { "SELECT a.seq FROM many a, many b WHERE a.seq > ?", 0 },
         { "SELECT repeat(?, 70000)", "x" },
       } do
         local err = user:fails(function()
@@ -262,7 +268,7 @@ for _, way in ipairs(databases.WAYS) do
 
     it("stops a statement on the server when its time is up, or its handler is abandoned", function()
       local mark = support.name "slow"
-      local slow = postgres and "SELECT pg_sleep(?) AS " or "SELECT benchmark(? * 1000000000, md5('x')) AS "
+      local slow = postgres and "SELECT pg_sleep(?) AS " or "SELECT benchmark(? * 1000000000, sha2('x', 256)) AS "
       local function running()
         local list = postgres and "pg_stat_activity WHERE state = 'active' AND query"
           or "information_schema.processlist WHERE id <> connection_id() AND info"

@@ -1,3 +1,4 @@
+local Inbox = require "moonpost.message.inbox"
 local databases = require "spec.support.databases"
 local list = require "moonpost.testing.list"
 local moonpost = require "moonpost"
@@ -212,6 +213,25 @@ for _, dialect in ipairs { "stubs", table.unpack(databases.DIALECTS) } do
         t:advance "5s"
         assert.same({ 4, 3, 2 }, { total(), calls, #t:sent "done" })
         assert.same({ { "done", 1, 1 }, { "done", 1, 1 } }, { shop.outcome(t, "a"), shop.outcome(t, "b") })
+      end)
+
+      it("prunes a large inbox in small steps, one after the other", function()
+        start(book, { retry = {} }, { inbox = { keep = "3h" } })
+        local rows, sizes = {}, {}
+        for index = 1, 1100 do
+          rows[index] = { ("%028x"):format(index), "shop", "work", "book", 0 }
+        end
+        t.sql:execute("INSERT INTO moonpost_inbox (identity, app, consumer, name, run) VALUES ?", rows)
+        local change = Inbox.change
+        stub(Inbox, "change", function(inbox, kind, keys)
+          sizes[#sizes + 1] = kind == "delete" and #keys or nil
+          return change(inbox, kind, keys)
+        end)
+        finally(function()
+          Inbox.change = change
+        end)
+        t:advance "182m"
+        assert.same({ { 500, 500, 100 }, {} }, { sizes, t.sql:query "SELECT name FROM moonpost_inbox" })
       end)
 
       it("goes from a row in one database to a row in another", function()

@@ -42,9 +42,12 @@ describe("an app's database", function()
     support.eventually(function()
       assert.matches("message table moonpost_messages: cannot connect to PostgreSQL", app:ok("status").stdout)
     end)
-    local metrics =
-      support.run({ "curl", "-s", "--noproxy", "*", worker:await "dashboard is at (%S+)" .. "metrics" }).stdout
-    assert.matches('connection_up{[^}]*link="table moonpost_messages"} 0', metrics)
+    local url = worker:await "dashboard is at (%S+)" .. "metrics"
+    support.eventually(function()
+      local metrics = support.run({ "curl", "-s", "--noproxy", "*", url }).stdout
+      assert.matches('connection_up{[^}]*link="table moonpost_messages"} 0', metrics)
+      assert.matches('trouble{[^}]*check="links"} 2', metrics) -- What the alert rules read.
+    end)
   end)
 
   it("may be of encoding SQL_ASCII behind PgBouncer: a row that is not UTF-8 fails alone", function()

@@ -69,6 +69,9 @@ if options.sql then
   } do
     say("%-32s %8d", row[1], row[2])
   end
+  for _, reason in ipairs(text.keys(tally.charges)) do
+    say("%8d charged: %s", tally.charges[reason], reason)
+  end
   local faulty = tally.wrong_balances + tally.lost_sends + tally.doubled_sends + tally.failed > 0
   return faulty and errors.raise("failed", "the accounts are not exact") or 0
 end

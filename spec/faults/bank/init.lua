@@ -23,6 +23,7 @@ end
 
 local function kill_worker(bank)
   bank.workers[1]:kill()
+  table.insert(bank.workers, bank.workers[1]) -- For its log.
   bank.workers[1] = bank.app:spawn "run"
 end
 
@@ -154,6 +155,17 @@ function Bank:drain()
   end, "the table and the queues to empty", STILL_SECONDS)
 end
 
+-- How many attempts were charged for each reason.
+function Bank:charges()
+  local counts = {}
+  for _, worker in ipairs(self.workers) do
+    for reason in worker:log():gmatch 'attempt failed: ([^\n"=]*)' do
+      counts[reason] = (counts[reason] or 0) + 1
+    end
+  end
+  return counts
+end
+
 function Bank:tally()
   local db, wrong = self.db, 0
   for _, account in ipairs(db:query "SELECT id, cents FROM accounts") do
@@ -167,6 +179,7 @@ function Bank:tally()
     lost_sends = self.sent // FOLLOWED - audit.numbers,
     doubled_sends = audit.rows - audit.numbers,
     charged = db:value "SELECT count(*) FROM charged",
+    charges = self:charges(),
     failed = #self.app:json("failed", "list", "--json"),
   }
 end

@@ -23,6 +23,30 @@ after_each(function()
   t:stop()
 end)
 
+it("keeps a workflow's journal when its replay is discarded on the way", function()
+  local broken = true
+  start({}, function(msg)
+    msg:write("INCR", "begun")
+    msg:sleep("rest", "1s")
+    return not broken or msg:reject "broken"
+  end)
+  t:send("order", {}, { id = 1 })
+  t:advance "5s"
+  function t.world.transit(link, item)
+    return link.protocol == "amqp" and item[1] == "basic.publish" and 1 or nil
+  end
+  t:replay("billing", 1)
+  local worker = t.fleet.members[1].worker
+  worker.loop:spawn(function()
+    assert(worker.failures:discard(t:failed({ status = "replaying" })[1]))
+  end)
+  t:advance "10s"
+  broken = false
+  t:replay("billing", 1)
+  t:advance "10s"
+  assert.same({ "done", "1" }, { t:outcome("billing", 1).status, t.redis:call("GET", "begun") })
+end)
+
 it("does not run the steps of a message that is committed between its claim and the look at its history", function()
   local charges, stalled = 0, false
   start({}, function(msg)

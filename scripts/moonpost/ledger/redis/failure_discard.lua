@@ -24,7 +24,9 @@ end
 
 ledger.remove(key)
 if old[3] == "consume" and old[1] == "replaying" and ARGV[3] ~= "1" then
-  local state = ledger.state(false)
+  local state, earlier =
+    ledger.state(false), ledger.state(redis.call("HGET", ledger.prefix .. "claims:" .. old[4], digest))
+  state.phase, state.wait = earlier.phase and "F", earlier.wait -- A workflow keeps its journal, as it does its steps.
   state.round, state.final, state.due = tonumber(old[2]), 1, ledger.now
   ledger.save_state(old[4], digest, state)
   local note = string.format("%d 0 %d it was discarded while its replay was on its way", state.round, ledger.now)

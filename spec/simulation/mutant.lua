@@ -3,7 +3,7 @@
 local sha1 = require("moonpost.native").sha1
 
 local KEPT = { ["moonpost.native"] = true, ["moonpost.host"] = true }
-local WORKLOADS = { ["spec.simulation.shop"] = true, ["spec.simulation.desk"] = true }
+local WORKLOADS = { ["spec.simulation.shop"] = true, ["spec.simulation.desk"] = true, ["spec.simulation.saga"] = true }
 
 local function is_ours(name)
   return (name:find "^moonpost%f[.\0]" or WORKLOADS[name]) and not KEPT[name]

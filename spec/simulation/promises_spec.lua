@@ -2,10 +2,11 @@
 
 local Faults = require "moonpost.simulation.faults"
 local desk = require "spec.simulation.desk"
+local saga = require "spec.simulation.saga"
 local shop = require "spec.simulation.shop"
 local simulation = require "moonpost.simulation"
 
-local QUICK, QUICK_WITH_KEYS = 150, 40
+local QUICK, QUICK_WITH_KEYS, QUICK_WITH_WAITS = 150, 40, 50
 
 it("keeps the promises whatever the faults", function()
   local counts = simulation.run(shop { seeds = QUICK })
@@ -18,6 +19,13 @@ end)
 
 it("keeps the promises about keys and batches whatever the faults", function()
   assert.is_true(simulation.run(desk { seeds = QUICK_WITH_KEYS }).commits > 0)
+end)
+
+it("keeps the promises about workflows whatever the faults", function()
+  local counts = simulation.run(saga { seeds = QUICK_WITH_WAITS })
+  for _, name in ipairs(simulation.order and {} or { "sleep", "wait", "gather", "undone", "replays" }) do
+    assert.is_true((counts[name] or 0) >= 3, "too few of " .. name)
+  end
 end)
 
 it("keeps them through canaries and rollbacks", function()

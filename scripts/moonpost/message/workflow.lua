@@ -162,6 +162,14 @@ function Workflow.write_event(event)
   return string.pack(EVENT, event.name, event.id, event.routing_key, event.properties) .. event.body
 end
 
+---@param record string
+---@param at? integer
+---@return moonpost.StoredEvent
+function Workflow.read_event(record, at)
+  local name, id, routing_key, properties, rest = string.unpack(EVENT, record, at)
+  return { name = name, id = id, routing_key = routing_key, properties = properties, body = record:sub(rest) }
+end
+
 ---@param entry moonpost.JournalEntry
 ---@return moonpost.StoredEvent? event The one that answered it.
 function Workflow.event(entry)
@@ -169,8 +177,7 @@ function Workflow.event(entry)
     return nil
   end
   local answer = entry.answer --[[@as string]]
-  local name, id, routing_key, properties, rest = string.unpack(EVENT, answer, 18)
-  local event = { name = name, id = id, routing_key = routing_key, properties = properties, body = answer:sub(rest) }
+  local event = Workflow.read_event(answer, 18)
   event.stamp = answer:sub(2, 17)
   return event
 end

@@ -18,7 +18,9 @@ local STALLING = { pause = true, cut = true, silence = true, outage = true, bloc
 local REVIEWED = { doubt = true, deploy = true, canary = true, rollback = true }
 local BUSY = { ["basic.publish"] = true, ["basic.ack"] = true, deliver = true, confirm = true }
 local POLLS = {}
-for name in ("canary counts hooks_claim outbox_claim overdue presence sweep tick workers"):gmatch "%S+" do
+for name in
+  ("canary counts hooks_claim outbox_claim overdue presence sweep tick workers waits_take waits_deadlines"):gmatch "%S+"
+do
   POLLS[name] = true
 end
 
@@ -102,8 +104,10 @@ Faults.DEFAULT = {
   "reload",
 }
 
+---Those that bear on any app.
 Faults.KINDS =
   { "hold", "doubt", "deploy", "canary", "rollback", "limit", "expires", "discard", table.unpack(Faults.DEFAULT) }
+Faults.WITH_WORKFLOWS = { "interrupt", table.unpack(Faults.KINDS) }
 
 ---@param run moonpost.simulation.Run
 ---@param allowed string[]

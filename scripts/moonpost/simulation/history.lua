@@ -19,6 +19,18 @@ local text = require "moonpost.text"
 ---@field sends moonpost.simulation.Send[]
 ---@field charges integer How many calls before it had failed for reasons of their own.
 ---@field stuck? boolean It was last seen in a long wait for RabbitMQ or Redis.
+---@field passed moonpost.simulation.Wait[] The waits that have returned to it.
+---@field wait? moonpost.simulation.Wait One that has not.
+---@field parks? boolean It has ended at that wait.
+---@field undoable string[] The steps with an `undo` that have returned to it.
+---@field asked_undo? boolean
+---@field ending? "undone"|"cancelled"
+
+---@class moonpost.simulation.Commit
+---@field call moonpost.simulation.Call
+---@field time number By Redis's clock.
+---@field at number By the world's.
+---@field moment integer
 
 ---@class moonpost.simulation.StepRun
 ---@field call moonpost.simulation.Call
@@ -32,7 +44,11 @@ local text = require "moonpost.text"
 ---@field consumer string
 ---@field id string
 ---@field calls moonpost.simulation.Call[]
----@field commits { call: moonpost.simulation.Call, time: number, moment: integer }[] Times are by Redis's clock.
+---@field commits moonpost.simulation.Commit[] Those that ended it.
+---@field waits moonpost.simulation.Commit[] Those that began a wait.
+---@field waiting? boolean It has come to rest in a wait that has no timeout.
+---@field interrupted? boolean An operator has ended one of its waits.
+---@field stored? boolean It is an event, which Redis has kept or which has no key.
 ---@field steps moonpost.simulation.StepRun[]
 ---@field kept? table<string, { writes: string[], sends: moonpost.simulation.Send[] }> What each transaction staged.
 ---@field finished table<string, integer> The moment at which each step first returned to a handler.
@@ -64,6 +80,7 @@ local text = require "moonpost.text"
 ---@field stories moonpost.simulation.Story[]
 ---@field sends moonpost.simulation.Send[]
 ---@field calls moonpost.simulation.Call[]
+---@field events moonpost.simulation.Event[] In the order in which Redis kept them.
 ---@field applied table<string, integer> How often Redis's scripts ran each command on a key of the app's own.
 ---@field private moments integer
 ---@field private by_key table<string, any>
@@ -74,7 +91,7 @@ History.__index = History
 ---@return moonpost.simulation.History
 function History.new()
   return setmetatable(
-    { stories = {}, sends = {}, calls = {}, applied = {}, moments = 0, by_key = {}, names = {} },
+    { stories = {}, sends = {}, calls = {}, events = {}, applied = {}, moments = 0, by_key = {}, names = {} },
     History
   )
 end
@@ -116,6 +133,7 @@ function History:story(consumer, routing_key, id)
       id = name or id,
       calls = {},
       commits = {},
+      waits = {},
       steps = {},
       finished = {},
       charges = 0,
@@ -145,19 +163,28 @@ end
 ---@return moonpost.simulation.Call
 function History:call(story, attempt, leased)
   local call = { number = #self.calls + 1, story = story, attempt = attempt, leased = leased, writes = {}, sends = {} }
-  call.began, call.charges = self:moment(), story.charges
+  call.began, call.charges, call.passed, call.undoable = self:moment(), story.charges, {}, {}
   self.calls[call.number], story.calls[#story.calls + 1] = call, call
   return call
 end
 
 ---@param call moonpost.simulation.Call
 ---@param time number
-function History:commit(call, time)
-  table.insert(call.story.commits, { call = call, time = time, moment = self:moment() })
+---@param at number
+function History:commit(call, time, at)
+  local commits = call.parks and call.story.waits or call.story.commits
+  commits[#commits + 1] = { call = call, time = time, at = at, moment = self:moment() }
   for _, send in ipairs(call.sends) do
     -- A debounced one still has a step to take, but no send that begins from now on may lose to it.
     send.offered, send.accepted, send.ended = true, true, send.ended or self:moment()
   end
+end
+
+---@param story moonpost.simulation.Story
+---@return moonpost.simulation.Wait? wait The last that it has begun, unless it has ended since.
+function History.last_wait(story)
+  local wait, commit = story.waits[#story.waits], story.commits[#story.commits]
+  return wait and not (commit and commit.moment > wait.moment) and wait.call.wait or nil
 end
 
 ---@param words string[]

@@ -10,7 +10,7 @@ local text = require "moonpost.text"
 
 local SHOWN_LINES, SHOWN_VIOLATIONS = 80, 5
 
----@alias moonpost.simulation.Fault "crash"|"restart"|"pause"|"cut"|"silence"|"outage"|"block"|"nack"|"return"|"duplicate"|"purge"|"clock"|"reload"|"hold"|"doubt"|"deploy"|"canary"|"rollback"|"limit"|"expires"|"discard"
+---@alias moonpost.simulation.Fault "crash"|"restart"|"pause"|"cut"|"silence"|"outage"|"block"|"nack"|"return"|"duplicate"|"purge"|"clock"|"reload"|"hold"|"interrupt"|"doubt"|"deploy"|"canary"|"rollback"|"limit"|"expires"|"discard"
 
 ---@class moonpost.simulation.Options
 ---@field workload fun(sim: moonpost.simulation.Sim) Sets the stubs and schedules the work, anew for each seed.
@@ -47,7 +47,7 @@ local check = schema.record {
     default = 20,
   },
   workers = { schema.integer(1, 100) },
-  faults = { schema.list(schema.choice(table.unpack(Faults.KINDS)), true), default = Faults.DEFAULT },
+  faults = { schema.list(schema.choice(table.unpack(Faults.WITH_WORKFLOWS)), true), default = Faults.DEFAULT },
   patience = { schema.duration "1ms" },
   leaks = { schema.of_type "boolean", default = false },
   replay = { schema.of_type "boolean", default = true },

@@ -102,6 +102,7 @@ end
 local function staged_runs(case)
   local commits = {}
   for _, story in ipairs(case.history.stories) do
+    table.move(story.waits, 1, story.commits[2] and 0 or #story.waits, #commits + 1, commits)
     commits[#commits + 1] = story.commits[1]
   end
   table.sort(commits, function(a, b)

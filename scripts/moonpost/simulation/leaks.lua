@@ -1,6 +1,7 @@
 -- Ends a run that has come to rest as an operator and time would, and then looks for what Redis still holds.
 
 local text = require "moonpost.text"
+local waiting = require "moonpost.simulation.waiting"
 
 -- Longer than any of the ledger's own windows, such as those of receipts and timelines.
 local OWN_WINDOWS_SECONDS = 30 * 86400
@@ -9,7 +10,7 @@ local ROUNDS, SWEEP_SECONDS = 8, 3
 
 -- The keys that all workers share, by the first word of their names. Their number does not grow with the messages.
 local SHARED = {}
-for word in ("meta totals workers reload paused timers limits topology"):gmatch "%S+" do
+for word in ("meta totals workers reload paused timers limits topology workflows"):gmatch "%S+" do
   SHARED[word] = true
 end
 
@@ -32,12 +33,18 @@ return function(run)
   local window, key = math.max(OWN_WINDOWS_SECONDS, 2 * run.app.keep_recovered), nil
   for _, consumer in pairs(run.app.consumers) do
     window = math.max(window, 2 * consumer.dedupe)
+    for _, await in pairs(consumer.awaits or {}) do
+      window = math.max(window, 2 * await.keep)
+    end
   end
   for _ = 1, ROUNDS do
     for _, failure in ipairs(run:failures()) do
       if failure.status == "failed" then
         run.reader.failures:discard(failure)
       end
+    end
+    for _, waiter in ipairs(waiting.list(run)) do
+      waiting.interrupt(run.fleet.members[1].worker, waiter, "cancelled")
     end
     run.world:advance(window)
     key = leaked(run)

@@ -1,8 +1,9 @@
--- Looks at the keys' lines in Redis. At rest, the only ones left are those that a record in the failed store holds.
+-- Looks at the keys' lines in Redis. At rest, the only ones left are those that a failure or an endless wait holds.
 
 local Failures = require "moonpost.ledger.failures"
 local Parked = require "moonpost.message.parked"
 local text = require "moonpost.text"
+local waiting = require "moonpost.simulation.waiting"
 
 local lines = {}
 
@@ -32,12 +33,17 @@ end
 ---@param run moonpost.simulation.Run
 ---@return string? reason
 function lines.unrest(run)
+  local waits = {}
+  for _, waiter in ipairs(waiting.list(run)) do
+    waits[waiter.consumer .. " " .. (waiter.story.key or "")] = true
+  end
   for _, place in ipairs(places(run)) do
     local tokens = run.redis:call("HKEYS", place.base .. "records")
     table.sort(tokens)
     for _, token in ipairs(tokens) do
       local key = token:sub(15)
-      if not has_failed(run, place.owner, run.redis:call("HGET", place.base .. "held", key)) then
+      local holder = run.redis:call("HGET", place.base .. "held", key)
+      if not (waits[place.owner .. " " .. key] or has_failed(run, place.owner, holder)) then
         return ("the line of key %s of %s still has messages"):format(text.quote(key), place.owner)
       end
     end

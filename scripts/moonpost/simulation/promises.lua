@@ -5,6 +5,7 @@ local app = require "moonpost.app"
 local key_promises = require "moonpost.simulation.key_promises"
 local queues = require "moonpost.message.queues"
 local text = require "moonpost.text"
+local workflow_promises = require "moonpost.simulation.workflow_promises"
 
 ---@class moonpost.simulation.Violation
 ---@field promise string
@@ -18,6 +19,8 @@ local text = require "moonpost.text"
 ---@field published moonpost.testing.Publish[]
 ---@field failures moonpost.Failure[]
 ---@field stalls moonpost.simulation.Span[] When a worker may have been unable to keep its leases.
+---@field clock_stepped boolean
+---@field now number By the world's clock.
 
 ---The evidence, indexed.
 ---@class moonpost.simulation.Case: moonpost.simulation.Evidence
@@ -47,7 +50,8 @@ end
 ---@param story moonpost.simulation.Story
 ---@return boolean
 local function is_settled(case, story)
-  return story.commits[1] ~= nil or is_failed(case, story) or story.discarded ~= nil or story.parked == true
+  local rests = story.commits[1] or story.discarded or story.parked or story.waiting or story.stored
+  return rests ~= nil or is_failed(case, story)
 end
 
 ---@param case moonpost.simulation.Case
@@ -143,8 +147,12 @@ local function check_commits(case)
       if before and commit.time - before.time < case.app.consumers[story.consumer].dedupe then
         broken(case, "one commit", story.id, "%s was committed twice", History.title(story))
       end
-      for _, command in ipairs(commit.call.writes) do
-        staged[command] = (staged[command] or 0) + 1
+    end
+    for _, commits in ipairs { story.waits, story.commits } do
+      for _, commit in ipairs(commits) do
+        for _, command in ipairs(commit.call.writes) do
+          staged[command] = (staged[command] or 0) + 1
+        end
       end
     end
   end
@@ -177,7 +185,7 @@ local function check_records(case)
     local remembered = commit and record and record.failed_at - commit.time < case.app.consumers[story.consumer].dedupe
     if remembered and record.status == "failed" then
       broken(case, "the failed store tells the truth", story.id, "%s is done, yet listed as failed", title)
-    elseif record and record.status == "success" and not commit then
+    elseif record and record.status == "success" and not (commit or story.waits[1]) then
       broken(case, "the failed store tells the truth", story.id, "%s is listed as a success, yet not done", title)
     end
     -- These two end a message without a call of its handler.
@@ -228,7 +236,9 @@ local function check_attempts(case)
       end
     end
     local doubted = record and (record.uncertain or record.error:find "uncertain: ")
-    if record and story.calls[1] and not doubted and record.attempts > story.charges then
+    -- A workflow can be refused once its handler has ended, for its size or for what a reload has dropped.
+    local refused = record and (record.error:find "the handler no longer" or record.error:find "limit of 8 MiB")
+    if record and story.calls[1] and not doubted and record.attempts > story.charges + (refused and 1 or 0) then
       local format = "%s was charged %d attempts for %d failures of its own"
       broken(case, "an outage costs no attempts", story.id, format, title, record.attempts, story.charges)
     end
@@ -280,6 +290,7 @@ function promises.check(evidence)
     check(case)
   end
   key_promises(case, broken)
+  workflow_promises(case, broken)
   for _, story in ipairs(history.stories) do
     -- A second commit is either reported above, or comes after the dedupe window, when steps are forgotten too.
     if not (story.commits[2] or story.forgotten) then

@@ -26,6 +26,7 @@ local promises = require "moonpost.simulation.promises"
 local scripts = require "moonpost.ledger.scripts"
 local starvation = require "moonpost.simulation.starvation"
 local text = require "moonpost.text"
+local waiting = require "moonpost.simulation.waiting"
 
 local START_SECONDS, LOOK_SECONDS, STRIDE_SECONDS = 10, 0.05, 0.2
 local MOST_REPLAYS, MOST_ITEMS = 3, 1000000
@@ -212,12 +213,12 @@ function Run:unrest()
   if self.faults.open > 0 or self.world.crossings:next_due() < math.huge then
     return "a fault or a transfer is under way"
   end
-  local waiting
+  local filled
   for name, queue in pairs(self.broker.queues) do
-    waiting = queue:depth() + queue.unacked > 0 and name < (waiting or "\255") and name or waiting
+    filled = queue:depth() + queue.unacked > 0 and name < (filled or "\255") and name or filled
   end
-  if waiting then
-    return "a message is left in queue " .. waiting
+  if filled then
+    return "a message is left in queue " .. filled
   end
   for _, job in ipairs(self.jobs) do
     if not job.machine or job.machine.alive then
@@ -237,7 +238,7 @@ function Run:unrest()
   if self.reader.failures:owe_hooks() then
     return "a call of `on_failed` or `on_recovered` is still owed"
   end
-  return lines.unrest(self)
+  return waiting.unrest(self) or lines.unrest(self)
 end
 
 ---@private
@@ -337,7 +338,12 @@ function Run:judge()
   self.redis.monitor = nil
   self.redis:call("DEL", Taps.WITNESS)
   lines.mark_parked(self)
+  for _, waiter in ipairs(waiting.list(self)) do
+    waiter.story.waiting = true
+  end
   self.violations = promises.check {
+    now = self.world.now,
+    clock_stepped = self.faults.struck.clock ~= nil,
     stalls = self.faults.stalls,
     app = self.app,
     next_app = self.next_app and self.taps.adopted[self.next_app],
@@ -406,6 +412,9 @@ function Run.seed(plan, seed, traced)
     counts.commits, counts.replays = counts.commits + #story.commits, counts.replays + (story.replayed and 1 or 0)
   end
   for _, call in ipairs(self.history.calls) do
+    for _, name in ipairs { call.parks and call.wait.kind or call.ending } do
+      counts[name] = (counts[name] or 0) + 1
+    end
     counts.ahead = call.ahead and (counts.ahead or 0) + 1 or counts.ahead
     counts.tried = call.tried and (counts.tried or 0) + 1 or counts.tried
   end

@@ -126,19 +126,43 @@ function Sim:spin(span)
   self.owner:spin(schema.duration "0s"(span, "sim:spin"))
 end
 
----For invariants: the ids that a consumer has committed, sorted.
+---@param run moonpost.simulation.Run
 ---@param consumer string
----@return string[]
-function Sim:done(consumer)
-  local run, ids = self.owner, {}
+---@param status "done"|"undone"|"waiting"
+---@return string[] ids Sorted.
+local function ids_that_are(run, consumer, status)
+  local ids = {}
   if not run.app.consumers[consumer] then
     errors.raise("invalid", "unknown consumer %s (%s)", text.quote(consumer), text.suggest(consumer, run.app.consumers))
   end
   for _, story in ipairs(run.history.stories) do
-    ids[#ids + 1] = story.consumer == consumer and story.commits[1] and story.id or nil
+    local commit = story.commits[1]
+    local found = commit and (commit.call.ending or "done") or story.waiting and "waiting"
+    ids[#ids + 1] = story.consumer == consumer and found == status and story.id or nil
   end
   table.sort(ids)
   return ids
+end
+
+---For invariants: the ids that a consumer has handled to the end, sorted.
+---@param consumer string
+---@return string[]
+function Sim:done(consumer)
+  return ids_that_are(self.owner, consumer, "done")
+end
+
+---For invariants: the ids that have ended as undone, sorted.
+---@param consumer string
+---@return string[]
+function Sim:undone(consumer)
+  return ids_that_are(self.owner, consumer, "undone")
+end
+
+---For invariants: the ids that are left in a wait with no timeout, sorted.
+---@param consumer string
+---@return string[]
+function Sim:waiting(consumer)
+  return ids_that_are(self.owner, consumer, "waiting")
 end
 
 ---For invariants: what has been published to the callers that named this `reply_to`, oldest first.

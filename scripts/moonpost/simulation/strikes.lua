@@ -4,6 +4,7 @@ local list = require "moonpost.testing.list"
 local releases = require "moonpost.simulation.releases"
 local reload = require "moonpost.worker.reload"
 local text = require "moonpost.text"
+local waiting = require "moonpost.simulation.waiting"
 
 local HOUR = 3600
 -- Longer than a worker waits before it cleans up after an earlier version.
@@ -164,6 +165,18 @@ function strikes.hold(faults)
       set(false)
     end)
   end
+end
+
+function strikes.interrupt(faults, member)
+  local run, random = faults.run, faults.random
+  faults:last(faults:span() / 4, function()
+    local waiters = waiting.list(run)
+    if waiters[1] and member.started and member.machine.alive then
+      local waiter, kind = random:pick(waiters), random:pick { "woken", "cancelled", "undone", "undone" }
+      faults:say("an operator ends wait %s of %s: %s", waiter.wait.name, waiter.story.id, kind)
+      waiting.interrupt(member.worker, waiter, kind)
+    end
+  end)
 end
 
 function strikes.doubt(faults)

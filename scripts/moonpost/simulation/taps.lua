@@ -1,8 +1,10 @@
 -- Fills a history from the edges of a worker: what handlers are given and do, what `send` answers, and what Redis runs.
 --
 -- A handler that succeeds is made to stage one more write, which names its call. Redis running that write is the commit.
+-- So is a run that ends at a wait, or undone.
 
 local History = require "moonpost.simulation.history"
+local Message = require "moonpost.roles.consumer.message"
 local commands = require "moonpost.clients.redis.commands"
 local errors = require "moonpost.errors"
 local faults = require "moonpost.app.faults"
@@ -10,7 +12,9 @@ local guard = require "moonpost.app.guard"
 local identity = require "moonpost.message.identity"
 local list = require "moonpost.testing.list"
 local outgoing = require "moonpost.message.outgoing"
+local steps = require "moonpost.roles.consumer.steps"
 local text = require "moonpost.text"
+local workflow_taps = require "moonpost.simulation.workflow_taps"
 
 -- A wait for a server that is longer than this is the server's fault.
 local STUCK_SECONDS = 1
@@ -84,20 +88,40 @@ end
 ---@param who string
 function Taps:tap_steps(call, msg, who)
   local step, story = msg.step, call.story
+  local function watch(run, fn, ...)
+    story.steps[#story.steps + 1] = run
+    self.trace:add(who, "%s runs step %s of %s", story.consumer, run.name, story.id)
+    local _ <close> = on_close(function(_, err)
+      run.failed = run.failed or err ~= nil
+    end)
+    local result, err = fn(...)
+    run.failed = result == false or (result == nil and err ~= nil)
+    return result, err
+  end
+  local undone
+  local function watch_undo(name, undo)
+    return function(result, key)
+      local run = { call = call, name = "undo: " .. name, once = false, key = key }
+      if undone then
+        story.finished[undone.name] = story.finished[undone.name] or self.history:moment()
+      end
+      undone = run
+      local _ <close> = on_close(function()
+        story.charges = story.charges + (run.failed and not call.tried and 1 or 0)
+      end)
+      local outcome, err = watch(run, undo, result, key)
+      return outcome, err
+    end
+  end
   function msg.step(_, name, fn, options)
     local function watched(key)
-      local run = { call = call, name = name, once = options and options.once or false, key = key }
-      story.steps[#story.steps + 1] = run
-      self.trace:add(who, "%s runs step %s of %s", story.consumer, name, story.id)
-      local _ <close> = on_close(function(_, err)
-        run.failed = run.failed or err ~= nil
-      end)
-      local result, err = fn(key)
-      run.failed = result == false or (result == nil and err ~= nil)
-      return result, err
+      return watch({ call = call, name = name, once = options and options.once or false, key = key }, fn, key)
     end
+    local undo = type(options) == "table" and type(options.undo) == "function" and options.undo
+    options = undo and { once = options.once, undo = watch_undo(name, undo) } or options
     local result = step(msg, name, type(fn) == "function" and watched or fn, options)
     story.finished[name] = story.finished[name] or self.history:moment()
+    call.undoable[#call.undoable + 1] = undo and name or nil
     return result
   end
 end
@@ -184,6 +208,7 @@ function Taps:begin_call(attempt, msg)
   story.key = attempt.consumer.spec.keyed and delivery.key or story.key
   self:tap_staging(call, msg)
   self:tap_steps(call, msg, who)
+  workflow_taps.tap_waits(self.history, self.world, call, msg)
   Taps.tap_transactions(msg, { [msg] = call })
   local side = call.tried and " as a canary" or ""
   self.trace:add(who, "%s begins attempt %d of %s%s", story.consumer, msg.attempt, story.id, side)
@@ -225,6 +250,8 @@ function Taps:handler(consumer, handler)
       local excused = is_outage(cause)
         or is_deferral(cause)
         or code == "interrupted"
+        or code == "waiting"
+        or code == "undoing"
         or (code == "timeout" and (calls[1].stuck or robbed))
         or crowded
       for index, call in ipairs(calls) do
@@ -239,10 +266,24 @@ function Taps:handler(consumer, handler)
       result, err = false, "the canary is faulty"
     end
     succeeded, failure = not (result == false or (result == nil and err ~= nil)), err
-    for index, call in ipairs(succeeded and calls or {}) do
+    for index, call in ipairs(succeeded and not steps.undoing(scope) and calls or {}) do
       writes[index](msgs[index], "SET", Taps.WITNESS, call.number)
     end
     return result, err
+  end
+end
+
+---Stages the witness of a run that is to commit although its handler has not returned.
+---@private
+---@param attempt moonpost.Attempt
+function Taps:end_call(attempt)
+  local cause = attempt.stopped ---@type any
+  if attempt.ending or (attempt.wait and cause and cause.code == "waiting") then
+    -- The handler of a message that an operator has cancelled is not called.
+    local call = self.calls[attempt] or self:begin_call(attempt, Message.new(attempt))
+    call.ended_at = call.ended_at or call.began_at
+    workflow_taps.note_ending(call, attempt)
+    table.insert(steps.staged(attempt).writes, { "SET", Taps.WITNESS, tostring(call.number) })
   end
 end
 
@@ -252,6 +293,7 @@ function Taps:tap_app(app)
   for name, spec in pairs(app.consumers) do
     local identify = spec.id
     spec.handler = self:handler(name, spec.handler)
+    workflow_taps.tap_awaits(self.history, name, spec)
     spec.id = identify
       and function(msg)
         local called, err = identify(msg)
@@ -321,6 +363,11 @@ function Taps:tap_worker(worker)
     self.minted[made:sub(#AHEAD + 1)] = self.history:moment()
     return made
   end
+  worker.events:subscribe("simulation", {
+    ended = function(delivery)
+      self:end_call(delivery.attempt)
+    end,
+  })
   self:tap_sends(worker)
 end
 
@@ -331,8 +378,9 @@ function Taps:tap_redis(redis)
     local key = scripted and words[2]
     if key == Taps.WITNESS then
       local call = history.calls[tonumber(words[3])]
-      history:commit(call, redis:milliseconds() / 1000)
-      self.trace:add("redis", "commits %s for %s", call.story.id, call.story.consumer)
+      local how = call.parks and " up to wait " .. call.wait.name or call.ending and " as " .. call.ending or ""
+      history:commit(call, redis:milliseconds() / 1000, self.world.now)
+      self.trace:add("redis", "commits %s for %s%s", call.story.id, call.story.consumer, how)
     elseif key and words[1] == "HSET" and key:find "}:outbox$" then
       local send = self.debounced[words[3]:sub(1, 14)]
       if send then
@@ -341,6 +389,8 @@ function Taps:tap_redis(redis)
     elseif key and not key:find "^{[^}]*:%d+}:" then
       local command = History.command(words)
       history.applied[command] = (history.applied[command] or 0) + 1
+    elseif key then
+      workflow_taps.note_event(history, words)
     end
   end
 end

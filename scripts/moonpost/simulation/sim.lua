@@ -137,7 +137,7 @@ local function ids_that_are(run, consumer, status)
   end
   for _, story in ipairs(run.history.stories) do
     local commit = story.commits[1]
-    local found = commit and (commit.call.ending or "done") or story.waiting and "waiting"
+    local found = commit and (commit.call.ending or "done") or story.stored and "done" or story.waiting and "waiting"
     ids[#ids + 1] = story.consumer == consumer and found == status and story.id or nil
   end
   table.sort(ids)

@@ -161,6 +161,19 @@ async function reloadAndMend() {
   assert.equal(await refusals.count(), 0);
 }
 
+async function followCanary() {
+  await order("start a canary");
+  await sees(/^\w+ against \w+ · 10% of attempts/);
+  await sees("New failures");
+  await order("reload one worker");
+  await sees("the workers run different releases");
+  await sees("mended.lua differs");
+  await order("mend the code");
+  await order("signal a reload");
+  await gone(page.getByText("the workers run different releases").first());
+  await headline("Working, with");
+}
+
 async function reloadWithAFrozenWorker() {
   await click("Reload code");
   await balance(1);
@@ -319,6 +332,7 @@ await tell([
   actOnWhatIsNamed,
   replayInVain,
   reloadAndMend,
+  followCanary,
   reloadWithAFrozenWorker,
   followAnotherOperator,
   replayGroup,

@@ -66,6 +66,13 @@ describe("the dashboard", function()
         shop.worker:signal "HUP"
         second:signal "HUP"
       end,
+      ["start a canary"] = function()
+        app:write("mended.lua", "return 1")
+        app:spawn("reload", "--canary", "10%")
+      end,
+      ["reload one worker"] = function()
+        second:signal "HUP"
+      end,
       ["freeze a worker"] = function()
         second:signal "STOP"
       end,

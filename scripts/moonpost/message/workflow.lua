@@ -9,7 +9,7 @@ local native = require "moonpost.native"
 local FORMAT, HEAD, ENTRY = 1, ">BBs1s1s4", ">Bs1I6"
 local STEP, WAIT, EVENT = ">s4", ">c4s1s2I3I6s4", ">s1s1s1s4"
 local KINDS = { "step", "step", "sleep", "wait", "gather" }
-local CODES, UNDOABLE_STEP = { step = 1, sleep = 3, wait = 4, gather = 5 }, 2
+local CODES, UNDOABLE_STEP, TRIED = { step = 1, sleep = 3, wait = 4, gather = 5 }, 2, 0x80
 
 ---How a wait has ended: "event"; "complete", if every item has; "elapsed", at its time or its timeout; "overflow", if the
 ---items' replies are too large; or by an operator: "woken", "cancelled" or "undone".
@@ -26,6 +26,7 @@ local ANSWERS =
 ---@field result? string A step's, as JSON.
 ---@field undoable? boolean The step had an `undo`.
 ---@field token? string Four bytes that tell this wait from any other of the same message.
+---@field tried? boolean A canary has begun this wait.
 ---@field key? string That of the events it waits for.
 ---@field events? string[] Their names.
 ---@field count? integer A gather's items.
@@ -52,8 +53,8 @@ local Workflow = {}
 ---@param entry moonpost.JournalEntry
 ---@return string
 local function write_entry(entry)
-  local start =
-    string.pack(ENTRY, entry.undoable and UNDOABLE_STEP or CODES[entry.kind], entry.name, entry.at * 1000 // 1)
+  local code = (entry.undoable and UNDOABLE_STEP or CODES[entry.kind]) | (entry.tried and TRIED or 0)
+  local start = string.pack(ENTRY, code, entry.name, entry.at * 1000 // 1)
   if entry.kind == "step" then
     return start .. string.pack(STEP, entry.result)
   end
@@ -67,13 +68,14 @@ end
 ---@return integer following
 local function read_entry(head, at)
   local code, name, time, rest = string.unpack(ENTRY, head, at)
-  local entry = { kind = KINDS[code], name = name, at = time / 1000, undoable = code == UNDOABLE_STEP or nil }
+  local entry = { kind = KINDS[code & ~TRIED], name = name, at = time / 1000, undoable = code == UNDOABLE_STEP or nil }
   if entry.kind == "step" then
     entry.result, rest = string.unpack(STEP, head, rest)
     return entry, rest
   end
   local token, key, events, count, ended, answer, following = string.unpack(WAIT, head, rest)
   entry.token, entry.count = token, entry.kind == "gather" and count or nil
+  entry.tried = code & TRIED > 0 or nil
   entry.answer, entry.ended = answer ~= "" and answer or nil, ended > 0 and ended / 1000 or nil
   if entry.kind == "wait" then
     entry.key, entry.events = key, {}

@@ -83,8 +83,9 @@ function Canary:begin(generation)
   generation.on_trial = true
   generation:activate()
   -- By chance and not by turns, which a pattern in the traffic could keep in step with.
-  local function chosen()
-    return string.unpack("I3", worker.host.random(3)) < share * (1 << 24) and worker.loop.now() < self.lapses_at
+  local function chosen(wanted)
+    wanted = wanted or string.unpack("I3", worker.host.random(3)) < share * (1 << 24)
+    return wanted and worker.loop.now() < self.lapses_at
   end
   self:apply({ generation = generation, chosen = chosen, counts = self.counts }, {
     write_refused = function(delivery)

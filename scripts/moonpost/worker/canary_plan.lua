@@ -29,6 +29,18 @@ local function sends_alike(spec, route)
   return false
 end
 
+---@param before moonpost.ConsumerSpec
+---@param after moonpost.ConsumerSpec
+---@return string? event One of the new `awaits`, for which a wait could time out although its event has come.
+local function unread_event(before, after)
+  for _, event in ipairs(text.keys(after.awaits or {})) do
+    local old, new = (before.awaits or {})[event], after.awaits[event]
+    if not old or old.exchange ~= new.exchange or table.concat(old.bind, " ") ~= table.concat(new.bind, " ") then
+      return event
+    end
+  end
+end
+
 ---@param old moonpost.AppSpec
 ---@param new moonpost.AppSpec
 ---@return table<string, true>? queues Those of new consumers that new routes lead to. Messages wait there until promotion.
@@ -38,6 +50,10 @@ function canary_plan.queues(old, new)
     local before, after = old.consumers[name], new.consumers[name]
     if after and not before.batch ~= not after.batch then
       return nil, refusal("consumers." .. name, "only one of the two handlers takes a list")
+    end
+    local event = after and unread_event(before, after)
+    if event then
+      return nil, refusal(("consumers.%s.awaits.%s"):format(name, event), "the old code does not read those events")
     end
   end
   local queues = {}

@@ -121,11 +121,12 @@ function Consumers:apply(app, generation)
   end
 end
 
----Begins or ends a canary. A consumer that only one of the two apps has takes no part.
+---Begins or ends a canary. A consumer that only one of the two apps has takes no part, nor does a reader of events.
 ---@param terms? moonpost.TrialTerms
 function Consumers:try(terms)
   for name, consumer in pairs(self.by_name) do
-    consumer.trial = terms and terms.generation.app.consumers[name] and Trial.new(consumer, terms)
+    local new = terms and terms.generation.app.consumers[name]
+    consumer.trial = terms and new and not new.events_of and Trial.new(consumer, terms) or nil
     consumer.run_one = consumer.trial and Trial.run_one or attempts.run
   end
 end

@@ -23,14 +23,14 @@ local attempts = require "moonpost.roles.consumer.attempts"
 
 ---@class moonpost.TrialTerms
 ---@field generation moonpost.Generation
----@field chosen fun(): boolean Whether the next attempt is the new code's.
+---@field chosen fun(wanted: boolean?): boolean Whether the next attempt is the new code's.
 ---@field counts table<string, moonpost.Sides> By consumer. The trials fill it.
 
 ---@class moonpost.Trial
 ---@field package consumer moonpost.Consumer
 ---@field package renewed moonpost.Consumer The same consumer, as the new code's attempts see it.
 ---@field package batches table<"old"|"new", moonpost.Batches>
----@field package chosen fun(): boolean
+---@field package chosen fun(wanted: boolean?): boolean
 ---@field package counts moonpost.Sides
 local Trial = {}
 Trial.__index = Trial
@@ -97,17 +97,28 @@ local function takes_part(delivery)
   return not (delivery.probe or delivery.alone or delivery.spared)
 end
 
+---Only the new code may know a wait that a canary has begun. May wait.
+---@param consumer moonpost.Consumer
+---@param delivery moonpost.Delivery
+---@return boolean?
+local function parked_by_canary(consumer, delivery)
+  local wait = consumer.waker and delivery.spent and consumer.claims:state(delivery.digest).wait
+  return wait and wait.tried
+end
+
 ---In place of `attempts.run`.
 ---@param consumer moonpost.Consumer
 ---@param delivery moonpost.Delivery
 ---@return moonpost.AttemptFailure?
 function Trial.run_one(consumer, delivery)
-  local self, earlier, began = consumer.trial, delivery.attempt, consumer.needs.loop.now()
-  if not takes_part(delivery) then
+  local self, earlier = consumer.trial, delivery.attempt
+  ---@cast self moonpost.Trial
+  local own_wait = not delivery.spared and parked_by_canary(consumer, delivery)
+  if not (own_wait or takes_part(delivery)) or consumer.trial ~= self then
     return attempts.run(consumer, delivery)
   end
-  ---@cast self moonpost.Trial
-  local new = self.chosen()
+  consumer.gate:withdraw(delivery) -- The new code's outcome does not reach the breaker, so it cannot be its probe.
+  local new, began = self.chosen(own_wait), consumer.needs.loop.now()
   local failure = attempts.run(new and self.renewed or consumer, delivery)
   local own = is_own(failure)
   if delivery.attempt == earlier or (failure and failure.kind == "free" and not own) then

@@ -104,7 +104,8 @@ end
 ---@return moonpost.JournalEntry
 function waits.new_entry(attempt, kind, name)
   local origin = attempt.consumer.needs.origin
-  return { kind = kind, name = name, at = origin.host.time(), token = native.digest(origin.ids:token()):sub(1, 4) }
+  local token = native.digest(origin.ids:token()):sub(1, 4)
+  return { kind = kind, name = name, at = origin.host.time(), token = token, tried = attempt.generation.on_trial }
 end
 
 ---Ends the run, and does not return.

@@ -3,6 +3,7 @@
 
 RELEASE_COMMIT=eb18d11f84f005f2afcd623f225670271d75850b
 RELEASE=$PWD/build/release-${RELEASE_COMMIT:0:7}
+RELEASE_PACKAGES=(libjson-c-dev)
 KEYS_COMMIT=118c7b3610e8bef3f047af29b8fd1a34da00a12c
 
 has_release() {
@@ -33,7 +34,7 @@ build_commit() {
 }
 
 build_release() {
-  install_packages libjson-c-dev
+  install_packages "${RELEASE_PACKAGES[@]}"
   build_commit "$RELEASE_COMMIT" "$RELEASE"
   export MOONPOST_TEST_RELEASE=$RELEASE
 }

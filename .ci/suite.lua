@@ -2,15 +2,17 @@
 
 local Child = require "moonpost.async.child"
 local Condition = require "moonpost.async.condition"
+local databases = require "spec.support.databases"
 local errors = require "moonpost.errors"
 local host = require "moonpost.host"
 local support = require "spec.support"
 local task = require "moonpost.async.task"
+local text = require "moonpost.text"
 
-local PROCESSES = tonumber(host.getenv "MOONPOST_TEST_PROCESSES") or 4
+local PROCESSES = tonumber(host.getenv "MOONPOST_TEST_PROCESSES") or 6
 local JOB_SECONDS = 600
--- These take longest, so they go first, and each of their files is a job.
-local SLOW = { "spec/faults", "spec/simulation", "spec/e2e", "spec/topologies", "spec/upgrade" }
+-- These wait longest, so they go first. The others only compute, and keep every core busy to the end.
+local FIRST = { "spec/faults", "spec/e2e/servers", "spec/e2e", "spec/host", "spec/topologies", "spec/upgrade" }
 local REPORT = assert(host.files.absolute "spec/support/report.lua")
 
 local loop = task.current().loop
@@ -28,20 +30,24 @@ local function specs_in(path, found)
   return found
 end
 
--- A job is the spec files of one process. An example's specs run as its user would run them, from its folder.
+local function rank(name)
+  for index, prefix in ipairs(FIRST) do
+    if text.starts(name, prefix) then
+      return index
+    end
+  end
+  return #FIRST + 1
+end
+
+-- A job is one process, and runs one file. An example's specs run as its user would run them: together, from its folder.
 local function plan(roots)
   local jobs, by_name = {}, {}
   for _, root in ipairs(roots) do
     for _, file in ipairs(specs_in(root:gsub("^%./", ""):gsub("/+$", ""), {})) do
       local example, inner = file:match "^(examples/[^/]+)/(.*)"
-      local name, rank = example or file:match "^[^/]+/[^/]+", #SLOW + 1
-      for index, slow in ipairs(SLOW) do
-        if name == slow then
-          name, rank = file, index
-        end
-      end
+      local name = example or file
       if not by_name[name] then
-        by_name[name] = { name = name, cwd = example, order = rank .. name }
+        by_name[name] = { name = name, cwd = example, order = rank(name) .. name }
         jobs[#jobs + 1] = by_name[name]
       end
       table.insert(by_name[name], inner or file)
@@ -98,6 +104,9 @@ local env = jobs[2] and { MOONPOST_TEST_REDIS_URL = support.servers.redis_url() 
 if env and not host.getenv "MOONPOST_TEST_AMQP_URL" then
   local broker = support.servers.managed()
   env.MOONPOST_TEST_AMQP_URL, env.MOONPOST_TEST_MANAGEMENT_URL = broker.url, broker.management_url
+end
+for _, dialect in ipairs(roots[1] and {} or databases.DIALECTS) do
+  env[("MOONPOST_TEST_%s_URL"):format(dialect:upper())] = databases.shared(dialect).url
 end
 local logs, progress, taken, finished = support.folder(), Condition.new(), 0, 0
 support.cleanup(function()

@@ -4,8 +4,7 @@ local Shop = require "spec.e2e.shop"
 local support = require "spec.support"
 
 -- The sanitizers reserve terabytes of addresses, so their build gets only the cap on time.
-local SANITIZED = support.read("/proc/self/maps"):find "/libasan%.so"
-local CAPS = SANITIZED and "ulimit -t 30" or "ulimit -t 10 && ulimit -d 262144"
+local CAPS = support.asan and "ulimit -t 30" or "ulimit -t 10 && ulimit -d 262144"
 
 local function capped(shop, script, ...)
   local argv, options = shop:command(...)

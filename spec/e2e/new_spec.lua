@@ -24,8 +24,7 @@ describe("moonpost new", function()
     local app = made "Ada's 商店 "
     local function statuses()
       -- A sanitized native.so loads only into a program that has the sanitizer's runtime.
-      local env =
-        { LD_PRELOAD = support.read("/proc/self/maps"):match "/%S*/libasan%.so%S*", ASAN_OPTIONS = "detect_leaks=0" }
+      local env = { LD_PRELOAD = support.asan, ASAN_OPTIONS = "detect_leaks=0" }
       local stock = support.run({ "busted", "--filter-out", "it's not there" }, { cwd = app.folder, env = env })
       local ours = app:run "test"
       return { ours.status, ours.stdout:match "%d+ success", stock.status, stock.stdout:match "%d+ success" }

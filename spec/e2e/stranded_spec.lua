@@ -78,9 +78,7 @@ describe("a worker on real servers", function()
         .. 'on_failed = function(failure) redis("INCRBY", "$APP:told", #failure.body) end',
     }
     -- The sanitizers reserve terabytes of addresses.
-    local cap = support.read("/proc/self/maps"):find "/libasan%.so" and "true"
-      or full and "ulimit -v 1048576"
-      or "ulimit -d 131072"
+    local cap = support.asan and "true" or full and "ulimit -v 1048576" or "ulimit -d 131072"
     local function capped(...)
       local argv, options = shop:command(...)
       return support.start({ "sh", "-c", cap .. ' && exec "$@"', "sh", table.unpack(argv) }, options)

@@ -145,8 +145,7 @@ describe("code that holds the CPU", function()
       print(coroutine.resume(thread), watchdog.leave())
     ]]
     -- A module built with ASan needs its runtime to be loaded first.
-    local asan = io.open("/proc/self/maps"):read("a"):match "%S+/libasan%S+"
-    local env = { LUA_CPATH_5_4 = host.system.libraries .. "/?.so", LD_PRELOAD = asan }
+    local env = { LUA_CPATH_5_4 = host.system.libraries .. "/?.so", LD_PRELOAD = support.asan }
     assert.same(
       { status = 0, stdout = "true\ttrue\n", stderr = "" },
       support.run({ "lua5.4", "-e", text }, { env = env })

@@ -47,11 +47,10 @@ describe("the test kit", function()
     local function run_both(folder)
       local system = host.system
       -- A sanitized native.so loads only into a program that has the sanitizer's runtime.
-      local asan = support.read("/proc/self/maps"):match "/%S*/libasan%.so%S*"
       local env = {
         LUA_PATH_5_4 = ("%s/?.lua;%s/?/init.lua;;"):format(system.scripts, system.scripts),
         LUA_CPATH_5_4 = system.libraries .. "/?.so;;",
-        LD_PRELOAD = asan,
+        LD_PRELOAD = support.asan,
       }
       local stock = support.run({ "lua5.4", "/usr/bin/busted" }, { cwd = folder, env = env })
       return support.run({ system.executable, "test" }, { cwd = folder }), stock

@@ -5,12 +5,15 @@ local desk = require "spec.simulation.desk"
 local saga = require "spec.simulation.saga"
 local shop = require "spec.simulation.shop"
 local simulation = require "moonpost.simulation"
+local support = require "spec.support"
 
-local QUICK, QUICK_WITH_KEYS, QUICK_WITH_WAITS = 150, 40, 50
+-- The simulation is nearly all Lua, so the sanitizers get a fifth of them.
+local SHARE = support.asan and 5 or 1
+local QUICK, QUICK_WITH_KEYS, QUICK_WITH_WAITS = 150 // SHARE, 40 // SHARE, 50 // SHARE
 
 it("keeps the promises whatever the faults", function()
   local counts = simulation.run(shop { seeds = QUICK })
-  if not simulation.order then
+  if not (simulation.order or support.asan) then
     for _, kind in ipairs { "commits", "replays", "ahead", table.unpack(Faults.KINDS) } do
       assert.is_true((counts[kind] or 0) >= 5, "too few of " .. kind)
     end

@@ -32,6 +32,7 @@ local function postgres(options)
       ("ssl_key_file = '%s/key'"):format(folder),
       "fsync = " .. (options.durable and "on" or "off"),
       "deadlock_timeout = 100ms",
+      "max_connections = 200",
       table.unpack(options.config or {}),
     }
   local server = Postgres.new(task.current().loop, options)
@@ -129,8 +130,12 @@ function databases.server(dialect, options)
   return assert(server:start())
 end
 
--- The server that the specs of this process share.
+-- The `url` and `port` of the server that a run shares. Other specs use it at the same time, so keep to your own names.
 function databases.shared(dialect)
+  local url = host.getenv(("MOONPOST_TEST_%s_URL"):format(dialect:upper()))
+  if url then
+    return { url = url, port = tonumber(url:match ":(%d+)/") }
+  end
   return scope.once(dialect, function()
     return databases.server(dialect)
   end)
@@ -184,9 +189,9 @@ end
 -- PgBouncer passes on no `search_path`, so the specs take turns in one database.
 local function pooled()
   local database = databases.connect(scope.once("pgbouncer", function()
-    local server = databases.shared "postgres"
-    databases.connect(server.url):query "CREATE DATABASE pooled"
-    return (databases.pooler(server):gsub("postgres$", "pooled"))
+    local server, name = databases.shared "postgres", scratch.name "pooled"
+    databases.connect(server.url):query("CREATE DATABASE " .. name)
+    return (databases.pooler(server):gsub("postgres$", name))
   end))
   database:query "DROP SCHEMA public CASCADE"
   database:query "CREATE SCHEMA public"

@@ -6,6 +6,9 @@ local scope = require "spec.support.scope"
 local scratch = require "spec.support.scratch"
 
 return {
+  -- The path of the sanitizers' runtime, if this is their build.
+  asan = scratch.read("/proc/self/maps"):match "/%S*/libasan%.so%S*",
+
   eventually = require "spec.support.eventually",
   cleanup = scope.cleanup,
   on_failure = scope.on_failure,

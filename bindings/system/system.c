@@ -181,17 +181,20 @@ static int system_usage(lua_State *L) {
   return 1;
 }
 
+// A server may take seconds to listen, or be restarted, and meanwhile the kernel would give its port to someone else.
+// So a socket stays bound to it until we exit. It never listens, which lets a server with SO_REUSEADDR bind as well.
 static int system_free_port(lua_State *L) {
   struct sockaddr_in address = {.sin_family = AF_INET, .sin_addr.s_addr = htonl(INADDR_LOOPBACK)};
   socklen_t size = sizeof address;
-  int probe = socket(AF_INET, SOCK_STREAM | SOCK_CLOEXEC, 0);
-  bool found = probe >= 0 && bind(probe, (struct sockaddr *)&address, size) == 0 &&
-               getsockname(probe, (struct sockaddr *)&address, &size) == 0;
-  int error = errno;
-  if (probe >= 0) {
-    close(probe);
-  }
+  int yes = 1, holder = socket(AF_INET, SOCK_STREAM | SOCK_CLOEXEC, 0);
+  bool found = holder >= 0 && bind(holder, (struct sockaddr *)&address, size) == 0 &&
+               setsockopt(holder, SOL_SOCKET, SO_REUSEADDR, &yes, sizeof yes) == 0 &&
+               getsockname(holder, (struct sockaddr *)&address, &size) == 0;
   if (!found) {
+    int error = errno;
+    if (holder >= 0) {
+      close(holder);
+    }
     return luaL_error(L, "cannot find a free port: %s", strerror(error));
   }
   lua_pushinteger(L, ntohs(address.sin_port));

@@ -67,8 +67,10 @@ local function await(get)
   end
 end
 
+local CLOSED_PORT = host.system.free_port()
+
 function cases.amqp()
-  local socket <close> = host.amqp.connect(1, { host = "127.0.0.1", port = host.system.free_port() })
+  local socket <close> = host.amqp.connect(1, { host = "127.0.0.1", port = CLOSED_PORT })
   local declared = assert(socket:send(1, "queue.declare", { queue = "q", arguments = { note = long } }))
   socket:ack(1, 1, true)
   socket:heartbeat()

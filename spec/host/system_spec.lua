@@ -78,22 +78,26 @@ describe("the log", function()
   -- The reader of the program's stderr starts only once the file `go` exists.
   local function behind_stuck_reader(argv)
     local script = '("$@"; touch go) 2>&1 | (until [ -e go ]; do sleep 0.02; done; cat)'
-    return support.run({ "sh", "-c", script, "sh", table.unpack(argv) }, { cwd = support.folder() }).stdout
+    return support.start({ "sh", "-c", script, "sh", table.unpack(argv) }, { cwd = support.folder() })
   end
 
   it("drops lines while its reader is stuck, and says how many", function()
-    local output = behind_stuck_reader(program.argv(FLOOD .. 'io.open("go", "w"):close()'))
-    local _, written = output:gsub("x\n", "")
-    local dropped = 0
-    for count in output:gmatch "moonpost: dropped (%d+) log lines" do
-      dropped = dropped + tonumber(count)
-    end
-    assert.is_true(dropped > 0)
-    assert.equal(20000, written + dropped)
+    local flood = behind_stuck_reader(program.argv(FLOOD .. 'io.open("go", "w"):close() os.execute "sleep 60"'))
+    support.eventually(function()
+      local output, dropped = flood:output(), 0
+      for count in output:gmatch "moonpost: dropped (%d+) log lines" do
+        dropped = dropped + tonumber(count)
+      end
+      assert.is_true(dropped > 0)
+      assert.equal(20000, select(2, output:gsub("x\n", "")) + dropped)
+    end)
+    flood:kill()
   end)
 
   it("does not hold up the exit for a reader that never comes", function()
-    assert.matches("^x+\n", behind_stuck_reader(program.argv(FLOOD)))
+    local flood = behind_stuck_reader(program.argv(FLOOD))
+    flood:wait()
+    assert.matches("^x+\n", flood:output())
   end)
 end)
 
@@ -184,4 +188,13 @@ describe("files", function()
       assert.equal(folder .. "/" .. name, await(watch.next)[1])
     end
   end)
+end)
+
+it("keeps a free port for the server that is to listen on it", function()
+  local port = host.system.free_port()
+  local function python(call)
+    return support.run { "python3", "-c", ("import socket; socket.%s(('127.0.0.1', %d))"):format(call, port) }
+  end
+  assert.matches("Address already in use", python("socket().bind").stderr)
+  assert.equal(0, python("create_server").status)
 end)

@@ -97,7 +97,7 @@
 ---@field descriptors fun(): integer, boolean How many the process may have, and whether some are free.
 ---@field isatty fun(descriptor: integer): boolean
 ---@field usage fun(): moonpost.Usage
----@field free_port fun(): integer A loopback TCP port that nothing listens on now.
+---@field free_port fun(): integer A loopback TCP port that nothing listens on, and that the kernel gives to nobody else until this process ends.
 ---@field notify fun(socket: string, state: string): boolean?, string? Sends a datagram to systemd's socket.
 ---@field limit_memory fun(bytes: integer) Past this, Lua allocations fail while the watchdog is entered.
 

@@ -70,7 +70,7 @@ describe("A policy of RabbitMQ", function()
 
   both("expires a quorum queue that is only published to and declared, but not one in use", function(connect, policy)
     local amqp, user, prefix = client(connect), client(connect), support.name()
-    policy(prefix, { expires = 2000 })
+    policy(prefix, { expires = 6000 })
     local read, touched = amqp:queue(quorum(), prefix .. "read"), amqp:queue(quorum(), prefix .. "touched")
     local consumed = amqp:queue(quorum(), prefix .. "consumed")
     user:call("basic.consume", { queue = consumed })

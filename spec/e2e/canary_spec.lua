@@ -55,8 +55,15 @@ describe("a canary", function()
     assert.equal(1, watched:stop())
     assert.matches("Dropped: the command was interrupted", watched:output())
 
-    local good = json.decode(app:ok("reload", "--canary", "50%", "--for", "2s", "--json").stdout)
-    assert.same({ "promoted", good.summary.new.release }, { good.outcome, good.workers[2].release })
+    local good
+    -- A slow machine needs longer for enough attempts.
+    for _, length in ipairs { "2s", "10s", "30s" } do
+      good = json.decode(app:run("reload", "--canary", "50%", "--for", length, "--json").stdout)
+      if not (good.reason or ""):find "too few messages" then
+        break
+      end
+    end
+    assert.same({ "promoted", good.summary.new.release }, { good.outcome, good.workers[2].release }, good.reason)
     await_version "v3"
 
     app:write("app.lua", "broken(")

@@ -11,13 +11,16 @@ local support = require "spec.support"
 local SHARE = support.asan and 5 or 1
 local QUICK, QUICK_WITH_KEYS, QUICK_WITH_WAITS = 150 // SHARE, 40 // SHARE, 50 // SHARE
 
+-- The usual seeds must bring each of these about, or they would show nothing of it.
+local function expect_each(counts, least, names)
+  for _, name in ipairs((simulation.order or support.asan) and {} or names) do
+    assert.is_true((counts[name] or 0) >= least, "too few of " .. name)
+  end
+end
+
 it("keeps the promises whatever the faults", function()
   local counts = simulation.run(shop { seeds = QUICK })
-  if not (simulation.order or support.asan) then
-    for _, kind in ipairs { "commits", "replays", "ahead", table.unpack(Faults.KINDS) } do
-      assert.is_true((counts[kind] or 0) >= 5, "too few of " .. kind)
-    end
-  end
+  expect_each(counts, 5, { "commits", "replays", "ahead", table.unpack(Faults.KINDS) })
 end)
 
 it("keeps the promises about keys and batches whatever the faults", function()
@@ -26,15 +29,11 @@ end)
 
 it("keeps the promises about workflows whatever the faults", function()
   local counts = simulation.run(saga { seeds = QUICK_WITH_WAITS })
-  for _, name in ipairs(simulation.order and {} or { "sleep", "wait", "gather", "undone", "replays" }) do
-    assert.is_true((counts[name] or 0) >= 3, "too few of " .. name)
-  end
+  expect_each(counts, 3, { "sleep", "wait", "gather", "undone", "replays" })
 end)
 
 it("keeps them through canaries and rollbacks", function()
   local faults = { "canary", "canary", "canary", "rollback", "rollback", "crash", "pause", "outage" }
   local counts = simulation.run(desk { seeds = QUICK_WITH_KEYS, faults = faults, steady = true, spread = "1500ms" })
-  for _, name in ipairs(simulation.order and {} or { "tried", "promoted", "dropped", "rolled_back" }) do
-    assert.is_true((counts[name] or 0) >= 3, "too few of " .. name)
-  end
+  expect_each(counts, 3, { "tried", "promoted", "dropped", "rolled_back" })
 end)

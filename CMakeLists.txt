@@ -61,6 +61,7 @@ add_library(moonpost_pure OBJECT
   bindings/json/utf8.c
   bindings/http/text.c
   bindings/native.c
+  bindings/otlp/otlp.c
   bindings/shared/object.c
   bindings/system/zone.c
   bindings/http/url.c

@@ -36,6 +36,10 @@ int luaopen_moonpost_native(lua_State *L) {
   mp_add_crypto(L);
   lua_setfield(L, -2, "crypto");
 
+  lua_newtable(L);
+  mp_add_otlp(L);
+  lua_setfield(L, -2, "otlp");
+
   mp_push_watchdog(L);
   lua_setfield(L, -2, "watchdog");
 

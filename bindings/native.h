@@ -12,6 +12,7 @@ void mp_add_crypto(lua_State *L);
 void mp_add_conversions(lua_State *L);
 void mp_add_json_decode(lua_State *L);
 void mp_add_json_encode(lua_State *L);
+void mp_add_otlp(lua_State *L);
 void mp_add_records(lua_State *L);
 void mp_add_traceparent(lua_State *L);
 void mp_add_url(lua_State *L);

@@ -140,6 +140,25 @@ targets.json = {
   end,
 }
 
+targets.spans = {
+  seeds = { "send orders:order", 'a "quote", \\, \0, é and \xFF', ("long "):rep(500) },
+  check = function(bytes)
+    local shown, otlp = require("moonpost.text").utf8(bytes), native.otlp
+    local context, list =
+      ("00-%s-%s-01\n%s\n"):format(("a"):rep(32), ("b"):rep(16), bytes), { "k", bytes, "n", -#bytes }
+    local span =
+      assert(json.decode(otlp.json_span(context, context, ',"attributes":[0', list, 1, 2, bytes, { context }), 64))
+    assert(span.attributes[2].value.stringValue == shown and span.status.message == shown, "a text changed")
+    assert(tonumber(span.attributes[3].value.intValue) == -#bytes, "a number changed")
+    local binary, size = otlp.protobuf_span(context, context, "", list, 1, 2, bytes, { context }), 0
+    local digits, rest = binary:match "^\x12([\x80-\xFF]*.)(.*)$"
+    for index = #digits, 1, -1 do
+      size = size << 7 | digits:byte(index) & 0x7F
+    end
+    assert(size == #rest and rest:sub(-#shown - 2) == shown .. "\x18\2", "a field has the wrong length")
+  end,
+}
+
 targets.url = {
   seeds = { "amqps://user:p%40ss@[::1]:5671/%2F?heartbeat=5#top", "smtp://mail.example.org" },
   check = function(bytes)

@@ -80,7 +80,17 @@
 ---@field random fun(count: integer): string?, string?
 ---@field unbase64 fun(text: string): string?, string? Of the standard alphabet, with its padding.
 
+---The times are Unix seconds. Bytes that are not UTF-8 are spelt as `\xNN`.
+---@alias moonpost.WriteSpan fun(context: moonpost.TraceContext, parent: moonpost.TraceContext?, shape: string, attributes: moonpost.SpanAttributes, began: number, ended: number, error: string?, links: moonpost.TraceContext[]?): string
+
+---@class moonpost.NativeOtlp
+---@field protobuf_span moonpost.WriteSpan As a field of `ScopeSpans`.
+---@field protobuf_attributes fun(list: moonpost.SpanAttributes, field: integer): string
+---@field json_span moonpost.WriteSpan Its shape leaves the list of attributes open.
+---@field json_attributes fun(list: moonpost.SpanAttributes): string With a comma before each.
+
 ---@class moonpost.Native
+---@field otlp moonpost.NativeOtlp
 ---@field crypto moonpost.NativeCrypto
 ---@field json moonpost.NativeJson
 ---@field amqp moonpost.NativeAmqp

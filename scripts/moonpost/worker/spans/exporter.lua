@@ -18,7 +18,7 @@ local RETRYABLE = { [429] = true, [502] = true, [503] = true, [504] = true, unav
 ---@class moonpost.SpanFormat
 ---@field content_type string
 ---@field shape fun(name: string, kind: integer, attributes: moonpost.SpanAttributes): string What many spans share.
----@field span fun(span: moonpost.Span, began: integer, ended: integer): string The times are Unix nanoseconds.
+---@field span moonpost.WriteSpan
 ---@field request fun(resource: moonpost.SpanAttributes, version: string, spans: string[]): string
 ---@field rejected fun(body: string): integer How many spans a reply of success says were not taken.
 
@@ -174,7 +174,8 @@ function Exporter:add(span, ended)
     return self:drop(1, "the collector is too slow or away")
   end
   ended = ended > began and ended or began -- The clock may have been set back.
-  local encoded = self.format.span(span, (began * 1e6 // 1 | 0) * 1000, (ended * 1e6 // 1 | 0) * 1000)
+  local encoded =
+    self.format.span(span.context, span.parent, span.shape, span.attributes, began, ended, span.error, span.links)
   queue:push(encoded)
   self.queued, self.bytes = self.queued + 1, self.bytes + #encoded
   if not self.running then

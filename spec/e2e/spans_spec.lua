@@ -1,6 +1,7 @@
 local Collector = require "moonpost.testing.collector"
 local Process = require "spec.support.process"
 local Shop = require "spec.e2e.shop"
+local admin = require "spec.support.admin"
 local certificates = require "spec.support.certificates"
 local databases = require "spec.support.databases"
 local json = require("moonpost.native").json
@@ -134,6 +135,7 @@ describe("spans", function()
     local shop = Shop.new {
       env = {
         OTEL_EXPORTER_OTLP_ENDPOINT = outside.http().url .. "?fault=stall",
+        MOONPOST_ADMIN = "127.0.0.1:0",
         OTEL_BSP_MAX_QUEUE_SIZE = "50",
         OTEL_EXPORTER_OTLP_TIMEOUT = "600000",
       },
@@ -147,5 +149,7 @@ describe("spans", function()
     end)
     assert.matches("has dropped 300 spans", shop:run("doctor").stdout)
     worker:await "spans are dropped"
+    local _, metrics = admin.http("GET", worker:await "the dashboard is at (http://[^/]+)/" .. "/metrics")
+    assert.matches('spans_total{[^}]*outcome="dropped"} 300\n.*spans_queued{[^}]*} 100\n', metrics)
   end)
 end)

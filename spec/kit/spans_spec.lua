@@ -3,6 +3,7 @@ local guard = require "moonpost.app.guard"
 local json = require("moonpost.native").json
 local moonpost = require "moonpost"
 local overview = require "moonpost.operations.status"
+local saga = require "spec.kit.saga"
 local shop = require "spec.kit.shop"
 local trace = require "moonpost.operations.trace"
 
@@ -232,6 +233,82 @@ describe("spans", function()
     assert.equal('SELECT ?, ?, ? FROM "t1" WHERE a = $1', spans[3].attributes["db.query.text"])
   end)
 
+  it("stay in one trace through a crash, and show a transaction as a step", function()
+    local t = start(function(msg)
+      msg:transaction("book", function(tx)
+        tx.execute "UPDATE accounts SET n = 1"
+        msg:send("done", {})
+      end)
+    end)
+    t.sql:stub "UPDATE accounts"
+    t:send("order", {})
+    t:drain()
+    local lines = table.concat(outline(t:spans()), "\n")
+    assert.matches("step book > UPDATE.*> COMMIT.*process shop.work > step book", lines)
+    assert.matches("step book > send orders:done.*send orders:done > process shop.next", lines)
+    local before = #t:spans()
+    t:crash { consumer = "work", step = "book", at = "unrecorded" }
+    t:send("order", {})
+    t:advance "1m"
+    local after = { table.unpack(t:spans(), before + 1) }
+    for _, span in ipairs(after) do
+      assert.equal(after[1].trace_id, span.trace_id)
+    end
+    assert.same({ 1, 1 }, { #named(after, "process shop.work"), #named(after, "process shop.next") })
+  end)
+
+  it("take in the hooks that a message leads to, its resend, and the replay of a send", function()
+    local function call()
+      moonpost.http.get "https://api.test/"
+      return {}
+    end
+    local route = { exchange = "orders", delivery = "check", check_after = { "1m", "1m" }, resend = call }
+    route.expect = { "crm.contacts" }
+    local t = shop.launch { app = shop.app(idle, nil, { routes = { order = route }, on_failed = call }), spans = true }
+    t.http:stub("GET", "https://api.test/")
+    local id = t:send("order", {})
+    t:advance "3m"
+    t:replay("order", id)
+    assert.same({
+      "send orders:order",
+      "send orders:order > process shop.work",
+      "send orders:order > GET", -- At each of the two checks,
+      "send orders:order > GET",
+      "send orders:order > GET", -- and for the failure.
+    }, outline(t:spans()))
+    assert.equal(3, #t:sent "order")
+    for _, sent in ipairs(t:sent "order") do
+      assert.equal(t:sent("order")[1].headers.traceparent, sent.headers.traceparent)
+    end
+  end)
+
+  it("start a new trace at a webhook, unless it lists `traceparent`", function()
+    local function verify()
+      return true
+    end
+    local hooks = { a = { route = "order", verify = verify } }
+    hooks.b = { route = "order", verify = verify, headers = { "traceparent" } }
+    local t = shop.launch { app = shop.app(idle, nil, { webhooks = hooks }), spans = true }
+    for _, name in ipairs { "a", "b" } do
+      t:webhook(name, { body = "{}", headers = { traceparent = ("00-%s-%s-01"):format(TRACE, SPAN) } })
+      t:drain()
+    end
+    local spans = t:spans()
+    assert.same({ "send orders:order", "send orders:order > process shop.work" }, outline { spans[1], spans[2] })
+    assert.same({ "caller > send orders:order", "caller > process shop.work" }, outline { spans[3], spans[4] })
+  end)
+
+  it("show a canary's failed run, and then that of the old code", function()
+    local t = start(idle)
+    t:canary(shop.app(error, nil, { release = "v2" }), { share = "99%" })
+    t:send("order", {})
+    local _, new, old = table.unpack(t:spans())
+    assert.equal(3, #outline(t:spans()))
+    assert.same({ "excused", "done" }, { new.attributes["moonpost.outcome"], old.attributes["moonpost.outcome"] })
+    assert.matches("v2", new.attributes["moonpost.release"])
+    assert.not_matches("v2", old.attributes["moonpost.release"])
+  end)
+
   it("name the release that made them", function()
     local t = start(idle)
     t:send("order", {})
@@ -243,6 +320,74 @@ describe("spans", function()
       labelled[index] = span.attributes["moonpost.release"]:find "v2" ~= nil
     end
     assert.same({ false, false, true, true }, labelled)
+  end)
+end)
+
+describe("the spans of a workflow", function()
+  local function checkout(msg)
+    msg:step("reserve", idle, { undo = idle })
+    msg:send("done", {})
+    msg:wait("payment", { event = "paid", key = "A", timeout = "30m" })
+    msg:gather("pack", "item", { 1, 2 })
+    msg:sleep("settle", "3d")
+    msg:undo()
+  end
+
+  local function run(consumer, place)
+    local app = saga.app(checkout, consumer, nil, function(msg)
+      return msg.data == 1 or msg.attempt == 2
+    end)
+    local t = shop.launch { app = app, spans = true, workers = 2 }
+    place(t)
+    t:advance "1m"
+    t:send("paid", { order = "A" })
+    t:advance "4d"
+    local spans, payment = {}, named(t:spans(), "send payments:paid")[1]
+    for _, span in ipairs(t:spans()) do
+      spans[#spans + 1] = span ~= payment and span or nil
+    end
+    return spans, payment
+  end
+
+  for title, consumer in pairs { ["a plain one"] = {}, ["one in a key's line"] = { ordered = true } } do
+    it("are one trace through waits, items and undos, with a link to the event: " .. title, function()
+      local spans, payment = run(consumer, function(t)
+        saga.order(t, "A", { key = "k" })
+      end)
+      local lines, runs = outline(spans), {}
+      table.sort(lines)
+      assert.same({
+        "process shop.work > process shop.item",
+        "process shop.work > process shop.item",
+        "process shop.work > process shop.item !_OTHER",
+        "process shop.work > send orders:done",
+        "process shop.work > step reserve",
+        "process shop.work > step undo: reserve",
+        "send orders:done > process shop.next",
+        "send orders:order",
+        "send orders:order > process shop.work",
+        "send orders:order > process shop.work",
+        "send orders:order > process shop.work",
+        "send orders:order > process shop.work",
+      }, lines)
+      for index, span in ipairs(named(spans, "process shop.work")) do
+        runs[index] = { span.attributes["moonpost.outcome"], span.attributes["moonpost.wait"], span.links[1] }
+        assert.is_true(index == 1 or span.attributes["messaging.rabbitmq.message.delivery_tag"] == nil)
+      end
+      assert.same({
+        { "waiting", "payment" },
+        { "waiting", "pack", { trace_id = payment.trace_id, span_id = payment.span_id } },
+        { "waiting", "settle" },
+        { "undone" },
+      }, runs)
+    end)
+  end
+
+  it("are one trace for a message that brought none", function()
+    local spans = run({}, function(t)
+      t:publish { exchange = "orders", routing_key = "order", data = {} }
+    end)
+    assert.equal(11, #outline(spans))
   end)
 end)
 
@@ -412,6 +557,16 @@ describe("the export of spans", function()
     t.http:stub("POST", URL)
     t:advance "3m"
     assert.same({ { 30, 0, 70 }, "" }, { counts(t), troubles(t) })
+  end)
+
+  it("keeps no more than 16 MiB, however long the queue may be", function()
+    local t = exporting({ OTEL_BSP_MAX_QUEUE_SIZE = "1000000" }, { fail = "stall" })
+    in_worker(t, function(worker)
+      for _ = 1, 40 do
+        worker.tracer:start(worker.tracer:force(), nil, ("x"):rep(1 << 20), {}):finish()
+      end
+      assert.same({ 0, 16, 24 }, counts(t))
+    end)
   end)
 
   it("ends with a clean stop, which a collector can delay only so long", function()

@@ -124,6 +124,7 @@ function sending.transaction(route, id, fn, options)
   if sent then
     worker.events:emit("accepted", { message })
   else
+    worker.events:emit("not_accepted", { built and message or nil }, reason)
     worker.log:warn("committed, and left to its check: " .. faults.describe(reason), fields)
   end
   return hollow.id

@@ -206,10 +206,16 @@ function Headers.key(properties)
 end
 
 ---@param properties string Encoded.
+---@return moonpost.TraceContext?
+function Headers.context(properties)
+  local decoded = amqp.decode_properties(properties, false, 255)
+  return trace_context.read(decoded and decoded.headers or {})
+end
+
+---@param properties string Encoded.
 ---@return string? id Of the trace that the message is in.
 function Headers.trace_id(properties)
-  local decoded = amqp.decode_properties(properties, false, 255)
-  return trace_context.id(trace_context.read(decoded and decoded.headers or {}))
+  return trace_context.id(Headers.context(properties))
 end
 
 ---@param properties string Encoded, of a new message.

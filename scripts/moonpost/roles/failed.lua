@@ -18,6 +18,7 @@ local errors = require "moonpost.errors"
 local faults = require "moonpost.app.faults"
 local outgoing = require "moonpost.message.outgoing"
 local reply = require "moonpost.message.reply"
+local trace_context = require "moonpost.trace_context"
 local text = require "moonpost.text"
 
 local HOOK_SECONDS, HOOK_RETRY = 30, { 1, 10, 60, 300, 1800, 3600 }
@@ -77,7 +78,9 @@ function Failed:call_hook(owed)
   elseif record then
     local failure = self.failures:detail(record, generation.app.limits)
     failure.status = owed.hook == "on_failed" and "failed" or "success"
-    local fault = faults.outcome(generation:call(generation:scope(HOOK_SECONDS), hook, failure))
+    local scope = generation:scope(HOOK_SECONDS)
+    scope.traceparent = trace_context.read(failure.headers or {})
+    local fault = faults.outcome(generation:call(scope, hook, failure))
     if fault then
       retry_in = HOOK_RETRY[math.min(owed.failures + 1, #HOOK_RETRY)]
       self.events:emit("hook_failed", record, { hook = owed.hook, reason = fault.text, wait = retry_in })

@@ -52,10 +52,12 @@ local function store_items(attempt, entry, route, list)
     { app = app.name, consumer = delivery.consumer, digest = delivery.digest, token = entry.token, index = 0 }
   -- A later life of the same identity must not have its items taken for duplicates.
   local start = steps.key(attempt, entry.name .. entry.token)
+  -- The items may be 100,000, and go out later from any worker. So they have no spans of a send, and follow from this run.
+  local origin = { ids = needs.origin.ids, host = needs.origin.host }
   return needs.workflows.gathers:store(delivery, entry, function(index)
     mark.index = index
     local options = { id = start:sub(1, -7) .. ("%06d"):format(index) }
-    local envelope = outgoing.envelope(needs.origin, app, route, list[index], options, attempt.traceparent)
+    local envelope = outgoing.envelope(origin, app, route, list[index], options, attempt.traceparent)
     envelope.properties = Headers.mark_item(envelope.properties, Item.write_mark(mark))
     bytes = bytes + #envelope.body + #envelope.properties
     if bytes > Gathers.MAX_BYTES then

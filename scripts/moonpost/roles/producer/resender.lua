@@ -2,6 +2,7 @@
 
 local Check = require "moonpost.message.check"
 local Failures = require "moonpost.ledger.failures"
+local Headers = require "moonpost.message.headers"
 local faults = require "moonpost.app.faults"
 local identity = require "moonpost.message.identity"
 local outgoing = require "moonpost.message.outgoing"
@@ -35,7 +36,9 @@ function Resender:ask(check)
   if not (route and route.resend) then
     return nil, "the route has no `resend` hook"
   end
-  local ok, data, err = generation:call(generation:scope(HOOK_SECONDS), route.resend, check.id)
+  local scope = generation:scope(HOOK_SECONDS)
+  scope.traceparent = Headers.context(check.properties)
+  local ok, data, err = generation:call(scope, route.resend, check.id)
   local fault = faults.outcome(ok, data, err)
   if fault then
     return nil, "the `resend` hook failed: " .. fault.text

@@ -3,12 +3,15 @@
 -- An attempt's span lasts until the ledger has its outcome, so it covers the commit. While it or one of its steps runs,
 -- the scope has that span's context, which sends and outside calls take as their parent.
 
+local Headers = require "moonpost.message.headers"
+local Workflow = require "moonpost.message.workflow"
 local conventions = require "moonpost.worker.spans.conventions"
 local errors = require "moonpost.errors"
 local guard = require "moonpost.app.guard"
+local trace_context = require "moonpost.trace_context"
 
 local byte = string.byte
-local SIZE, MAX_LINKS = require("moonpost.trace_context").SIZE, 128
+local SIZE, MAX_LINKS = trace_context.SIZE, 128
 
 ---@class moonpost.Delivery
 ---@field span? moonpost.AttemptSpan That of its attempt, while that is open.
@@ -80,6 +83,15 @@ local function join_list(tracer, span, scope)
   span.list, span.links = list, { list.context }
 end
 
+---The event that has woken a workflow is in its own sender's trace.
+---@param wait? moonpost.JournalEntry
+---@return moonpost.TraceContext[]? links
+local function waking(wait)
+  local event = wait and Workflow.event(wait)
+  local context = event and Headers.context(event.properties)
+  return trace_context.id(context) and { context }
+end
+
 ---@param tracer moonpost.Tracer
 ---@return moonpost.Listeners
 return function(tracer)
@@ -128,7 +140,7 @@ return function(tracer)
     -- stylua: ignore
     local span = tracer:start(context, parent, tracer:shape(key, conventions.process, spec, routing_key, release), {
       "messaging.message.id", delivery.name or delivery.id,
-      "messaging.rabbitmq.message.delivery_tag", not delivery.taken and delivery.tag,
+      "messaging.rabbitmq.message.delivery_tag", not (delivery.taken or delivery.resumed) and delivery.tag,
       "moonpost.attempt", number,
     }) --[[@as moonpost.AttemptSpan]]
     delivery.span = span
@@ -137,6 +149,8 @@ return function(tracer)
     end
     if attempt.batch then
       join_list(tracer, span, attempt.batch)
+    elseif attempt.history then
+      span.links = waking(attempt.history.wait)
     end
   end
 
@@ -179,8 +193,16 @@ return function(tracer)
   function on.done(deliveries)
     for index = 1, #deliveries do
       if deliveries[index].span then
-        finish(deliveries[index], "done")
+        local ending = deliveries[index].attempt.ending
+        finish(deliveries[index], ending and ending.kind or "done")
       end
+    end
+  end
+
+  function on.waiting(delivery, wait)
+    if delivery.span then
+      delivery.span:set("moonpost.wait", wait.name)
+      finish(delivery, "waiting")
     end
   end
 
@@ -189,7 +211,6 @@ return function(tracer)
     failed = true,
     excused = true,
     deferred = false,
-    waiting = false,
     duplicate = false,
   } do
     on[event] = function(delivery, failure)

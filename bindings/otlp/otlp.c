@@ -50,10 +50,9 @@ static void put_text(struct writer *out, const char *text, size_t size) {
 }
 
 static const char *string_at(lua_State *L, int index, size_t least, size_t *size) {
-  const char *text = lua_type(L, index) == LUA_TSTRING ? lua_tolstring(L, index, size) : NULL;
-  if (!text || *size < least) {
-    luaL_error(L, "a span has a %s in place of a text of %d bytes or more", luaL_typename(L, index), (int)least);
-  }
+  luaL_checktype(L, index, LUA_TSTRING);
+  const char *text = lua_tolstring(L, index, size);
+  luaL_argcheck(L, *size >= least, index, "is no trace context");
   return text;
 }
 

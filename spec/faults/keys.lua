@@ -2,7 +2,10 @@
 
 local support = require "spec.support"
 
-local KEYS, BURST, CONCURRENCY, RATE, SETTLE_SECONDS = 4, 5, 2, 50, 120
+local KEYS, BURST, CONCURRENCY, RATE = 4, 5, 2, 50
+local SETTLE_SECONDS, STILL_SECONDS = 120, 60
+-- With more runs than this for each message, a line is going in circles.
+local MOST_RUNS, ENTRY_BYTES = 2, string.packsize "dd"
 -- A run that took longer had a worker that was frozen or starved, and may have lost its lease.
 local SOUND_SECONDS = 1
 
@@ -63,16 +66,20 @@ return function(load)
   load:read("counts", "I4I4", function(key, count)
     counts[key] = count
   end)
-  local call = support.redis(load.redis())
-  pcall(support.eventually, function()
-    tally = complaints(call, load.app.name, counts)
-    return not tally[1]
-  end, "the lines to empty", SETTLE_SECONDS)
-
-  tally.sent = 0
+  local call, sent = support.redis(load.redis()), 0
   for _, count in ipairs(counts) do
-    tally.sent = tally.sent + count
+    sent = sent + count
   end
+  -- The limits can leave a long backlog, so only a line that has stopped moving counts as left behind.
+  repeat
+    local exported = #load.app:read "exports"
+    local settled = pcall(support.eventually, function()
+      tally = complaints(call, load.app.name, counts)
+      return not tally[1]
+    end, "the lines to empty", STILL_SECONDS)
+  until settled or #load.app:read "exports" == exported or exported > MOST_RUNS * ENTRY_BYTES * sent
+
+  tally.sent = sent
   tally.bursts, tally.at_once, tally.in_a_second = tally.sent // BURST, peaks(load)
   -- Those that are counted, and have yet to begin, can join the starts of a later second.
   if tally.at_once > CONCURRENCY or tally.in_a_second > RATE + CONCURRENCY then

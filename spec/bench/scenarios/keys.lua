@@ -80,7 +80,7 @@ end
 local parts = {}
 
 function parts.order(bench)
-  local count = bench.count // 2
+  local count = bench.count // 5
   local results = compare(bench, "In order, 1,000 keys", { RATE, CLIENT, REDIS }, {
     { "Moonpost, sent with keys", consumer = "ordered = true, concurrency = 1000" },
     { "Moonpost, keys from the data", consumer = BY_DATA .. "ordered = true, concurrency = 1000", "plain" },

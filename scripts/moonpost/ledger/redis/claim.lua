@@ -89,13 +89,7 @@ local function claim(group, at)
     end
   end
 
-  if size > 16 then
-    -- Redis keeps a small hash as a list, and scans it for each field. A long value makes it a table until it is empty.
-    call("HSET", claims, "", string.rep(" ", 65), unpack(leases))
-    call("HDEL", claims, "")
-  elseif size > 0 then
-    call("HSET", claims, unpack(leases))
-  end
+  ledger.set_fields(claims, leases)
   ledger.count("duplicate:" .. consumer, duplicates)
   return following
 end

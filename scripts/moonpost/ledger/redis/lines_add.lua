@@ -51,12 +51,17 @@ end
 if keys[1] then
   local before, lengths, turns = call("ZMSCORE", base .. "lengths", unpack(keys)), {}, {}
   for index, key in ipairs(keys) do
-    call("RPUSH", base .. "line:" .. key, unpack(lines[key]))
+    -- A key with others in its line is among the turns already, or joins them when one of its slots is freed.
+    if call("RPUSH", base .. "line:" .. key, unpack(lines[key])) == #lines[key] then
+      table.insert(turns, now)
+      table.insert(turns, key)
+    end
     lengths[2 * index - 1], lengths[2 * index] = ledger.whole((before[index] or 0) + #lines[key]), key
-    turns[2 * index - 1], turns[2 * index] = now, key
   end
   call("ZADD", base .. "lengths", unpack(lengths))
-  call("ZADD", base .. "turns", "NX", unpack(turns))
+  if turns[1] then
+    call("ZADD", base .. "turns", "NX", unpack(turns))
+  end
 end
 
 ledger.count("sent", limit > 0 and added or 0)

@@ -50,12 +50,9 @@ local function keys_of(tokens)
   return keys, counts
 end
 
----@param tokens string[] Some may have no slot.
-local function free_slots(tokens)
-  local slotted, idle, fewer = {}, {}, {}
-  for index, has in ipairs(for_all("HMGET", slots, tokens)) do
-    slotted[#slotted + 1] = has and tokens[index] or nil
-  end
+---@param slotted string[] Tokens that have one.
+local function free_slots(slotted)
+  local idle, fewer = {}, {}
   local keys, counts = keys_of(slotted)
   for index, running in ipairs(for_all("HMGET", busy, keys)) do
     local key = keys[index]
@@ -64,7 +61,7 @@ local function free_slots(tokens)
   end
   for_all("HDEL", slots, slotted)
   for_all("HDEL", busy, idle)
-  for_all("HSET", busy, fewer)
+  ledger.set_fields(busy, fewer)
 end
 
 ---@param keys string[] They join the end of the turns, unless they wait there already.
@@ -76,8 +73,17 @@ local function offer(keys)
   for_all("ZADD", turns, words)
 end
 
+local any_held, any_rounds = call("EXISTS", held) == 1, call("EXISTS", rounds) == 1
+
 ---@param tokens string[]
-local function finish(tokens)
+---@return (string|false)[] rounds
+local function rounds_of(tokens)
+  return any_rounds and for_all("HMGET", rounds, tokens) or {}
+end
+
+---@param tokens string[]
+---@param slotted string[] Those of them that have a slot.
+local function finish(tokens, slotted)
   local keys, counts = keys_of(tokens)
   local shorter, going_on, emptied = {}, {}, {}
   for index, length in ipairs(for_all("ZMSCORE", lengths, keys)) do
@@ -89,45 +95,46 @@ local function finish(tokens)
     table.insert(left > 0 and going_on or emptied, key)
   end
   for_all("HDEL", records, tokens)
-  for_all("HDEL", rounds, tokens)
+  for_all("HDEL", rounds, any_rounds and tokens or {})
   for_all("ZREM", due, tokens)
   for_all("ZADD", lengths, shorter)
   for_all("ZREM", lengths, emptied)
   for_all("ZREM", turns, emptied)
-  free_slots(tokens)
+  free_slots(slotted)
   offer(going_on)
 end
 
-local any_held = call("EXISTS", held) == 1
-
 ---@return integer growth In bytes.
 local function settle()
-  local tokens, finished, gone, growth = {}, {}, {}, 0
+  local tokens, finished, slotted, gone, yielded, growth = {}, {}, {}, {}, {}, 0
   for at = 9, #ARGV, 5 do
     tokens[#tokens + 1] = ARGV[at + 1]
   end
-  local dues, latest = for_all("ZMSCORE", due, tokens), for_all("HMGET", rounds, tokens)
+  local holders, latest = for_all("HMGET", slots, tokens), rounds_of(tokens)
   for index, token in ipairs(tokens) do
-    local at, is_out = 4 + 5 * index, dues[index] and not gone[token]
+    local at, its_holder = 4 + 5 * index, not yielded[token] and holders[index]
     local action, record = ARGV[at], ARGV[at + 4]
+    local is_out = not gone[token] and (its_holder or call("ZSCORE", due, token))
     if action == "wake" then
-      if is_out and dues[index] + 0 > now + ARGV[5] then
+      if is_out and call("ZSCORE", due, token) + 0 > now + ARGV[5] then
         call("ZADD", due, whole_now, token)
       end
     elseif is_out and latest[index] and latest[index] + 0 > ARGV[at + 2] + 0 and action ~= "renew" then
       call("ZADD", due, whole_now, token) -- A replay has taken its place meanwhile.
     elseif is_out and action == "finish" then
       finished[#finished + 1], gone[token], growth = token, true, growth - call("HSTRLEN", records, token)
+      slotted[#slotted + 1] = its_holder and token or nil
       if any_held and call("HGET", held, string.sub(token, 15)) == token then
         call("HDEL", held, string.sub(token, 15))
       end
-    elseif is_out and call("HGET", slots, token) == holder then
+    elseif is_out and its_holder == holder then
       call("ZADD", due, ledger.due(ARGV[at + 3]), token)
       if record ~= "" then
         growth = growth + #record - call("HSTRLEN", records, token)
         call("HSET", records, token, record)
       end
       if action == "yield" then
+        yielded[token] = true
         free_slots { token }
         offer { string.sub(token, 15) }
       elseif action == "hold" then
@@ -136,7 +143,7 @@ local function settle()
       end
     end
   end
-  finish(finished)
+  finish(finished, slotted)
   return growth
 end
 
@@ -157,7 +164,11 @@ local function wake()
     end
   end
   for_all("ZREM", due, woken)
-  free_slots(woken)
+  local slotted = {}
+  for index, has in ipairs(for_all("HMGET", slots, woken)) do
+    slotted[#slotted + 1] = has and woken[index] or nil
+  end
+  free_slots(slotted)
   offer((keys_of(woken)))
 end
 
@@ -197,7 +208,7 @@ local function give_turns(keys)
       over[#over + 1] = key
     end
   end
-  for_all("HSET", busy, busier)
+  ledger.set_fields(busy, busier)
   for_all("ZADD", turns, again)
   for_all("ZREM", turns, over)
 end
@@ -216,13 +227,14 @@ for _ = 1, wanted do
 end
 
 local reply, holders, leases, lease_end = { -1, 0, 0, now }, {}, {}, ledger.due(ARGV[5]) ---@type any[], any[], any[], string
-for index, round in ipairs(for_all("HMGET", rounds, taken)) do
-  local token, last = taken[index], #reply
-  reply[last + 1], reply[last + 2], reply[last + 3] = token, tonumber(round) or 0, bodies[index]
+local their_rounds = rounds_of(taken)
+for index, token in ipairs(taken) do
+  local last = #reply
+  reply[last + 1], reply[last + 2], reply[last + 3] = token, tonumber(their_rounds[index]) or 0, bodies[index]
   push(holders, token, holder)
   push(leases, lease_end, token)
 end
-for_all("HSET", slots, holders)
+ledger.set_fields(slots, holders)
 for_all("ZADD", due, leases)
 
 for _, index in ipairs { turns, due } do

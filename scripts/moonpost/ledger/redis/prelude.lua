@@ -34,6 +34,19 @@ function ledger.count(name, amount)
   end
 end
 
+---Redis keeps a small hash as a list, and scans it for each field. A long field makes it a table until it is empty.
+---@param key string
+---@param words any[] Fields and their values.
+function ledger.set_fields(key, words)
+  if #words > 16 then
+    local filler = string.rep(" ", 256) -- Longer than any message's key.
+    call("HSET", key, filler, "", unpack(words))
+    call("HDEL", key, filler)
+  elseif words[1] then
+    call("HSET", key, unpack(words))
+  end
+end
+
 ---Adds outbox records from ARGV: token, record, due. The token of a delayed send is longer than 16 bytes.
 ---@param first integer
 ---@param count integer

@@ -55,7 +55,7 @@ end
 ---@param key string
 ---@return integer partition
 function Lines:partition(key)
-  return self.ledger:partition(digest(key))
+  return self.ledger.partitions == 1 and 0 or self.ledger:partition(digest(key))
 end
 
 ---@param owner string
@@ -145,7 +145,9 @@ function Lines:add(owner, parkings, limit, deadline)
     pool:add(function()
       local command = ledger:command("lines_add", partition, owner, -(-(limit or 0) // ledger.partitions))
       for _, parking in ipairs(groups[partition]) do
-        table.move({ parking.name .. parking.key, parking.round, parking.record }, 1, 3, #command + 1, command)
+        local last = #command
+        command[last + 1], command[last + 2] = parking.name .. parking.key, parking.round
+        command[last + 3] = parking.record
       end
       local reply, failure = ledger:send(command, deadline)
       err = err or failure

@@ -72,16 +72,21 @@ end
 
 local RATE = { "Messages/s", "rate", "%.0f" }
 local CLIENT, REDIS = { "Client µs", "client", "%.1f" }, { "Redis µs", "redis", "%.1f" }
+local BROKER = { "Broker µs", "broker", "%.1f" }
 
 local function figures(count, result, cost)
-  return { rate = count / result.seconds, client = 1e6 * cost.client / count, redis = 1e6 * cost.redis / count }
+  local each = { rate = count / result.seconds }
+  for _, name in ipairs { "client", "redis", "broker" } do
+    each[name] = 1e6 * cost[name] / count
+  end
+  return each
 end
 
 local parts = {}
 
 function parts.order(bench)
   local count = bench.count // 5
-  local results = compare(bench, "In order, 1,000 keys", { RATE, CLIENT, REDIS }, {
+  local results = compare(bench, "In order, 1,000 keys", { RATE, CLIENT, REDIS, BROKER }, {
     { "Moonpost, sent with keys", consumer = "ordered = true, concurrency = 1000" },
     { "Moonpost, keys from the data", consumer = BY_DATA .. "ordered = true, concurrency = 1000", "plain" },
     { "GroupMQ, concurrency 100", concurrency = 100 },
@@ -95,8 +100,9 @@ function parts.order(bench)
     assert(result.disordered == 0 and app:json("status", "--json").consumers[1].done == count, "not all ran in order")
     return figures(count, result, cost)
   end)
-  local ratio = results[1].rate / math.max(results[3].rate, results[4].rate)
-  bench:target("`ordered` against GroupMQ", "%.2f×", ratio, { at_least = 1.2, aim = 2 })
+  local peer, goal = math.max(results[3].rate, results[4].rate), { at_least = 1.2, aim = 2 }
+  bench:target("`ordered` against GroupMQ, sent with keys", "%.2f×", results[1].rate / peer, goal)
+  bench:target("`ordered` against GroupMQ, keys from the data", "%.2f×", results[2].rate / peer, goal)
 end
 
 function parts.workers(bench)

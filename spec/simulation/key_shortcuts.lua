@@ -17,7 +17,7 @@ return {
     name = "lets every worker read an ordered queue",
     breaks = ORDER,
     under = { faults = { "crash" }, job = "foreign" },
-    { "roles.consumer.intake", "spec.ordered and SoleReader.new(needs, spec.queue) or nil", "nil" },
+    { "roles.consumer.intake", "spec.sole_reader and SoleReader.new(needs, spec.queue) or nil", "nil" },
   },
   {
     name = "lets a key go on while its message waits for a retry",
@@ -59,7 +59,7 @@ return {
     name = "counts a start for a key's rate only when the message is taken",
     breaks = LIMITS,
     under = { faults = {}, job = "throttled" },
-    { "roles.consumer.keys", "rate and not prompt and", "false and" },
+    { "roles.consumer.keys", "rate and not counted and", "false and" },
   },
   {
     name = "lets a debounced send that comes late replace a newer one",

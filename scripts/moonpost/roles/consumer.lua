@@ -39,7 +39,7 @@ local IN_LINE_SECONDS = 86400
 
 local EVENTS = { retry = "retried", defer = "deferred", free = "excused" }
 
----@class moonpost.Consumer: moonpost.ClaimListener
+---@class moonpost.ConsumerRole: moonpost.ClaimListener
 ---@field needs moonpost.ConsumerNeeds
 ---@field spec moonpost.ConsumerSpec
 ---@field generation moonpost.Generation
@@ -55,7 +55,7 @@ local EVENTS = { retry = "retried", defer = "deferred", free = "excused" }
 ---@field running integer Calls of its handler.
 ---@field aborted? boolean
 ---@field trial? moonpost.Trial During a canary.
----@field run_one fun(self: moonpost.Consumer, delivery: moonpost.Delivery): moonpost.AttemptFailure? A trial replaces it.
+---@field run_one fun(self: moonpost.ConsumerRole, delivery: moonpost.Delivery): moonpost.AttemptFailure? A trial replaces it.
 ---@field package batches moonpost.Batches
 ---@field package turns moonpost.Turns
 ---@field package unnamed moonpost.Queue
@@ -532,7 +532,7 @@ end
 
 ---Takes a delivery out of its list, for a step that may wait, so that the others go on.
 ---@package
----@param step fun(self: moonpost.Consumer, delivery: moonpost.Delivery, argument: any)
+---@param step fun(self: moonpost.ConsumerRole, delivery: moonpost.Delivery, argument: any)
 ---@param delivery moonpost.Delivery
 ---@param argument? any
 function Consumer:aside(step, delivery, argument)
@@ -546,7 +546,7 @@ end
 ---@param generation moonpost.Generation
 ---@param spec moonpost.ConsumerSpec
 ---@param paused boolean
----@return moonpost.Consumer
+---@return moonpost.ConsumerRole
 function Consumer.new(needs, turns, generation, spec, paused)
   local self = { needs = needs, turns = turns, generation = generation, spec = spec, admitted = 0, running = 0 }
   setmetatable(self, Consumer).run_one = attempts.run

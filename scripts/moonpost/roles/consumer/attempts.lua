@@ -15,7 +15,7 @@ local waits = require "moonpost.roles.consumer.waits"
 
 ---One run of a handler. It is also the scope that the handler runs under.
 ---@class moonpost.Attempt: moonpost.Scope
----@field consumer moonpost.Consumer
+---@field consumer moonpost.ConsumerRole
 ---@field delivery moonpost.Delivery
 ---@field number integer
 ---@field share moonpost.Share
@@ -44,7 +44,7 @@ local waits = require "moonpost.roles.consumer.waits"
 
 local attempts = {}
 
----@param consumer moonpost.Consumer
+---@param consumer moonpost.ConsumerRole
 ---@param delivery moonpost.Delivery
 ---@param number integer
 ---@return moonpost.Attempt
@@ -122,7 +122,7 @@ local function failure_of(attempt, spec, fault)
 end
 
 ---Calls one of the consumer's functions that only look at a message.
----@param consumer moonpost.Consumer
+---@param consumer moonpost.ConsumerRole
 ---@param delivery moonpost.Delivery
 ---@param fn function
 ---@return any result
@@ -140,7 +140,7 @@ function attempts.ask(consumer, delivery, fn)
   return result
 end
 
----@param consumer moonpost.Consumer
+---@param consumer moonpost.ConsumerRole
 ---@param delivery moonpost.Delivery
 ---@param history? moonpost.ClaimState
 ---@return "final"|"free"? kind Of the failure, if the handler must not run.
@@ -160,7 +160,7 @@ local function obstacle(consumer, delivery, history)
 end
 
 ---May wait.
----@param consumer moonpost.Consumer
+---@param consumer moonpost.ConsumerRole
 ---@param delivery moonpost.Delivery
 ---@return moonpost.Attempt?
 ---@return moonpost.AttemptFailure? failure If the handler must not run.
@@ -236,7 +236,7 @@ end
 local function skip() end
 
 ---Runs the handler on one message. May wait.
----@param consumer moonpost.Consumer
+---@param consumer moonpost.ConsumerRole
 ---@param delivery moonpost.Delivery
 ---@return moonpost.AttemptFailure?
 function attempts.run(consumer, delivery)
@@ -257,7 +257,7 @@ function attempts.run(consumer, delivery)
 end
 
 ---Gives up the handlers that still run, free of charge.
----@param consumer moonpost.Consumer
+---@param consumer moonpost.ConsumerRole
 function attempts.abort(consumer)
   consumer.aborted = true
   for _, delivery in ipairs(consumer.claims:leased()) do

@@ -9,13 +9,13 @@ local faults = require "moonpost.app.faults"
 
 ---@class moonpost.Batches
 ---@field beyond_first integer The messages of the lists that are running, less one for each list.
----@field package consumer moonpost.Consumer
+---@field package consumer moonpost.ConsumerRole
 ---@field package on_due? fun()
 ---@field package timer? moonpost.Timer
 local Batches = {}
 Batches.__index = Batches
 
----@param consumer moonpost.Consumer
+---@param consumer moonpost.ConsumerRole
 ---@param on_due? fun() For `take`: called when a list has waited long enough.
 ---@return moonpost.Batches
 function Batches.new(consumer, on_due)

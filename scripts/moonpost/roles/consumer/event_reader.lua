@@ -19,7 +19,7 @@ local MAX_BYTES, MARKER = 1024 * 1024, "moonpost-marker-"
 local MARKER_SECONDS, PAUSE_SECONDS, OUTAGE_SECONDS = 10, 0.05, 1
 
 ---@class moonpost.EventReader
----@field package consumer moonpost.Consumer
+---@field package consumer moonpost.ConsumerRole
 ---@field package owner string The consumer whose messages wait.
 ---@field package workflows moonpost.Workflows
 ---@field package arrivals moonpost.Batch
@@ -146,7 +146,7 @@ end
 
 -- The part -----------------------------------------------------------------------------------------------------------
 
----@param consumer moonpost.Consumer
+---@param consumer moonpost.ConsumerRole
 ---@return moonpost.EventReader
 function EventReader.start(consumer)
   local needs, owner = consumer.needs, assert(consumer.spec.events_of)

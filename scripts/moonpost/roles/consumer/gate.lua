@@ -9,7 +9,7 @@ local WATCH_SECONDS = 5
 
 ---@class moonpost.Gate
 ---@field waiting? "rate"|"breaker"
----@field package consumer moonpost.Consumer
+---@field package consumer moonpost.ConsumerRole
 ---@field package outcomes moonpost.Batch
 ---@field package watch? moonpost.Timer
 ---@field package asking? boolean
@@ -17,7 +17,7 @@ local WATCH_SECONDS = 5
 local Gate = {}
 Gate.__index = Gate
 
----@param consumer moonpost.Consumer
+---@param consumer moonpost.ConsumerRole
 ---@return moonpost.Gate
 function Gate.new(consumer)
   local self = setmetatable({ consumer = consumer, changed = Condition.new() }, Gate)

@@ -48,8 +48,8 @@ local LEAVING_SECONDS = 0.05
 
 ---@class moonpost.Consumers: moonpost.Part
 ---@field package needs moonpost.ConsumerNeeds
----@field package by_name table<string, moonpost.Consumer>
----@field package leaving moonpost.Consumer[] Those that are stopped, until their last message is settled.
+---@field package by_name table<string, moonpost.ConsumerRole>
+---@field package leaving moonpost.ConsumerRole[] Those that are stopped, until their last message is settled.
 ---@field package turns moonpost.Turns
 local Consumers = {}
 Consumers.__index = Consumers
@@ -67,7 +67,7 @@ function Consumers.start(needs)
 end
 
 ---@package
----@return moonpost.Consumer[]
+---@return moonpost.ConsumerRole[]
 function Consumers:all()
   local all = {}
   for index, name in ipairs(text.keys(self.by_name)) do

@@ -73,7 +73,7 @@ function identify.read(deliveries, spec, limits, needs)
 end
 
 ---Asks the consumer's `id` function, whose answer replaces the whole identity. May wait.
----@param consumer moonpost.Consumer
+---@param consumer moonpost.ConsumerRole
 ---@param delivery moonpost.Delivery
 ---@return boolean settled False if the function failed through no fault of its own, and is to be asked again.
 function identify.name(consumer, delivery)
@@ -97,7 +97,7 @@ function identify.name(consumer, delivery)
 end
 
 ---Asks a `key` function. May wait.
----@param consumer moonpost.Consumer
+---@param consumer moonpost.ConsumerRole
 ---@param delivery moonpost.Delivery
 ---@param fn? function Without one, the key is the one that it was sent with.
 ---@return boolean settled As for `name`.

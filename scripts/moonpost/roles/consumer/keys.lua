@@ -23,7 +23,7 @@ local PROMPT_SECONDS = 0.05
 
 ---@class moonpost.Keys
 ---@field closed nil As for a channel that is open.
----@field package consumer moonpost.Consumer
+---@field package consumer moonpost.ConsumerRole
 ---@field package lines moonpost.Lines
 ---@field package taker moonpost.LineTaker
 ---@field package arrivals moonpost.Batch
@@ -162,7 +162,7 @@ function Keys:ack(tag)
   end)
 end
 
----@param consumer moonpost.Consumer
+---@param consumer moonpost.ConsumerRole
 ---@return moonpost.Keys
 function Keys.start(consumer)
   local needs = consumer.needs

@@ -27,15 +27,15 @@ local attempts = require "moonpost.roles.consumer.attempts"
 ---@field counts table<string, moonpost.Sides> By consumer. The trials fill it.
 
 ---@class moonpost.Trial
----@field package consumer moonpost.Consumer
----@field package renewed moonpost.Consumer The same consumer, as the new code's attempts see it.
+---@field package consumer moonpost.ConsumerRole
+---@field package renewed moonpost.ConsumerRole The same consumer, as the new code's attempts see it.
 ---@field package batches table<"old"|"new", moonpost.Batches>
 ---@field package chosen fun(wanted: boolean?): boolean
 ---@field package counts moonpost.Sides
 local Trial = {}
 Trial.__index = Trial
 
----@param consumer moonpost.Consumer
+---@param consumer moonpost.ConsumerRole
 ---@param terms moonpost.TrialTerms
 ---@return moonpost.Trial
 function Trial.new(consumer, terms)
@@ -98,7 +98,7 @@ local function takes_part(delivery)
 end
 
 ---Only the new code may know a wait that a canary has begun. May wait.
----@param consumer moonpost.Consumer
+---@param consumer moonpost.ConsumerRole
 ---@param delivery moonpost.Delivery
 ---@return boolean?
 local function parked_by_canary(consumer, delivery)
@@ -107,7 +107,7 @@ local function parked_by_canary(consumer, delivery)
 end
 
 ---In place of `attempts.run`.
----@param consumer moonpost.Consumer
+---@param consumer moonpost.ConsumerRole
 ---@param delivery moonpost.Delivery
 ---@return moonpost.AttemptFailure?
 function Trial.run_one(consumer, delivery)

@@ -16,7 +16,7 @@ local ABANDONED_MILLISECONDS = 3600000
 
 ---@class moonpost.Waker
 ---@field closed nil As for a channel that is open.
----@field package consumer moonpost.Consumer
+---@field package consumer moonpost.ConsumerRole
 ---@field package workflows moonpost.Workflows
 ---@field package pollers table<integer, moonpost.Poller> By partition.
 ---@field package in_hand table<string, integer> How many deliveries there are of each digest.
@@ -134,7 +134,7 @@ function Waker:ack(digest)
   self:feed()
 end
 
----@param consumer moonpost.Consumer
+---@param consumer moonpost.ConsumerRole
 ---@return moonpost.Waker
 function Waker.start(consumer)
   local needs = consumer.needs

@@ -18,6 +18,7 @@ it("refuses `ordered`, `key` and `debounce` while a worker of 0.1.0 is live, and
   new:signal "HUP"
   new:await(refusal)
 
+  shop:edit {}
   for option, feature in pairs {
     ['key = "A"'] = "a send with `key`",
     ['debounce = { key = 1, wait = "1s" }'] = "`debounce`",
@@ -27,6 +28,7 @@ it("refuses `ordered`, `key` and `debounce` while a worker of 0.1.0 is live, and
   end
 
   assert.equal(0, old:stop())
+  shop:edit { consumer = "ordered = true" }
   shop:ok "reload"
   local ids, lines = Shop.numbered(20)
   shop:ok("send", "job", "--key", "A", "--id-field", "n", { input = lines })

@@ -166,6 +166,19 @@ for _, dialect in ipairs { "stubs", table.unpack(databases.DIALECTS) } do
       assert.equal(3, total())
     end)
 
+    it("keeps the row of a workflow that sleeps for longer than `keep`", function()
+      start(function(msg)
+        book(msg)
+        msg:sleep("rest", "5h")
+      end, { retry = {} }, { inbox = { keep = "3h" } })
+      t:send("order", {}, { id = "a" })
+      t:advance "4h"
+      t:advance "1m"
+      t:advance "2h"
+      assert_once()
+      assert.same({ "done", 1 }, { t:outcome("work", "a").status, calls })
+    end)
+
     it("takes a list in one transaction, less what was done before and what the function rejects", function()
       local mended, lists = false, {}
       start(function(msgs)

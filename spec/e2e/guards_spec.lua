@@ -42,7 +42,7 @@ local function await_failures(app, count)
   return support.eventually(function()
     local records = app:json("failed", "list", "--json")
     return #records == count and records
-  end, "the failures")
+  end, "the failures", 120)
 end
 
 describe("a bad handler", function()

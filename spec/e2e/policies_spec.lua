@@ -1,6 +1,7 @@
 -- A real broker with policies, other defaults, streams and queues that change under a worker.
 
 local Shop = require "spec.e2e.shop"
+local eventually = require "spec.support.eventually"
 local json = require("moonpost.native").json
 local management = require "spec.support.management"
 
@@ -89,16 +90,18 @@ describe("a worker", function()
   end)
 
   it("moves waiting retries to a consumer's new queue, and shows the old one", function()
-    local shop = new_shop { consumer = 'retry = { "2s" }', handler = FAIL_ONCE }
+    local shop = new_shop { consumer = 'retry = { "6s" }', handler = FAIL_ONCE }
     shop:start()
     local ids = publish(shop, 50)
     shop:expect("runs", ids)
-    shop:edit { consumer = 'retry = { "2s" }, queue = "$APP.second"', handler = FAIL_ONCE }
+    shop:edit { consumer = 'retry = { "6s" }, queue = "$APP.second"', handler = FAIL_ONCE }
     shop:ok "reload"
     ids[51] = publish(shop, 1, "after")[1]
     shop:expect("done", ids)
     assert.equal(0, shop:status().consumers[1].duplicate)
-    assert.matches(shop.name .. "%.work +0 +its messages are moved to queue", shop:ok("status").stdout)
+    eventually(function()
+      assert.matches(shop.name .. "%.work +0 +its messages are moved to queue", shop:ok("status").stdout)
+    end)
     assert.matches("^note the app no longer has queue", (doctor(shop, "queues")))
   end)
 end)

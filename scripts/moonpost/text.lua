@@ -27,11 +27,14 @@ end
 ---@param bytes string
 ---@return string
 function text.utf8(bytes)
+  if utf8.len(bytes) then
+    return bytes
+  end
   local parts, from = {}, 1
   while true do
     local _, bad = utf8.len(bytes, from)
     if not bad then
-      return from == 1 and bytes or table.concat(parts) .. bytes:sub(from)
+      return table.concat(parts) .. bytes:sub(from)
     end
     parts[#parts + 1] = bytes:sub(from, bad - 1) .. escape(bytes:sub(bad, bad))
     from = bad + 1
@@ -75,7 +78,8 @@ function text.printable(value)
   end
   local copy = setmetatable({}, getmetatable(value))
   for key, inner in pairs(value) do
-    copy[type(key) == "string" and text.utf8(key):gsub("%z", "\\x00") or key] = text.printable(inner)
+    local odd = type(key) == "string" and (not utf8.len(key) or key:find("\0", 1, true))
+    copy[odd and text.utf8(key):gsub("%z", "\\x00") or key] = text.printable(inner)
   end
   return copy
 end

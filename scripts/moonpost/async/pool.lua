@@ -68,4 +68,19 @@ function Pool.each(loop, list, job)
   pool:finish()
 end
 
+---Calls some functions side by side, and gives the first result of each.
+---@param loop moonpost.Loop
+---@param ... fun(): any
+---@return any ...
+function Pool.all(loop, ...)
+  local jobs, results = { ... }, {}
+  Pool.each(loop, jobs, function(job)
+    results[job] = job()
+  end)
+  for index, job in ipairs(jobs) do
+    results[index] = results[job]
+  end
+  return table.unpack(results, 1, #jobs)
+end
+
 return Pool

@@ -13,7 +13,8 @@ local text = require "moonpost.text"
 local PAGE, SEARCH_STRETCH = 500, 200
 local STATUSES = { "failed", "replaying", "success" }
 local FIELDS = { "id", "consumer", "route", "routing_key", "stage", "status", "error", "uncertain", "cause" }
-local NUMBERS = { "round", "resends", "first_failed_at", "failed_at", "changed_at", "replaced_at" }
+local TIMES = { "first_failed_at", "failed_at", "changed_at", "replaced_at" }
+local NUMBERS = { "round", "resends", table.unpack(TIMES) }
 
 ---@class moonpost.FailureRecord
 ---@field ref string Names this record and no other.
@@ -136,13 +137,13 @@ function Failures:read(keys, deadline)
       for index, name in ipairs(FIELDS) do
         record[name] = values[index] ~= "" and values[index] or nil
       end
-      local exact = {}
       for index, name in ipairs(NUMBERS) do
-        local number = tonumber(values[#FIELDS + index]) or 0
-        exact[name] = number
-        record[name] = name:find "_at$" and number / 1000 or number
+        record[name] = tonumber(values[#FIELDS + index]) or 0
       end
-      record.version = table.concat({ record.status, exact.round, exact.changed_at, exact.replaced_at }, "-")
+      record.version = ("%s-%s-%s-%s"):format(record.status, record.round, record.changed_at, record.replaced_at)
+      for _, name in ipairs(TIMES) do
+        record[name] = record[name] / 1000
+      end
       record.replaced_at, record.size = record.replaced_at > 0 and record.replaced_at or nil, values[#values]
       record.id, record.error = record.id or "", record.error or ""
       records[#records + 1] = record

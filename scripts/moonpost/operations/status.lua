@@ -1,5 +1,6 @@
 -- How an app is doing, across all its workers, as its servers tell it.
 
+local Pool = require "moonpost.async.pool"
 local Tally = require "moonpost.worker.events.tally"
 local errors = require "moonpost.errors"
 local health = require "moonpost.operations.health"
@@ -62,6 +63,9 @@ local verdict = require "moonpost.operations.verdict"
 ---@field canary? moonpost.CanarySummary While one is under way.
 ---@field workers moonpost.WorkerReport[]
 ---@field workers_known boolean False while they cannot report: Redis is away, or refuses writes for more than memory.
+
+-- Each count of a queue takes a channel.
+local COUNTS_AT_ONCE = 8
 
 local overview = {}
 
@@ -159,10 +163,16 @@ function overview.read(worker, seconds, broker_error)
     { app = app.name, servers = servers, consumers = json.array {}, workers = json.array {}, workers_known = false }
   local totals, paused, of_keys = {}, {}, {}
   local ok, err = pcall(function()
-    local counts = control:counts(deadline)
+    local counts, reports, pauses = Pool.all(worker.loop, function()
+      return control:counts(deadline)
+    end, function()
+      return control:workers(deadline)
+    end, function()
+      return control:paused(deadline)
+    end)
     status.workers_known = not counts.refusal or text.starts(counts.refusal, "OOM")
-    status.workers = status.workers_known and control:workers(deadline) or status.workers
-    paused, totals, status.sent = control:paused(deadline), counts.consumers, counts.sent
+    status.workers = status.workers_known and reports or status.workers
+    paused, totals, status.sent = pauses, counts.consumers, counts.sent
     local age = counts.outbox_since and math.max(0, worker.host.time() - counts.outbox_since)
     status.outbox = { records = counts.outbox, delayed = counts.delayed, age = age }
     status.outbox.overdue = counts.outbox_due and counts.outbox_due < counts.now and counts.now - counts.outbox_due
@@ -176,18 +186,24 @@ function overview.read(worker, seconds, broker_error)
     servers.redis = { up = false, error = errors.is(err) and text.utf8(tostring(err)) or error(err, 0) }
     status.workers_known = false
   end
-  local queued = depth(worker, status, queues.name(app.name, "failed"))
-  if status.failed then
-    status.failed.queued = queued
-  end
-  for index, name in ipairs(text.keys(app.consumers)) do
-    local entry = consumer_status(worker, status, app.consumers[name], totals[name] or {})
-    for field, value in pairs(of_keys[name] or {}) do
-      entry[field] = value
+  local pool = Pool.new(worker.loop, COUNTS_AT_ONCE)
+  pool:add(function()
+    local queued = depth(worker, status, queues.name(app.name, "failed"))
+    if status.failed then
+      status.failed.queued = queued
     end
-    entry.waiting, status.consumers[index] = paused[name] and "paused" or entry.waiting, entry
-    entry.places = places.of(entry, status.workers)
+  end)
+  for index, name in ipairs(text.keys(app.consumers)) do
+    pool:add(function()
+      local entry = consumer_status(worker, status, app.consumers[name], totals[name] or {})
+      for field, value in pairs(of_keys[name] or {}) do
+        entry[field] = value
+      end
+      entry.waiting, status.consumers[index] = paused[name] and "paused" or entry.waiting, entry
+      entry.places = places.of(entry, status.workers)
+    end)
   end
+  pool:finish()
   status.places = places.total(status.consumers)
   local trouble = worker.publishing.link.trouble
   servers.rabbitmq.refusal = servers.rabbitmq.up and trouble and trouble.blocked and text.utf8(trouble.message) or nil

@@ -3,6 +3,7 @@
 local Claims = require "moonpost.ledger.claims"
 local Headers = require "moonpost.message.headers"
 local Notice = require "moonpost.message.notice"
+local Pool = require "moonpost.async.pool"
 local Raised = require "moonpost.message.raised"
 local Receipts = require "moonpost.ledger.receipts"
 local app = require "moonpost.app"
@@ -92,11 +93,11 @@ end
 ---@param id string
 ---@param records moonpost.FailureRecord[]
 ---@param given? string
+---@param has_lines table<string, true>
 ---@return moonpost.ConsumerTrace[]
 ---@return boolean complete Whether the lines of keys were searched whole.
-local function consumers_of(worker, id, records, given)
+local function consumers_of(worker, id, records, given, has_lines)
   local keys, found = routing_keys(worker.app, records, given), json.array {}
-  local has_lines = keyed.owners(worker)
   local stop_at, complete = worker.loop.now() + SEARCH_SECONDS, true
   for _, name in ipairs(text.keys(keys)) do
     local spec = worker.app.consumers[name]
@@ -208,10 +209,23 @@ function trace.read(worker, id, routing_key)
   if #(routing_key or "") > 255 then
     errors.raise("invalid", "a routing key has at most 255 bytes")
   end
-  local records = worker.failures:find(id, worker:deadline())
-  local waiting, complete = listing.search(worker.ledger, id, SEARCH_SECONDS, worker:deadline() + SEARCH_SECONDS)
-  local sends, sends_complete = keyed.find_sends(worker, id, worker.loop.now() + SEARCH_SECONDS)
-  local consumers, lines_complete = consumers_of(worker, id, records, routing_key)
+  local complete
+  local records, waiting, has_lines, timeline = Pool.all(worker.loop, function()
+    return worker.failures:find(id, worker:deadline())
+  end, function()
+    local found
+    found, complete = listing.search(worker.ledger, id, SEARCH_SECONDS, worker:deadline() + SEARCH_SECONDS)
+    return found
+  end, function()
+    return keyed.owners(worker)
+  end, function()
+    return worker.timeline:read(id, worker:deadline())
+  end)
+  local sends, sends_complete = {}, true
+  if has_lines[worker.lines.SENDS] then
+    sends, sends_complete = keyed.find_sends(worker, id, worker.loop.now() + SEARCH_SECONDS)
+  end
+  local consumers, lines_complete = consumers_of(worker, id, records, routing_key, has_lines)
   local seen = {
     id = id,
     outbox = json.array {},
@@ -220,7 +234,7 @@ function trace.read(worker, id, routing_key)
     pending = pending_of(worker.app, consumers),
     receipts = receipts_of(worker, id),
     failures = json.array(records),
-    timeline = worker.timeline:read(id, worker:deadline()),
+    timeline = timeline,
   }
   for index, record in ipairs(waiting) do
     local envelope = record.envelope

@@ -9,7 +9,7 @@ local native = require "moonpost.native"
 local support = require "spec.support"
 
 local OURS, OLD = "Moonpost", "Release 0.1.0"
-local TURNS, SEARCH_TURNS, DELAYED = 101, 3, 300
+local TURNS, SEARCH_TURNS, DELAYED = 300, 6, 300
 -- Two runs of one program differ by about this much.
 local NOISE = 1.1
 
@@ -56,7 +56,7 @@ local function measure(bench, titles)
   local app, old, urls = growth.app, builds.release(growth.app), {}
   growth:phase("send", { send = bench.count })
   app:ok("send", "job1", "--delay", "1h", { input = ("{}\n"):rep(DELAYED) })
-  local filler = old:start("--log-level", "info", { env = { BENCH_FAIL = "all" } })
+  local filler = old:spawn("run", { env = { BENCH_FAIL = "all" } })
   support.eventually(function()
     return filler:status() or app:json("status", "--json").failed.failed == bench.count
   end, "every message to fail", 600)
@@ -69,8 +69,9 @@ local function measure(bench, titles)
   local figures = {}
   for index, view in ipairs(views(urls[OLD], bench.count)) do
     local times = { [OURS] = {}, [OLD] = {} }
-    for _ = 1, view[3] or TURNS do
-      for _, name in ipairs { OURS, OLD } do
+    for turn = 1, view[3] or TURNS do
+      -- The second of a pair finds the servers' caches warm.
+      for _, name in ipairs(turn % 2 == 0 and { OURS, OLD } or { OLD, OURS }) do
         local began = host.now()
         view[2](urls[name])
         table.insert(times[name], 1000 * (host.now() - began))

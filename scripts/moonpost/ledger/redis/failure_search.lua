@@ -10,20 +10,18 @@ for at = 6, #ARGV, 2 do
   letters[ARGV[at]] = ARGV[at + 1]
 end
 
-local function fold(value)
-  value = string.lower(value)
-  return ARGV[6] and string.gsub(value, "[\194-\244][\128-\191]*", letters) or value
+local function fold_letters(value)
+  return (string.gsub(string.lower(value), "[\194-\244][\128-\191]*", letters))
 end
+local fold, find, words = ARGV[6] and fold_letters or string.lower, string.find, ARGV[5]
 
 local matches = {}
 for at = 1, #stretch, 2 do
   local record = ledger.prefix .. "failure:" .. stretch[at]
-  for _, value in ipairs(redis.call("HMGET", record, "id", "consumer", "route", "routing_key", "error")) do
-    if value and string.find(fold(value), ARGV[5], 1, true) then
-      local last = #matches
-      matches[last + 1], matches[last + 2] = stretch[at], stretch[at + 1]
-      break
-    end
+  local values = redis.call("HMGET", record, "id", "consumer", "route", "routing_key", "error")
+  if values[1] and find(fold(table.concat(values, "\n")), words, 1, true) then
+    local last = #matches
+    matches[last + 1], matches[last + 2] = stretch[at], stretch[at + 1]
   end
 end
 return { matches, #stretch / 2, #stretch == 2 * ARGV[4] and stretch[#stretch] }

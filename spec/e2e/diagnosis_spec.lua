@@ -159,14 +159,19 @@ describe("moonpost doctor", function()
     local redis = support.servers.redis { config = config }
     local rabbitmq = support.servers.rabbitmq { config = { "vm_memory_high_watermark.absolute = 1MB" } }
     local app = support.app(APP, { MOONPOST_REDIS_URL = redis.url, MOONPOST_AMQP_URL = rabbitmq.url })
-    local found, status = examine(app)
-    assert.equal(1, status)
-    assert.matches("no append%-only file", found["warn persistence"])
-    assert.matches("allkeys%-lru", found["fail eviction"])
-    assert.matches("low on memory", found["fail alarm"])
+    -- A broker that has only just started may be too slow to give its reason.
+    support.eventually(function()
+      local found, status = examine(app)
+      assert.equal(1, status)
+      assert.matches("no append%-only file", found["warn persistence"])
+      assert.matches("allkeys%-lru", found["fail eviction"])
+      assert.matches("low on memory", found["fail alarm"])
+    end)
 
     -- Nothing is being sent, so these two have to ask.
-    assert.equal("RabbitMQ blocks publishing", app:json("status", "--json").health.headline)
+    support.eventually(function()
+      assert.equal("RabbitMQ blocks publishing", app:json("status", "--json").health.headline)
+    end)
     local worker = app:start { env = { MOONPOST_ADMIN = "127.0.0.1:0" } }
     local url = worker:await "the dashboard is at (http://[^/]+)/"
     support.eventually(function()

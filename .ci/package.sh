@@ -83,7 +83,7 @@ check_extras() {
 # An editor finds nothing wrong in a new app, and flags each of a few slips.
 check_types() {
   local report slip check=("$TOOLS/types/bin/lua-language-server" --check="$1" --checklevel=Warning
-    --logpath="$scratch/types" --metapath="$TOOLS/types/meta")
+    --logpath="$scratch/types" --metapath="$scratch/meta")
   quietly "${check[@]}"
   sed -i 's/retry =/retries =/' "$1/app.lua"
   sed -i 's/msg:write/msg:wrote/; s/moonpost\.log/moonpost.logs/' "$1/handlers/thanks.lua"

@@ -31,6 +31,27 @@ describe("the failed store", function()
     assert.equal(1, shop:run("failed", "replay", "a").status)
   end)
 
+  it("shows where a failure was raised, writes its spec, and replays it with a corrected body", function()
+    local shop = Shop.new { handler = 'if not msg.data.town then msg:reject "no town" end' }
+    shop:start()
+    shop:send "a"
+    shop:failures(1)
+    local shown = shop:ok("failed", "show", "a").stdout
+    assert.matches(shop:json("status", "--json").workers[1].release, shown, 1, true)
+    assert.matches("[Ss]tack.*%.lua:%d+", shown)
+    shop:write("spec/a_spec.lua", shop:ok("failed", "spec", "a").stdout)
+    assert.matches("rejected: no town", shop:run("test").stdout)
+
+    local refused = shop:run("failed", "replay", "a", "--body", shop:write("torn.json", '{"town":'))
+    assert.equal(1, refused.status)
+    assert.matches("the new body is refused", refused.stderr)
+    shop:ok("failed", "replay", "a", "--body", shop:write("whole.json", '{"town":"Ulm"}'))
+    shop:failures(1, "success")
+    local record = shop:json("failed", "show", "a", "--json")[1]
+    assert.same({ town = "Ulm" }, record.replacement.data)
+    assert.is_nil(record.data.town)
+  end)
+
   it("keeps a record for each consumer, and filters, replays and discards them apart", function()
     local shop = Shop.new {
       handler = 'if redis("EXISTS", "$APP:released") == 0 then msg:reject("fault " .. msg.id) end',

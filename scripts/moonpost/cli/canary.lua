@@ -24,6 +24,12 @@ local function cells(side)
   return side.attempts, failures, ("%.1fms"):format(1000 * side.seconds / side.attempts)
 end
 
+---@param side moonpost.SideCounts
+---@return string
+local function in_words(side)
+  return (side.attempts > 0 and "%d attempts, %s failed, %s each" or "%d attempts"):format(cells(side))
+end
+
 ---@param summary moonpost.CanarySummary
 ---@return string
 local function progress(summary)
@@ -60,13 +66,7 @@ local function display(loop)
       drawn = cli.show(summary)
       io.stdout:write(redraw and "\27[?7h" or "")
     else
-      local side = "%d attempts, %s failed, %s each"
-      output.line(
-        "%s: old %s; new %s",
-        progress(summary),
-        side:format(cells(summary.old)),
-        side:format(cells(summary.new))
-      )
+      output.line("%s: old %s; new %s", progress(summary), in_words(summary.old), in_words(summary.new))
     end
     due = loop.now() + (terminal and REDRAW_SECONDS or LINE_SECONDS)
     output.flush()
@@ -99,7 +99,9 @@ function cli.run(worker, options, as_json)
     return interrupted
   end
   function options.on_look(summary)
-    return not as_json and summary.old.attempts + summary.new.attempts > 0 and show(summary)
+    if not as_json and summary.elapsed > 0.5 then
+      show(summary)
+    end
   end
   local result = canary.run(worker, options)
   local status = result.outcome == "promoted" and 0 or 1

@@ -207,7 +207,7 @@ function canary.run(worker, options)
   if not self:write "start" then
     errors.raise("refused", "another canary is under way (wait for it, or end it with `moonpost rollback`)")
   end
-  local ok, result = pcall(self.conclude, self)
+  local ok, result = pcall(self.conclude, self) ---@type boolean, any
   if not ok and errors.is(result) then
     errors.raise(result.code, "%s\n%s", result, self.fate)
   end

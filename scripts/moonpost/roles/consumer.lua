@@ -53,6 +53,7 @@ local EVENTS = { retry = "retried", defer = "deferred", free = "excused" }
 ---@field share moonpost.Share Its share of the CPU.
 ---@field admitted integer Deliveries between their admission and the end of their lease.
 ---@field running integer Calls of its handler.
+---@field beyond_first integer The messages of the lists that are running, less one for each list.
 ---@field aborted? boolean
 ---@field trial? moonpost.Trial During a canary.
 ---@field run_one fun(self: moonpost.ConsumerRole, delivery: moonpost.Delivery): moonpost.AttemptFailure? A trial replaces it.
@@ -549,7 +550,8 @@ end
 ---@return moonpost.ConsumerRole
 function Consumer.new(needs, turns, generation, spec, paused)
   local self = { needs = needs, turns = turns, generation = generation, spec = spec, admitted = 0, running = 0 }
-  setmetatable(self, Consumer).run_one = attempts.run
+  self.run_one, self.beyond_first = attempts.run, 0
+  setmetatable(self, Consumer)
   local function bound(method)
     return function(...)
       return method(self, ...)

@@ -3,7 +3,7 @@
 
 local text = require "moonpost.text"
 
-local LAPSED = "it has heard nothing of the command for too long (it was frozen, or could not reach Redis)"
+local LAPSED = "it has heard nothing of the command for too long (one of them has died, frozen or lost Redis)"
 
 ---@class moonpost.CanaryOrder
 ---@field token string

@@ -224,7 +224,9 @@ end
 function reload.try(worker, canary)
   local _ <close> = take_turn(worker)
   local generation, err = load(worker, canary.order.test)
-  err = err or not canary:is_over() and prepare_canary(worker, canary, assert(generation).app)
+  if generation and not canary:is_over() then
+    err = prepare_canary(worker, canary, generation.app)
+  end
   if err then
     canary:drop(err.message)
   elseif generation and not canary:is_over() then

@@ -8,7 +8,6 @@ local attempts = require "moonpost.roles.consumer.attempts"
 local faults = require "moonpost.app.faults"
 
 ---@class moonpost.Batches
----@field beyond_first integer The messages of the lists that are running, less one for each list.
 ---@field package consumer moonpost.ConsumerRole
 ---@field package on_due? fun()
 ---@field package timer? moonpost.Timer
@@ -19,7 +18,7 @@ Batches.__index = Batches
 ---@param on_due? fun() For `take`: called when a list has waited long enough.
 ---@return moonpost.Batches
 function Batches.new(consumer, on_due)
-  return setmetatable({ consumer = consumer, on_due = on_due, beyond_first = 0 }, Batches)
+  return setmetatable({ consumer = consumer, on_due = on_due }, Batches)
 end
 
 ---@package
@@ -59,9 +58,9 @@ function Batches:call(list)
     attempt.batch = scope
     events:emit("started", attempt.delivery, attempt.number)
   end
-  self.beyond_first = self.beyond_first + #list - 1
+  consumer.beyond_first = consumer.beyond_first + #list - 1
   local fault = faults.outcome(scope.generation:call(scope, consumer.spec.handler, Message.list(scope)))
-  scope.ended, self.beyond_first = true, self.beyond_first - (#list - 1)
+  scope.ended, consumer.beyond_first = true, consumer.beyond_first - (#list - 1)
   for _, attempt in ipairs(list) do
     attempt.ended = true
   end

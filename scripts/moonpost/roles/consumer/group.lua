@@ -151,7 +151,7 @@ function Consumers:report()
   for name, consumer in pairs(self.by_name) do
     local waiting = consumer.intake.paused and "paused" or consumer.gate.waiting
     report[name] = { held = consumer.intake.held, waiting = waiting, full = consumer.intake.full }
-    report[name].running = consumer.running + (consumer.batches and consumer.batches.beyond_first or 0)
+    report[name].running = consumer.running + consumer.beyond_first
     report[name].from_lines = consumer.keys and consumer.keys:in_hand() or nil
     report[name].standing_by = consumer.intake.subscription.standing_by or nil
   end

@@ -146,16 +146,19 @@ function Trial:run(deliveries, settle)
   local function pass_on(delivery, failure)
     failure = self:excuse(delivery, failure)
     left[delivery] = not failure
-    return failure and settle(delivery, failure)
+    if failure then
+      settle(delivery, failure)
+    end
   end
   local again, explained, fault = self.batches[side]:try(deliveries, function(delivery, failure)
     local ran = delivery.attempt ~= earlier[delivery]
     local own = ran and is_own(failure)
     judged, failed = judged or own or (ran and not (failure and failure.kind == "free")), failed or own
     if own and side == "new" then
-      return pass_on(delivery, failure)
+      pass_on(delivery, failure)
+    else
+      settle(delivery, failure)
     end
-    settle(delivery, failure)
   end)
   if judged or again[1] then
     self:count(side, began, failed or (again[1] ~= nil and not explained))

@@ -8,23 +8,25 @@ local support = require "spec.support"
 local Growth = {}
 Growth.__index = Growth
 
--- With `release`, the last release runs every command.
-function Growth.new(bench, env, release)
-  local files = { ["app.lua"] = support.read "spec/bench/app/growth.lua" }
-  for _, name in ipairs { "phase.lua", "marks.lua" } do
-    files[name] = support.read("spec/bench/app/" .. name)
-  end
-  env = env or {}
+-- `setup` may have:
+--   release  true to have the last release run every command
+--   name     that of the app. Its queues are then left for the next run, since making hundreds takes long.
+function Growth.new(bench, env, setup)
+  env, setup = env or {}, setup or {}
   -- Tens of thousands of log lines would be measured too.
   env.MOONPOST_LOG_LEVEL = "error"
-  local app = bench:app(files, env)
-  local self = setmetatable({ bench = bench, app = release and builds.release(app) or app, figures = {} }, Growth)
+  local app = bench:app({}, env)
+  app.name = setup.name or app.name
+  for name, source in pairs { ["app.lua"] = "growth.lua", ["phase.lua"] = "phase.lua", ["marks.lua"] = "marks.lua" } do
+    app:write(name, support.read("spec/bench/app/" .. source))
+  end
+  local self = setmetatable({ bench = bench, app = setup.release and builds.release(app) or app, figures = {} }, Growth)
   self.app:ok("declare", { timeout = 600 })
   support.cleanup(function()
     local broker = support.amqp(bench.rabbitmq.url)
-    for index = 1, tonumber(env.BENCH_CONSUMERS or 1) do
-      broker:call("queue.delete", { queue = self.app.name .. ".work" .. index })
-      broker:call("queue.delete", { queue = ("%s.work%d.wait.100ms"):format(self.app.name, index) })
+    for index = 1, setup.name and 0 or tonumber(env.BENCH_CONSUMERS or 1) do
+      broker:call("queue.delete", { queue = app.name .. ".work" .. index })
+      broker:call("queue.delete", { queue = ("%s.work%d.wait.100ms"):format(app.name, index) })
     end
   end)
   return self

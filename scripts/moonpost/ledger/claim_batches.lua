@@ -87,8 +87,9 @@ function ClaimBatches:send_claims(groups, partition)
   for _, group in ipairs(groups) do
     local spec, token = group.claims.spec, ledger.ids:token()
     group.token = group.manner == "ahead" and AHEAD .. token:sub(#AHEAD + 1) or token
-    local alone = group.manner == "alone" and 1 or 0
-    append(command, spec.name, group.token, milliseconds(spec.lease), #spec.retry + 1, spec.crashes, alone)
+    local last, alone = #command, group.manner == "alone" and 1 or 0
+    command[last + 1], command[last + 2], command[last + 3] = spec.name, group.token, milliseconds(spec.lease)
+    command[last + 4], command[last + 5], command[last + 6] = #spec.retry + 1, spec.crashes, alone
     append_digests(command, group)
     local deliveries, count_at = group.deliveries, #command + 1
     command[count_at] = 0
@@ -148,8 +149,8 @@ end
 ---@param append_one fun(command: table, index: integer, delivery: moonpost.Delivery)
 local function append_all(command, deliveries, places, append_one)
   command[#command + 1] = #places
-  for _, index in ipairs(places) do
-    append_one(command, index, deliveries[index])
+  for at = 1, #places do
+    append_one(command, places[at], deliveries[places[at]])
   end
 end
 
@@ -159,8 +160,8 @@ end
 function ClaimBatches:send_commits(groups, partition)
   local command = self.ledger:command("commit", partition)
   for _, group in ipairs(groups) do
-    local spec, deliveries = group.claims.spec, group.deliveries
-    append(command, spec.name, milliseconds(spec.dedupe))
+    local spec, deliveries, last = group.claims.spec, group.deliveries, #command
+    command[last + 1], command[last + 2] = spec.name, milliseconds(spec.dedupe)
     append_digests(command, group)
     local workflows, stagers = {}, {}
     for index = 1, #deliveries do

@@ -290,9 +290,12 @@ end
 ---@return any work The next delivery that is leased and can start, or a list of them for a batch handler.
 function Consumer:next_to_run()
   local spec, ready = self.spec, self.intake.ready
-  if self.running < spec.concurrency and not self.share.resting then
-    return spec.batch and self.batches:take(ready, spec.batch) or not spec.batch and ready:pop() or nil
+  if self.running >= spec.concurrency or self.share.resting then
+    return nil
+  elseif spec.batch then
+    return self.batches:take(ready, spec.batch)
   end
+  return ready:pop()
 end
 
 ---May wait.
@@ -341,8 +344,12 @@ function Consumer:committed(deliveries, outcomes)
       events:emit("duplicate", delivery)
     elseif not (outcome and outcome.overtaken) then
       hook_owed = hook_owed or outcome ~= nil or delivery.spent ~= nil
-      done[#done + 1] = not (staged and staged.wait) and delivery or nil
-      delivery.owed = staged and Relay.sort(staged, sends)
+      if staged then
+        delivery.owed = Relay.sort(staged, sends)
+      end
+      if not (staged and staged.wait) then
+        done[#done + 1] = delivery
+      end
       if outcome and outcome.refusal then
         events:emit("write_refused", delivery, outcome.refusal)
       end

@@ -8,7 +8,7 @@ local FEW, MANY = 20, 200
 local function contestant(bench, program, consumers)
   local function run()
     local env = { BENCH_CONSUMERS = tostring(consumers), BENCH_CONCURRENCY = "32" }
-    local growth = Growth.new(bench, env, program == OLD)
+    local growth = Growth.new(bench, env, { release = program == OLD, name = "spread" .. consumers })
     growth:phase("flood", { send = bench.count, handle = bench.count })
     return growth:result(bench.count)
   end

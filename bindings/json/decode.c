@@ -164,10 +164,10 @@ static int decode(lua_State *L) {
   if (parse->size >= INT_MAX) {
     refuse(L, self, "over 2 GiB", 0);
   }
-  if (!(parse->text = malloc(parse->size + 1))) {
+  if (!(parse->text = malloc(parse->size + MP_JSON_PADDING))) {
     mp_no_memory(L);
   }
-  memcpy(parse->text, text, parse->size + 1);
+  memset(mempcpy(parse->text, text, parse->size), 0, MP_JSON_PADDING);
   // Both changes keep every byte in its place, for the errors that name one.
   if (strncmp(text, BOM, strlen(BOM)) == 0) {
     memset(parse->text, ' ', strlen(BOM));

@@ -1,11 +1,25 @@
 // RapidJSON's reader behind a C function. It is all headers, so the program needs no C++ library when it runs.
 extern "C" {
 #include "bindings/json/parse.h"
+
+#include "bindings/json/json.h"
 }
 
 // A reader that works in place allocates nothing, but its destructor would still name `operator delete`.
 #define RAPIDJSON_DELETE(pointer) static_cast<void>(pointer)
 #include <rapidjson/reader.h>
+
+// The reader's hook for passing over the plain part of a string. Its own SSE2 version lets control characters through.
+template <>
+template <>
+inline void rapidjson::Reader::ScanCopyUnescapedString(InsituStringStream &is, InsituStringStream &os) {
+  size_t size = mp_plain_span(is.src_, SIZE_MAX);
+  if (os.dst_ != is.src_) {
+    memmove(os.dst_, is.src_, size);
+  }
+  is.src_ += size;
+  os.dst_ += size;
+}
 
 namespace {
 

@@ -6,6 +6,8 @@
 #include <stdint.h>
 
 #define MP_FLOAT_TOO_LARGE "a number is too large for a float (send it as a string)"
+// Strings are scanned a word at a time, and the last word may start at the end of the text.
+#define MP_JSON_PADDING 8
 
 enum mp_json_kind { MP_NULL, MP_FALSE, MP_TRUE, MP_NUMBER, MP_STRING, MP_ARRAY, MP_OBJECT };
 
@@ -17,7 +19,7 @@ struct mp_json_token {
 };
 
 struct mp_json_parse {
-  char *text; // Followed by a NUL. Its strings are unescaped where they lie.
+  char *text; // Followed by MP_JSON_PADDING NULs. Its strings are unescaped where they lie.
   size_t size;
   int max_depth;
   struct mp_buffer tokens; // For the caller to free.

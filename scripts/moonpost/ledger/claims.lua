@@ -106,13 +106,14 @@ end
 ---@param deliveries moonpost.Delivery[]
 ---@param manner? moonpost.ClaimManner
 function Claims:claim(deliveries, manner)
-  local held, free, busy, findings = self.held, {}, {}, {}
+  local held, free, count, busy, findings = self.held, {}, 0, {}, {}
   for index = 1, #deliveries do
     local delivery = deliveries[index]
     if held[delivery.digest] then
       busy[#busy + 1], findings[#busy + 1] = delivery, BUSY
     else
-      free[#free + 1] = delivery
+      count = count + 1
+      free[count] = delivery
     end
   end
   self.batches:claim(self, free, manner)

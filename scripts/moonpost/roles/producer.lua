@@ -208,12 +208,14 @@ end
 ---@param envelopes moonpost.Envelope[]
 ---@param paced? boolean They have waited for room already.
 function Producer:hand_on(envelopes, paced)
-  local room, due, soonest = paced or (self.publisher:usable() and self.publisher:has_room(true)), {}, math.huge
+  local room = paced or (self.publisher:usable() and self.publisher:has_room(true))
+  local due, count, soonest = {}, 0, math.huge
   for index = 1, #envelopes do
     local envelope = envelopes[index]
     local wait = envelope.due_at and envelope.due_at - self.loop.host.time() or envelope.delay
     if not wait and (room or envelope.intent) then
-      due[#due + 1] = envelope
+      count = count + 1
+      due[count] = envelope
     else
       soonest = math.min(soonest, wait or Outbox.GRACE_SECONDS)
     end
@@ -239,7 +241,7 @@ function Producer:publish(envelopes, home)
     self:settle(settled, home, outcome, reason)
   end
   home:take(envelopes)
-  local plain = {}
+  local plain, count = {}, 0
   for index = 1, #envelopes do
     local envelope = envelopes[index]
     if envelope.intent then
@@ -258,7 +260,8 @@ function Producer:publish(envelopes, home)
         settle({ envelope }, outcome, err and err.message)
       end)
     else
-      plain[#plain + 1] = envelope
+      count = count + 1
+      plain[count] = envelope
     end
   end
   self.publisher:publish(plain, settle)
@@ -270,7 +273,7 @@ end
 ---@param outcome moonpost.Outcome
 ---@param reason? string
 function Producer:settle(envelopes, home, outcome, reason)
-  local finished = {}
+  local finished, count = {}, 0
   for index = 1, #envelopes do
     local envelope = envelopes[index]
     if outcome == "away" then
@@ -285,7 +288,8 @@ function Producer:settle(envelopes, home, outcome, reason)
         home:forget { envelope }
       end)
     else
-      finished[#finished + 1] = envelope
+      count = count + 1
+      finished[count] = envelope
     end
     local waiter = envelope.confirming
     if waiter then

@@ -13,7 +13,7 @@ local TICKS = 100
 local Bench = {}
 Bench.__index = Bench
 
--- The options `count`, `runs`, `exchange` and `draws` are the scenario's to read. Its targets are added to `targets`.
+-- The options `count`, `runs`, `exchange`, `release` and `draws` are the scenario's to read. Its targets are added to `targets`.
 function Bench.new(options)
   return setmetatable(options, Bench)
 end

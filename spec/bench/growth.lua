@@ -20,7 +20,8 @@ function Growth.new(bench, env, setup)
   for name, source in pairs { ["app.lua"] = "growth.lua", ["phase.lua"] = "phase.lua", ["marks.lua"] = "marks.lua" } do
     app:write(name, support.read("spec/bench/app/" .. source))
   end
-  local self = setmetatable({ bench = bench, app = setup.release and builds.release(app) or app, figures = {} }, Growth)
+  app = (setup.release or bench.release) and builds.release(app) or app
+  local self = setmetatable({ bench = bench, app = app, figures = {} }, Growth)
   self.app:ok("declare", { timeout = 600 })
   support.cleanup(function()
     local broker = support.amqp(bench.rabbitmq.url)

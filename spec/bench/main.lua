@@ -34,6 +34,7 @@ parser:option("--count", "The size of a run, in place of each scenario's own."):
 parser:option("--runs", "How many runs each median is taken over: five for those with *."):convert(positive)
 parser:option("--exchange", "What every program of `throughput` publishes to.", "topic"):choices { "topic", "default" }
 parser:option("--part", "A table of `keys`, in place of all."):choices(scenarios.keys.parts):count "*"
+parser:flag("--release", "Run the last release in place of this build, in `idle` and the scenarios of growth.")
 parser:flag("--chart", "Also measure BullMQ, and draw the charts into docs/.")
 
 local parsed, args = parser:pparse { ... }
@@ -57,6 +58,7 @@ for _, name in ipairs(names) do
     exchange = args.exchange,
     parts = args.part[1] and args.part or scenarios[name].parts,
     draws = args.chart,
+    release = args.release,
     targets = targets,
   }
   local size = scenarios[name].count and ("Count: %d. "):format(bench.count) or ""

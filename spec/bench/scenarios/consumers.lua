@@ -45,7 +45,7 @@ end
 
 return {
   summary = "The same messages spread over 20 and 200 consumers",
-  count = 100000,
+  count = 80000,
   runs = 5,
   by_default = true,
   run = run,

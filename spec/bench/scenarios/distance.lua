@@ -53,7 +53,7 @@ end
 
 return {
   summary = "Default settings, with a round trip of 5 ms to Redis",
-  count = 20000,
+  count = 10000,
   runs = 5,
   by_default = true,
   run = run,

@@ -1,5 +1,6 @@
 -- What a worker with every role costs while nothing happens.
 
+local builds = require "spec.upgrade.builds"
 local host = require "moonpost.host"
 local support = require "spec.support"
 local task = require "moonpost.async.task"
@@ -9,7 +10,8 @@ local SECONDS = 10
 
 local function run(bench)
   local function idle()
-    local worker = bench:app(support.read "spec/bench/app/app.lua"):start()
+    local app = bench:app(support.read "spec/bench/app/app.lua")
+    local worker = (bench.release and builds.release(app) or app):start()
     local start, before = host.now(), bench.cpu(worker.pid)
     task.sleep(SECONDS)
     assert(not worker:status(), "the worker ended")

@@ -4,7 +4,7 @@ local support = require "spec.support"
 local workload = require "spec.bench.workload"
 
 local RATE = 100
-local OURS, RECIPE = "Moonpost, default settings", "Recipe on Node (recipe-paced.js)"
+local OURS, OLD, RECIPE = "Moonpost", "Release 0.1.0", "Recipe on Node (recipe-paced.js)"
 
 local function run(bench)
   local count = bench.count
@@ -12,16 +12,22 @@ local function run(bench)
     assert(#result.latencies == count, "a program timed another number of messages than it was given")
     return { median = 1000 * bench.median(result.latencies), p99 = 1000 * bench.percentile(result.latencies, 0.99) }
   end
-  local function moonpost()
-    return figures(workload(bench, { exchange = "default" }, "paced.lua", count, RATE))
+  local function moonpost(release)
+    return function()
+      return figures(workload(bench, { exchange = "default", release = release }, "paced.lua", count, RATE))
+    end
   end
   local function recipe()
     local amqp, redis = bench.rabbitmq.port, bench.redis.port
     return figures(bench:node("recipe-paced.js", amqp, redis, support.name(), "quorum", count, RATE))
   end
-  local medians = bench:interleave { { name = OURS, run = moonpost }, { name = RECIPE, run = recipe } }
+  local medians = bench:interleave {
+    { name = OURS, run = moonpost(false) },
+    { name = OLD, run = moonpost(true) },
+    { name = RECIPE, run = recipe },
+  }
   local rows = { { "Program", "Median ms", "99th percentile ms" } }
-  for index, name in ipairs { OURS, RECIPE } do
+  for index, name in ipairs { OURS, OLD, RECIPE } do
     rows[index + 1] = { name, ("%.2f"):format(medians[name].median), ("%.2f"):format(medians[name].p99) }
   end
   bench:table(rows)

@@ -103,7 +103,7 @@ end
 
 return {
   summary = "One process sends and consumes messages of 256 bytes, on a quorum queue",
-  count = 60000,
+  count = 80000,
   runs = 5,
   by_default = true,
   run = run,

@@ -58,6 +58,14 @@ groups:
           summary: "{{ $labels.app }}: {{ $value | humanizePercentage }} of {{ $labels.consumer }}'s attempts fail"
           description: The log has each error. Pausing the consumer saves its messages' attempts.
 
+      # Overdue wakes, and waits for what the app no longer has, are troubles of the check "workflows" above.
+      - alert: MoonpostManyUndone
+        expr: max by (app, consumer) (increase(moonpost_workflows_ended_total{outcome="undone"}[15m])) > 100
+        labels: { severity: warning }
+        annotations:
+          summary: "{{ $labels.app }}: {{ $value }} workflows of {{ $labels.consumer }} were undone in 15 minutes"
+          description: Their events may have stopped coming. `moonpost status` shows how many wait for each.
+
       - alert: MoonpostFailuresNotStored
         expr: max by (app) (moonpost_failed_queue_depth) > 0
         for: 10m

@@ -206,8 +206,18 @@ local function tour_of_workflows()
   for _, id in ipairs { "early", "late", "never" } do
     saga.order(t, id)
   end
+  saga.order(t, "unwanted")
+  t:run(function()
+    local worker = guard.scope().worker
+    require("moonpost.operations.status").read(worker, 5)
+    assert(require("moonpost.operations.waiting").each(worker, { id = "never" })())
+  end)
+  t:cancel("work", "unwanted", { undo = true })
+  t:handle("work", { id = "seeded", body = "{}", waits = { { kind = "wait", name = "payment" } } })
   t:send("paid", { order = "late" })
   t:advance "3m"
+  t:undo("work", "late")
+  t:advance "1s"
 end
 
 it("runs every script of the ledger on a real Redis, which answers and stores what the kit's does", function()

@@ -103,7 +103,7 @@ describe("each message is counted in one place", function()
 
   it("while some run, some are prefetched and the rest are queued", function()
     local t = shop.start(slow, { concurrency = 3, prefetch = 10 })
-    assert.same({ ready = 15, parked = 0, held = 7, running = 3, retrying = 0 }, places(t, 25))
+    assert.same({ ready = 15, parked = 0, held = 7, running = 3, retrying = 0, waiting = 0, woken = 0 }, places(t, 25))
   end)
 
   it("after the broker has taken back what was prefetched", function()
@@ -111,12 +111,12 @@ describe("each message is counted in one place", function()
     places(t, 25)
     t:down "rabbitmq"
     t:advance "3s"
-    assert.same({ parked = 0, held = 0, running = 3 }, look(t).places)
+    assert.same({ parked = 0, held = 0, running = 3, waiting = 0, woken = 0 }, look(t).places)
   end)
 
   it("while a batch runs", function()
     local t = shop.start(slow, { concurrency = 1, prefetch = 10, batch = { size = 4, wait = "1s" } })
-    assert.same({ ready = 2, parked = 0, held = 6, running = 4, retrying = 0 }, places(t, 12))
+    assert.same({ ready = 2, parked = 0, held = 6, running = 4, retrying = 0, waiting = 0, woken = 0 }, places(t, 12))
   end)
 
   it("while keys run, or are held by a failure", function()
@@ -126,7 +126,7 @@ describe("each message is counted in one place", function()
     local found = places(t, 9, function(id)
       return id % 3
     end)
-    assert.same({ ready = 0, parked = 6, held = 0, running = 2, retrying = 0 }, found)
+    assert.same({ ready = 0, parked = 6, held = 0, running = 2, retrying = 0, waiting = 0, woken = 0 }, found)
     assert.equal(1, look(t).failed.failed)
   end)
 end)

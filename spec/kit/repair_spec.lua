@@ -1,6 +1,7 @@
 local failed_store = require "moonpost.operations.failures"
 local guard = require "moonpost.app.guard"
 local moonpost = require "moonpost"
+local saga = require "spec.kit.saga"
 local shop = require "spec.kit.shop"
 local spec_writer = require "moonpost.operations.spec_writer"
 local support = require "spec.support"
@@ -300,6 +301,55 @@ describe("the spec for a failure", function()
     local ok, err = pcall(cases[1])
     return not ok and tostring(type(err) == "table" and err.message or err) or nil
   end
+
+  it("answers the waits that its message had passed", function()
+    local function app(mended)
+      return saga.app(
+        function(msg)
+          local paid = msg:wait("payment", { event = "paid", key = 7 })
+          local late = msg:wait("refund", { event = "cancelled", key = 7, timeout = "1m" })
+          local packed = msg:gather("pack", "item", { 1, 2 })
+          msg:sleep("rest", "1d")
+          local seen =
+            { paid.id, paid.data.total, paid.headers.bank, tostring(late), packed.results[1], packed.errors[2] }
+          assert(mended, table.concat(seen, " "))
+        end,
+        NO_RETRY,
+        nil,
+        function(msg)
+          return msg.data == 2 and msg:reject "broken" or msg:reply "boxed"
+        end
+      )
+    end
+    local t = shop.launch { app = app(false) }
+    t:send("order", {})
+    t:send("paid", { order = 7, total = 25 }, { id = "p1", headers = { bank = "north" } })
+    t:advance "2d"
+    t:discard("item", t:failed()[1].id)
+    local source = written(t)
+    assert.matches("p1 25 north nil boxed .*rejected: broken", run(source, app(false)))
+    assert.is_nil(run(source, app(true)))
+  end)
+
+  it("meets an undo that has failed, and passes once that is mended", function()
+    local function app(mended)
+      return shop.app(function(msg)
+        msg:step("book", function() end, {
+          undo = function()
+            assert(mended, "the hotel is closed")
+          end,
+        })
+        msg:sleep("think", "1d")
+      end, NO_RETRY)
+    end
+    local t = shop.launch { app = app(false) }
+    saga.order(t, "A")
+    t:cancel("work", "A", { undo = true })
+    t:advance "1s"
+    local source = written(t)
+    assert.matches("the hotel is closed", run(source, app(false)))
+    assert.is_nil(run(source, app(true)))
+  end)
 
   for name, keys in pairs {
     plain = {},

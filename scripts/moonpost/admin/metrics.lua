@@ -5,6 +5,8 @@ local health = require "moonpost.operations.health"
 local text = require "moonpost.text"
 
 local ESCAPES = { ["\\"] = "\\\\", ['"'] = '\\"', ["\n"] = "\\n" }
+local NO_WORKFLOWS =
+  { waiting = 0, woken = 0, awaited = {}, overdue = 0, overdue_timeout = 0, undone = 0, cancelled = 0 }
 
 ---Adds one sample, with labels as name, value, name, value... An unknown value adds none.
 ---@alias moonpost.AddSample fun(value: number|boolean|nil, ...: string)
@@ -202,6 +204,45 @@ local function keys_and_timers(family, seen)
   end
 end
 
+---@param family moonpost.Family
+---@param seen moonpost.Overview
+local function workflows(family, seen)
+  -- A counter must be there with its 0, or its first increase is not seen.
+  local by_name, statuses = {}, {}
+  for _, consumer in ipairs(seen.consumers) do
+    by_name[consumer.name] = setmetatable({ consumer = consumer.name }, { __index = NO_WORKFLOWS })
+  end
+  for _, own in ipairs(seen.workflows) do
+    by_name[own.consumer] = own
+  end
+  for index, name in ipairs(text.keys(by_name)) do
+    statuses[index] = by_name[name]
+  end
+  local add = family("waiting_messages", "gauge", "Messages that sleep, wait for an event or gather.")
+  for _, own in ipairs(statuses) do
+    add(own.waiting, "consumer", own.consumer)
+  end
+  add = family("waiting_for_event", "gauge", "Those that wait for an event, or for any of a list.")
+  for _, own in ipairs(statuses) do
+    for _, awaited in ipairs(own.awaited) do
+      add(awaited.count, "consumer", own.consumer, "event", table.concat(awaited.events, ","))
+    end
+  end
+  add = family("woken_messages", "gauge", "Messages that go on from a wait: due, running, or waiting for a retry.")
+  for _, own in ipairs(statuses) do
+    add(own.woken, "consumer", own.consumer)
+  end
+  add = family("wake_overdue_seconds", "gauge", "How late the first wake or timeout is that is due.")
+  for _, own in ipairs(statuses) do
+    add(math.max(own.overdue, own.overdue_timeout), "consumer", own.consumer)
+  end
+  add = family("workflows_ended_total", "counter", "Messages that have ended other than by success or failure.")
+  for _, own in ipairs(statuses) do
+    add(own.undone, "consumer", own.consumer, "outcome", "undone")
+    add(own.cancelled, "consumer", own.consumer, "outcome", "cancelled")
+  end
+end
+
 ---@param worker moonpost.Worker
 ---@param seen moonpost.Overview
 ---@param lag number
@@ -222,6 +263,9 @@ function metrics.render(worker, seen, lag)
   app(family, seen)
   if seen.lines then
     keys_and_timers(family, seen)
+  end
+  if seen.workflows then
+    workflows(family, seen)
   end
   return table.concat(lines)
 end

@@ -1,4 +1,4 @@
--- The API for repairing one failure: its body as text, a replay with a corrected body, and a spec that meets it.
+-- The API for repairing one failure: its body as text, a replay with a corrected body, its undos, and a spec that meets it.
 
 local content = require "moonpost.message.body"
 local errors = require "moonpost.errors"
@@ -35,9 +35,13 @@ function repair.text(admin, _, ref)
   return reply.bytes(200, PLAIN, written)
 end
 
----@type moonpost.Answer
-function repair.replay(admin, request, ref)
-  local worker, given = admin.worker, request:parameters { version = "text", step = "text" }
+---@param worker moonpost.Worker
+---@param request moonpost.Request
+---@param ref string
+---@return moonpost.FailureRecord record As the caller saw it.
+---@return "happened"|"rerun"? step
+local function order_of(worker, request, ref)
+  local given = request:parameters { version = "text", step = "text" }
   if given.step and given.step ~= "happened" and given.step ~= "rerun" then
     errors.raise("invalid", "step: give happened or rerun")
   end
@@ -45,7 +49,19 @@ function repair.replay(admin, request, ref)
   if given.version and given.version ~= record.version then
     errors.raise("conflict", "it has changed meanwhile")
   end
-  errors.check(failed_store.replay(worker, record, given.step, false, request.body))
+  return record, given.step
+end
+
+---@type moonpost.Answer
+function repair.replay(admin, request, ref)
+  local record, step = order_of(admin.worker, request, ref)
+  errors.check(failed_store.replay(admin.worker, record, step, false, request.body))
+  return reply.json({ ref = ref, status = "replaying" }, 202)
+end
+
+---@type moonpost.Answer
+function repair.undo(admin, request, ref)
+  errors.check(failed_store.undo(admin.worker, order_of(admin.worker, request, ref)))
   return reply.json({ ref = ref, status = "replaying" }, 202)
 end
 

@@ -13,6 +13,7 @@ local reply = require "moonpost.admin.reply"
 local send = require "moonpost.admin.send"
 local text = require "moonpost.text"
 local trace = require "moonpost.operations.trace"
+local waiting = require "moonpost.admin.waiting"
 
 local PLAIN = "text/plain; charset=utf-8"
 -- The page waits for the history before it looks again, so a Redis that has just frozen must not hold it up.
@@ -126,6 +127,7 @@ local ROUTES = {
   { "GET", "^/api/failures/([^/]+)/text$", run = repair.text, redis = true },
   { "GET", "^/api/failures/([^/]+)/spec$", run = repair.spec, redis = true },
   { "POST", "^/api/failures/([^/]+)/replay$", run = repair.replay, redis = true, edit = true },
+  { "POST", "^/api/failures/([^/]+)/undo$", run = repair.undo, redis = true },
   { "POST", "^/api/jobs$", run = failures.start_job, redis = true },
   { "GET", "^/api/jobs$", run = failures.list_jobs, redis = true },
   { "GET", "^/api/jobs/([^/]+)$", run = failures.show_job, redis = true },
@@ -134,6 +136,11 @@ local ROUTES = {
   { "DELETE", "^/api/delayed$", run = delayed.cancel, redis = true },
   { "GET", "^/api/keys$", run = keys.list, redis = true },
   { "POST", "^/api/keys/release$", run = keys.release, redis = true },
+  { "GET", "^/api/waiting$", run = waiting.list, redis = true },
+  { "GET", "^/api/waiting/([^/]+)$", run = waiting.show, redis = true },
+  { "POST", "^/api/waiting/([^/]+)/wake$", run = waiting.ending "wake", redis = true },
+  { "POST", "^/api/waiting/([^/]+)/cancel$", run = waiting.ending "cancel", redis = true },
+  { "POST", "^/api/waiting/([^/]+)/undo$", run = waiting.ending "undo", redis = true },
   { "GET", "^/api/trace$", run = show_trace, redis = true },
   { "GET", "^/$", run = page_file },
 }

@@ -1,26 +1,30 @@
--- `moonpost failed`: list, show, replay and discard the records of the failed store, and write specs from them.
+-- `moonpost failed`: list, show, replay, undo and discard the records of the failed store, and write specs from them.
 
 local Failures = require "moonpost.ledger.failures"
 local common = require "moonpost.cli.common"
 local duration = require "moonpost.duration"
 local errors = require "moonpost.errors"
 local failed_store = require "moonpost.operations.failures"
+local journal = require "moonpost.cli.journal"
 local json = require("moonpost.native").json
 local output = require "moonpost.cli.output"
 local spec_writer = require "moonpost.operations.spec_writer"
 local text = require "moonpost.text"
 
 local AT_ONCE, TABLE_ROWS, SHOWN_BODY, SPEC_CASES = 200, 100, 4000, 100
+local VERBS = { replay = "replayed", undo = "undone", discard = "discarded" }
 
 local failed = {}
 
 ---@param parser any
 function failed.define(parser)
-  parser:argument("action", "What to do."):choices { "list", "show", "replay", "discard", "spec" }
+  parser:argument("action", "What to do."):choices { "list", "show", "replay", "undo", "discard", "spec" }
   parser:argument("ids", "Messages' ids. All actions but `list` need some, or --all."):args("*"):argname "ID"
   common.define(parser)
   parser:flag("--all", "Every record that the filters match.")
-  parser:option("--status", "With --all, replay and discard take `failed` ones by default."):choices(Failures.STATUSES)
+  parser
+    :option("--status", "With --all, replay, undo and discard take `failed` ones by default.")
+    :choices(Failures.STATUSES)
   parser:option("--consumer", "Only this consumer's, or this route's."):argname "NAME"
   parser:option("--error", "Only those whose error holds this text."):argname "TEXT"
   parser
@@ -30,8 +34,8 @@ function failed.define(parser)
   parser:flag("--dry-run", "Say what would be done, and do nothing.")
   parser:option("--body", "Replay one record with this file's contents as its body."):argname "FILE"
   parser:mutex(
-    parser:flag("--happened", "Replay: take an uncertain step as done."),
-    parser:flag("--rerun", "Replay: run an uncertain step again.")
+    parser:flag("--happened", "Replay or undo: take an uncertain step as done."),
+    parser:flag("--rerun", "Replay: run an uncertain step again. Undo: take it as not done.")
   )
 end
 
@@ -60,7 +64,7 @@ end
 ---@param args table
 ---@return fun(): moonpost.FailureRecord?
 local function selection(worker, args)
-  local status = args.status or (args.all and (args.action == "replay" or args.action == "discard") and "failed")
+  local status = args.status or (args.all and VERBS[args.action] and "failed")
   local filter = { statuses = status and { status } or nil, consumer = args.consumer, error = args.error }
   filter.since = args.since and since_of(args.since, worker.host.time())
   local pages, index, left = failed_store.pages(worker, filter), 0, args.limit or math.huge
@@ -85,23 +89,12 @@ local function selection(worker, args)
   end
 end
 
----@param records fun(): moonpost.FailureRecord?
----@param convert fun(record: moonpost.FailureRecord): table
-local function stream_json(records, convert)
-  local first = records()
-  io.stdout:write("[", first and assert(json.encode(convert(first), 255)) or "")
-  for record in first and records or function() end do
-    io.stdout:write(",\n", assert(json.encode(convert(record), 255)))
-  end
-  io.stdout:write "]\n"
-end
-
 ---@param worker moonpost.Worker
 ---@param args table
 local function list(worker, args)
   local records, rows = selection(worker, args), { { "ID", "CONSUMER", "STAGE", "STATUS", "FAILED AT", "ERROR" } }
   if args.json then
-    return stream_json(records, failed_store.printable)
+    return output.json_list(records, failed_store.printable)
   end
   local most = not (args.all or args.limit) and worker.host.system.isatty(1) and TABLE_ROWS or math.huge
   for record in records do
@@ -131,7 +124,10 @@ local function describe(failure)
   for _, attempt in ipairs(failure.errors) do
     rows[#rows + 1] = { "attempt " .. attempt.attempt, output.time(attempt.at) .. "  " .. attempt.error }
   end
-  for _, name in ipairs(shown.step_order) do
+  for index, entry in ipairs(failure.journal or {}) do
+    rows[#rows + 1] = { index == 1 and "so far" or "", journal.line(entry) }
+  end
+  for _, name in ipairs(failure.journal and {} or shown.step_order) do
     rows[#rows + 1] = { "step " .. name, "done: " .. json.encode(shown.steps[name], 255) }
   end
   rows[#rows + 1] = failure.body and { "properties", json.encode(shown.properties, 255) } or nil
@@ -149,7 +145,7 @@ end
 local function show(worker, args)
   local records = selection(worker, args)
   if args.json then
-    return stream_json(records, function(record)
+    return output.json_list(records, function(record)
       return failed_store.printable(failed_store.detail(worker, record, worker:deadline()))
     end)
   end
@@ -217,8 +213,8 @@ end
 ---@param args table
 ---@return integer status
 local function change(worker, args)
-  local replaying, step = args.action == "replay", args.happened and "happened" or args.rerun and "rerun" or nil
-  local verb, refused, count = replaying and "replayed" or "discarded", json.array {}, 0
+  local replaying, step = args.action ~= "discard", args.happened and "happened" or args.rerun and "rerun" or nil
+  local verb, refused, count = VERBS[args.action], json.array {}, 0
   local body = args.body and new_body(worker, args)
   if replaying and not args.dry_run then
     worker:start()
@@ -230,7 +226,7 @@ local function change(worker, args)
       pool:add(function()
         local _, err
         if replaying then
-          _, err = failed_store.replay(worker, record, step, args.dry_run, body)
+          _, err = failed_store[args.action](worker, record, step, args.dry_run, body)
         else
           _, err = failed_store.discard(worker, record, args.dry_run)
         end
@@ -245,7 +241,8 @@ local function change(worker, args)
   if args.json then
     output.json { [verb] = count, refused = refused, dry_run = args.dry_run == true }
   else
-    output.line("%s %s", args.dry_run and "would " .. args.action or verb, output.count(count, "record"))
+    local done = args.action == "undo" and "began to undo" or verb
+    output.line("%s %s", args.dry_run and "would " .. args.action or done, output.count(count, "record"))
     for _, refusal in ipairs(refused) do
       worker.host.log(text.line(("moonpost: %s was not %s: %s"):format(refusal.id, verb, refusal.error)) .. "\n")
     end

@@ -23,6 +23,19 @@ function output.json(value)
   io.stdout:write(assert(json.encode(value, 255)), "\n")
 end
 
+---Writes an array as its elements come.
+---@generic T
+---@param each fun(): T?
+---@param convert fun(one: T): table
+function output.json_list(each, convert)
+  local first = each()
+  io.stdout:write("[", first and assert(json.encode(convert(first), 255)) or "")
+  for one in first and each or function() end do
+    io.stdout:write(",\n", assert(json.encode(convert(one), 255)))
+  end
+  io.stdout:write "]\n"
+end
+
 ---@param format string
 ---@param ... any Strings are shown as text, whatever bytes they hold.
 function output.line(format, ...)

@@ -50,6 +50,24 @@ local function show_summary(seen)
 end
 
 ---@param seen moonpost.Overview
+local function show_workflows(seen)
+  local rows = { { "WORKFLOWS OF", "UNDONE", "CANCELLED", "WAITING" } }
+  for index, own in ipairs(seen.workflows or {}) do
+    local parts, rest = {}, own.waiting
+    for place, awaited in ipairs(own.awaited) do
+      parts[place], rest =
+        ("%d for %s"):format(awaited.count, table.concat(awaited.events, " or ")), rest - awaited.count
+    end
+    parts[#parts + 1] = rest > 0 and rest .. " asleep or gathering" or not parts[1] and "0" or nil
+    rows[index + 1] = { own.consumer, own.undone, own.cancelled, table.concat(parts, ", ") }
+  end
+  if rows[2] then
+    io.stdout:write "\n"
+    output.table(rows)
+  end
+end
+
+---@param seen moonpost.Overview
 ---@param now number
 local function show(seen, now)
   show_summary(seen)
@@ -65,8 +83,8 @@ local function show(seen, now)
       or (c.starved and "gets nothing, although its queue is not empty")
       or (not seen.outbox and "unknown" or c.workers == 0 and "no worker runs it")
       or ((seen.servers.redis.refusal or not seen.servers.rabbitmq.up) and "waiting for a server" or "working")
-    for _, word in ipairs { "parked", "deferred" } do
-      local count = c.places[word] or c[word]
+    for _, word in ipairs { "parked", "deferred", "waiting", "woken" } do
+      local count = word == "deferred" and c.deferred or c.places[word]
       state = (count or 0) > 0 and ("%s; %d %s"):format(state, count, word) or state
     end
     rows[#rows + 1] = {
@@ -94,6 +112,7 @@ local function show(seen, now)
     output.table(rows)
   end
   keys.show(seen, true)
+  show_workflows(seen)
   if seen.timers and seen.timers[1] then
     io.stdout:write "\n"
     timers.show(seen.timers)

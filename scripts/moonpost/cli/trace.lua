@@ -1,6 +1,7 @@
 -- `moonpost trace`.
 
 local common = require "moonpost.cli.common"
+local journal = require "moonpost.cli.journal"
 local json = require("moonpost.native").json
 local output = require "moonpost.cli.output"
 local text = require "moonpost.text"
@@ -40,7 +41,7 @@ local function describe_consumers(seen, add)
     add(
       entry.consumer,
       "%s%s%s",
-      STATUS[entry.status],
+      entry.wait and "waiting at " .. text.quote(entry.wait.name) or STATUS[entry.status],
       entry.retry_in and " in " .. output.span(entry.retry_in) or "",
       key
     )
@@ -53,7 +54,13 @@ local function describe_consumers(seen, add)
       local times = output.count(deferred.count, "time")
       add("", "deferred %s in %s: %s", times, output.span(deferred.age), text.clip(deferred.reason, 300))
     end
-    for _, name in ipairs(entry.step_order) do
+    for _, one in ipairs(entry.journal or {}) do
+      add("", "%s", journal.line(one))
+    end
+    if entry.undoing then
+      add("", "it is being undone: %s", text.clip(entry.undoing, 300))
+    end
+    for _, name in ipairs(entry.journal and {} or entry.step_order) do
       add("", "step %s is done: %s", name, text.clip(json.encode(entry.steps[name], 255) or "", 200))
     end
     if entry.uncertain then

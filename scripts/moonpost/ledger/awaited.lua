@@ -8,6 +8,7 @@
 
 local Workflow = require "moonpost.message.workflow"
 local duration = require "moonpost.duration"
+local errors = require "moonpost.errors"
 local native = require "moonpost.native"
 
 local START_BYTES, WAITER_BYTES, PAGE = 10, 28, 100
@@ -29,6 +30,30 @@ function Awaited.new(ledger)
   return setmetatable({ ledger = ledger, calls = calls }, Awaited)
 end
 
+---@param page string Members of a set of waiters.
+---@return { digest: string, token: string }[]
+local function read_waiters(page)
+  local waiters = {}
+  for at = START_BYTES + 1, #page, WAITER_BYTES do
+    waiters[#waiters + 1] = { digest = page:sub(at, at + 13), token = page:sub(at + 14, at + 17) }
+  end
+  return waiters
+end
+
+---@param consumer string
+---@param key string
+---@param after string The digest and token of the last waiter of the page before, or "".
+---@param most integer
+---@param deadline? number It raises if Redis stays away until then.
+---@return { digest: string, token: string }[]
+function Awaited:waiters(consumer, key, after, most, deadline)
+  local ledger, digest = self.ledger, native.digest(key)
+  local set, start = ledger:prefix(ledger:partition(digest)) .. "waiters:" .. consumer, digest:sub(1, START_BYTES)
+  local ends = "[" .. start .. ("\255"):rep(WAITER_BYTES - START_BYTES)
+  local command = { "ZRANGEBYLEX", set, "(" .. start .. after, ends, "LIMIT", 0, most }
+  return read_waiters(table.concat((errors.check(ledger:send(command, deadline)))))
+end
+
 ---Keeps an event, unless it is kept already. Then it calls `visit` with one page after another of those who wait for its key.
 ---@param consumer string
 ---@param key string
@@ -44,16 +69,11 @@ function Awaited:add(consumer, key, event, identity, keep, visit)
   if page == "full" then
     return false
   end
-  while page ~= "" do
-    local waiters = {}
-    for at = START_BYTES + 1, #page, WAITER_BYTES do
-      waiters[#waiters + 1] = { digest = page:sub(at, at + 13), token = page:sub(at + 14, at + 17) }
-    end
+  local waiters = read_waiters(page)
+  while waiters[1] do
     visit(waiters)
-    local set, last = ledger:prefix(partition) .. "waiters:" .. consumer, page:sub(-WAITER_BYTES)
-    local ends = "[" .. digest:sub(1, START_BYTES) .. ("\255"):rep(WAITER_BYTES - START_BYTES)
-    page = #waiters == PAGE and table.concat((ledger:send { "ZRANGEBYLEX", set, "(" .. last, ends, "LIMIT", 0, PAGE }))
-      or ""
+    local last = waiters[PAGE]
+    waiters = last and self:waiters(consumer, key, last.digest .. last.token, PAGE) or {}
   end
   return true
 end

@@ -47,6 +47,7 @@ local NUMBERS = { "round", "resends", table.unpack(TIMES) }
 ---@field errors moonpost.AttemptError[]
 ---@field steps table<string, any> Each finished step's result.
 ---@field step_order string[] Their names, in the order in which they finished.
+---@field journal? moonpost.ShownEntry[] For an operator, if it has waited or has something to undo.
 
 ---@class moonpost.FailureQuery
 ---@field statuses? string[]
@@ -82,6 +83,12 @@ end
 local function key_of(ref)
   local owner, digits = ref:match("^(.*:)(" .. ("%x"):rep(28) .. ")$")
   return (owner or ":") .. text.unhex(digits or ("0"):rep(28))
+end
+
+---@param ref string
+---@return string digest
+function Failures.digest(ref)
+  return key_of(ref):sub(-14)
 end
 
 ---@param notice moonpost.Notice
@@ -304,13 +311,14 @@ end
 ---@param step? "happened"|"rerun"
 ---@param deadline? number
 ---@param edited? moonpost.Notice Its message with a corrected body, which the record keeps beside the original.
+---@param undo? string Why that round is to call its undos, in place of going on.
 ---@return boolean replayed False if the record has changed since it was read.
-function Failures:replay(record, envelope, step, deadline, edited)
+function Failures:replay(record, envelope, step, deadline, edited, undo)
   local ledger, key = self.ledger, key_of(record.ref)
   envelope.token, envelope.partition = ledger.ids:token(), ledger:partition(key)
   local command = ledger:command("failure_replay", envelope.partition, key, record.round)
   Outbox.append(command, envelope)
-  table.move({ record.uncertain or "", step or "", record.version }, 1, 3, #command + 1, command)
+  table.move({ record.uncertain or "", step or "", record.version, undo or "" }, 1, 4, #command + 1, command)
   command[#command + 1] = edited and Notice.write(edited)
   return errors.check(ledger:send(command, deadline)) == 1
 end

@@ -4,6 +4,7 @@
 --   gathered:<consumer>:<digest>   by the wait's token: each item's outcome, how many are left, and their bytes
 
 local Envelope = require "moonpost.message.envelope"
+local errors = require "moonpost.errors"
 
 -- These keep each call to a few milliseconds of Redis's time.
 local CHUNK, CHUNK_BYTES, READ_CHUNK = 500, 1024 * 1024, 250
@@ -66,14 +67,38 @@ function Gathers:report(mark, outcome)
   return self.outcomes[self.ledger:partition(mark.digest)]:call(entry, #outcome) == 1
 end
 
+---@private
+---@param consumer string
+---@param digest string
+---@return string key That of the outcomes.
+function Gathers:key(consumer, digest)
+  return ("%sgathered:%s:"):format(self.ledger:prefix(self.ledger:partition(digest)), consumer) .. digest
+end
+
+---@param consumer string
+---@param digest string
+---@param wait moonpost.JournalEntry
+---@param deadline number It raises if Redis stays away until then.
+---@return integer count Of the items that have no outcome yet.
+function Gathers:pending(consumer, digest, wait, deadline)
+  local reply = errors.check(self.ledger:send({ "HMGET", self:key(consumer, digest), wait.token .. "left" }, deadline))
+  return math.tointeger(tonumber(reply[1] or "")) or 0
+end
+
+---Records an outcome for a wait that has ended, as the test kit does before it delivers that message.
+---@param mark moonpost.ItemMark
+---@param outcome string
+function Gathers:seed(mark, outcome)
+  self.ledger:send { "HSET", self:key(mark.consumer, mark.digest), mark.token .. mark.index, outcome }
+end
+
 ---Calls `visit` for each item that has an outcome.
 ---@param consumer string
 ---@param digest string
 ---@param wait moonpost.JournalEntry
 ---@param visit fun(index: integer, outcome: string)
 function Gathers:read(consumer, digest, wait, visit)
-  local ledger = self.ledger
-  local key = ("%sgathered:%s:"):format(ledger:prefix(ledger:partition(digest)), consumer) .. digest
+  local ledger, key = self.ledger, self:key(consumer, digest)
   for first = 1, wait.count, READ_CHUNK do
     local command = { "HMGET", key }
     for index = first, math.min(wait.count, first + READ_CHUNK - 1) do

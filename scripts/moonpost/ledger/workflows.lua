@@ -3,6 +3,7 @@
 --   waiting:<consumer>             each one's record: see message/workflow.lua
 --   waiting:<consumer>:due         when a worker should next look at each
 --   waiting:<consumer>:deadlines   when each wait for an event times out
+--   waiting:<consumer>:events      how many wait for each list of events
 --
 -- A wait begins with a commit (redis/commit.lua). The claim's state then has the wait's token, and one of these phases:
 --
@@ -20,6 +21,7 @@ local Item = require "moonpost.message.item"
 local Pool = require "moonpost.async.pool"
 local Workflow = require "moonpost.message.workflow"
 local duration = require "moonpost.duration"
+local errors = require "moonpost.errors"
 
 local TAKE_BYTES, PAGE = 4 * 1024 * 1024, 200
 
@@ -35,7 +37,7 @@ local TAKE_BYTES, PAGE = 4 * 1024 * 1024, 200
 ---@field on_due table<string, fun(partition: integer, seconds: number)> By consumer: who in this process takes them.
 ---@field on_deadline table<string, fun(seconds: number)> By consumer: who in this process times their waits out.
 ---@field private app_name string
----@field private ledger moonpost.Ledger
+---@field ledger moonpost.Ledger
 ---@field private changes table<integer, moonpost.Batch>
 local Workflows = {}
 Workflows.__index = Workflows
@@ -130,7 +132,8 @@ function Workflows:open(consumer, digest, journal, on_items)
     self:answer(consumer, digest, wait.token, early)
     return
   end
-  local left = self:change(wait.kind == "wait" and "listen" or "time", consumer, digest, wait.token)
+  local events = wait.events and table.concat(wait.events, " ")
+  local left = self:change(events and "listen" or "time", consumer, digest, wait.token, events)
   if wait.kind == "gather" then
     self:expect(consumer, digest, left and (left - 1) / 1000 or 0)
   elseif not left then
@@ -206,10 +209,14 @@ end
 ---@param digest string
 ---@param wait moonpost.JournalEntry
 ---@param kind "woken"|"cancelled"|"undone"|"dropped" The last deletes the message at once, and takes no worker.
+---@param deadline? number It raises if Redis stays away until then.
 ---@return boolean ended False if that wait had ended.
-function Workflows:interrupt(consumer, digest, wait, kind)
-  local ended = kind == "dropped" and self:change("drop", consumer, digest, wait.token) ~= nil
-    or kind ~= "dropped" and self:answer(consumer, digest, wait.token, Workflow.answer(kind --[[@as any]]))
+function Workflows:interrupt(consumer, digest, wait, kind, deadline)
+  local ledger, answer = self.ledger, kind ~= "dropped" and Workflow.answer(kind --[[@as any]])
+  local entry = { answer and "answer" or "drop", consumer, digest, wait.token, answer or "" }
+  local command = ledger:command("waits_change", ledger:partition(digest), table.unpack(entry))
+  local ended = errors.check(ledger:send(command, deadline))[1] == 1
+  self:expect(consumer, digest, 0)
   if wait.kind == "wait" then
     self.awaited:forget(consumer, wait.key, digest, wait.token)
   end

@@ -1,9 +1,13 @@
 -- What an operator does with failure records: select them, read one whole, and have roles/failed.lua replay or
 -- discard them. Everything here raises if Redis stays away.
 
+local Claims = require "moonpost.ledger.claims"
 local Pool = require "moonpost.async.pool"
 local edits = require "moonpost.operations.edits"
+local errors = require "moonpost.errors"
+local journal = require "moonpost.operations.journal"
 local native = require "moonpost.native"
+local old_workers = require "moonpost.worker.old_workers"
 local roles = require "moonpost.worker.roles"
 local search = require "moonpost.message.search"
 local text = require "moonpost.text"
@@ -19,9 +23,22 @@ local failures = {}
 ---@param worker moonpost.Worker
 ---@param record moonpost.FailureRecord
 ---@param deadline? number
+---@return moonpost.ClaimState? state Unless it is resolved, or no handler has failed on it.
+function failures.state(worker, record, deadline)
+  if record.stage == "consume" and record.status ~= "success" then
+    return errors.check(Claims.inspect(worker.ledger, record.consumer, worker.failures.digest(record.ref), deadline))
+  end
+end
+
+---@param worker moonpost.Worker
+---@param record moonpost.FailureRecord
+---@param deadline? number
 ---@return moonpost.Failure
 function failures.detail(worker, record, deadline)
-  return worker.failures:detail(record, worker.app.limits, deadline)
+  local failure = worker.failures:detail(record, worker.app.limits, deadline)
+  local state = failures.state(worker, record, deadline)
+  failure.journal = state and journal.of(state, worker.host.time())
+  return failure
 end
 
 ---@param record moonpost.FailureRecord
@@ -77,6 +94,43 @@ function failures.replay(worker, record, step, dry_run, body)
   return roles.failed(worker):replay(record, step, dry_run, body and function(notice)
     return edits.apply(worker.generation, notice, body)
   end)
+end
+
+---@param worker moonpost.Worker
+---@param record moonpost.FailureRecord
+---@param step? "happened"|"rerun"
+---@return string? reason
+local function undo_refusal(worker, record, step)
+  local state, spec = failures.state(worker, record, worker:deadline()), worker.app.consumers[record.consumer]
+  -- Whether an uncertain step has an undo is known only to the handler.
+  local undoable = record.uncertain ~= nil and step ~= "rerun"
+  for _, entry in ipairs(state and state.journal or {}) do
+    undoable = undoable or entry.undoable == true
+  end
+  if record.status == "replaying" then
+    return "it is being replayed (wait until it has succeeded or failed again)"
+  elseif record.status == "failed" and not undoable then
+    return "none of its finished steps has an undo (discard it instead)"
+  elseif spec and spec.batch then
+    return "a batch handler cannot undo"
+  end
+  local old = old_workers.any(worker.control:workers(worker:deadline()), "an undo")
+  return old and old.message
+end
+
+---A replay whose handler starts nothing new, and calls the undos of its finished steps.
+---@param worker moonpost.Worker
+---@param record moonpost.FailureRecord
+---@param step? "happened"|"rerun" An uncertain step is undone only if it happened.
+---@param dry_run? boolean
+---@return true?
+---@return moonpost.Error?
+function failures.undo(worker, record, step, dry_run)
+  local reason = undo_refusal(worker, record, step)
+  if reason then
+    return nil, errors.new("invalid", reason)
+  end
+  return roles.failed(worker):replay(record, step, dry_run, nil, "an operator has had it undone after it failed")
 end
 
 ---@param worker moonpost.Worker

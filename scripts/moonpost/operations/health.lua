@@ -5,6 +5,7 @@ local json = require("moonpost.native").json
 local keys = require "moonpost.operations.keys"
 local leftovers = require "moonpost.worker.topology.leftovers"
 local text = require "moonpost.text"
+local workflows = require "moonpost.operations.workflows"
 
 local STALE_OUTBOX_SECONDS, OVERDUE_SECONDS = 60, 10
 
@@ -37,6 +38,7 @@ health.CHECKS = {
   "queues",
   "breaker",
   "keys",
+  "workflows",
   "webhooks",
   "outbox",
   "lost",
@@ -281,6 +283,7 @@ function health.judge(seen, app)
       webhook(add, hook)
     end
     keys.troubles(add, seen)
+    workflows.troubles(add, seen)
     releases(add, seen)
     stores(add, seen)
   end

@@ -1,10 +1,14 @@
--- Writes a busted spec that gives a consumer the messages on which it has failed, with their finished steps.
+-- Writes a busted spec that gives a consumer the messages on which it has failed, with their finished steps and waits.
 --
 -- The messages are other people's data. Each piece is written as a literal, or escaped onto one line of a comment.
 
 local Headers = require "moonpost.message.headers"
+local Item = require "moonpost.message.item"
 local Raised = require "moonpost.message.raised"
+local Workflow = require "moonpost.message.workflow"
 local errors = require "moonpost.errors"
+local failed_store = require "moonpost.operations.failures"
+local journal = require "moonpost.operations.journal"
 local native = require "moonpost.native"
 local text = require "moonpost.text"
 
@@ -32,11 +36,14 @@ it(%s, function()
   end)
   -- If the handler calls HTTP or SQL, stub that here with t.http:stub or t.sql:stub.
   local outcome = t:handle(%s, %s)
-  assert.equal("done", outcome.status, outcome.error)
+  %s
 end)
 ]]
 
-local FIRST = { "app", "id", "routing_key", "key", "properties", "headers", "body", "steps" }
+local CHECK = 'assert.equal("done", outcome.status, outcome.error)'
+local WORKFLOW_CHECK = "assert(({ done = true, waiting = true, undone = true })[outcome.status], outcome.error)"
+
+local FIRST = { "app", "kind", "name", "id", "routing_key", "key", "properties", "headers", "body", "steps", "waits" }
 
 local spec_writer = {}
 
@@ -129,6 +136,40 @@ local function comment(record, notice)
   return table.concat(lines, "\n")
 end
 
+---@param event moonpost.StoredEvent
+---@return table
+local function event_of(event)
+  local properties = native.amqp.decode_properties(event.properties, false, MAX_DEPTH) or {}
+  local given = { name = event.name, id = event.id, routing_key = event.routing_key, body = event.body }
+  given.headers = unless_empty(Headers.visible(properties).headers)
+  properties.headers, properties.message_id = nil, nil
+  given.properties = unless_empty(properties)
+  return given
+end
+
+---@param worker moonpost.Worker
+---@param record moonpost.FailureRecord
+---@param state moonpost.ClaimState
+---@return table[] waits As `t:handle` takes them.
+local function waits_of(worker, record, state)
+  local waits, digest = {}, worker.failures.digest(record.ref)
+  for _, entry in ipairs(state.journal) do
+    local event, ending = Workflow.event(entry), Workflow.ending(entry)
+    local wait = { kind = entry.kind, name = entry.name, key = entry.key, event = event and event_of(event) }
+    wait.ending, wait.items = (ending == "overflow" or ending == "undone") and ending or nil, entry.count and {}
+    for index = 1, entry.count or 0 do
+      wait.items[index] = {}
+    end
+    if entry.count then
+      worker.workflows.gathers:read(record.consumer, digest, entry, function(index, outcome)
+        wait.items[index].reply, wait.items[index].error = Item.read_outcome(outcome)
+      end)
+    end
+    waits[#waits + 1] = entry.token and wait
+  end
+  return waits
+end
+
 ---@param worker moonpost.Worker
 ---@param record moonpost.FailureRecord
 ---@return string
@@ -142,8 +183,10 @@ local function case(worker, record)
   end
   local message = { routing_key = notice.routing_key or "", body = notice.body, key = Headers.key(properties) }
   message.headers, message.steps = unless_empty(Headers.visible(properties).headers), unless_empty(notice.steps)
+  local state = failed_store.state(worker, record, worker:deadline())
+  message.waits, message.undoing = state and unless_empty(waits_of(worker, record, state)), state and state.undoing
   -- A message that came without an id was given one, by which its steps are known.
-  message.id = message.steps and notice.message_id or properties.message_id
+  message.id = (message.steps or message.waits or message.undoing) and notice.message_id or properties.message_id
   properties.headers, properties.message_id = nil, nil
   message.properties = unless_empty(properties)
 
@@ -154,7 +197,10 @@ local function case(worker, record)
   local options = { time = math.floor(record.failed_at), env = unless_empty(secrets) }
   options.app = type(source) == "string" and source:match "[^/]*$" or "app.lua"
   local title, consumer = quoted(("%s handles %s"):format(record.consumer, record.id)), quoted(record.consumer)
-  return CASE:format(comment(record, notice), title, literal(options, "  "), consumer, literal(message, "  "))
+  local spec = worker.app.consumers[record.consumer]
+  local is_workflow = state and journal.of(state, 0) or spec and spec.awaits
+  local check = is_workflow and WORKFLOW_CHECK or CHECK
+  return CASE:format(comment(record, notice), title, literal(options, "  "), consumer, literal(message, "  "), check)
 end
 
 ---Raises for a record on which no handler has failed, and if Redis stays away.

@@ -12,6 +12,7 @@ local queues = require "moonpost.message.queues"
 local text = require "moonpost.text"
 local timers = require "moonpost.operations.timers"
 local verdict = require "moonpost.operations.verdict"
+local workflows = require "moonpost.operations.workflows"
 
 ---@class moonpost.ConsumerStatus
 ---@field name string
@@ -58,6 +59,7 @@ local verdict = require "moonpost.operations.verdict"
 ---@field webhooks? moonpost.WebhookStatus[]
 ---@field lines? moonpost.OwnerLines[]
 ---@field deferred? moonpost.Deferred[] Each consumer's oldest.
+---@field workflows? moonpost.WorkflowStatus[]
 ---@field timers? moonpost.TimerStatus[]
 ---@field former_queues? moonpost.FormerQueue[]
 ---@field canary? moonpost.CanarySummary While one is under way.
@@ -181,6 +183,7 @@ function overview.read(worker, seconds, broker_error)
     status.failed =
       { failed = counts.failed, replaying = counts.replaying, success = counts.success, resent = counts.resent }
     of_keys, status.timers = keys.add_to(worker, status, totals, deadline), timers.list(worker, deadline)
+    status.workflows = workflows.read(worker, totals, deadline)
   end)
   if not ok then
     servers.redis = { up = false, error = errors.is(err) and text.utf8(tostring(err)) or error(err, 0) }
@@ -200,7 +203,7 @@ function overview.read(worker, seconds, broker_error)
         entry[field] = value
       end
       entry.waiting, status.consumers[index] = paused[name] and "paused" or entry.waiting, entry
-      entry.places = places.of(entry, status.workers)
+      entry.places = places.of(entry, status, app.consumers[name].keyed)
     end)
   end
   pool:finish()

@@ -8,7 +8,9 @@ local Raised = require "moonpost.message.raised"
 local Receipts = require "moonpost.ledger.receipts"
 local app = require "moonpost.app"
 local errors = require "moonpost.errors"
+local identities = require "moonpost.operations.identities"
 local identity = require "moonpost.message.identity"
+local journal = require "moonpost.operations.journal"
 local json = require("moonpost.native").json
 local keyed = require "moonpost.operations.keys"
 local listing = require "moonpost.ledger.outbox_listing"
@@ -29,6 +31,9 @@ local SEARCH_SECONDS = 2
 ---@field uncertain? string
 ---@field stack string[] Of the error with which it has failed for good, as is the release.
 ---@field release? string
+---@field journal? moonpost.ShownEntry[] If it has waited, or has something to undo.
+---@field wait? moonpost.ShownEntry The one that it is at. Without it, the status "waiting" means: for a worker.
+---@field undoing? string Why it is being undone.
 ---@field line? moonpost.Line That of its key, while it is in it.
 ---@field deferred? { count: integer, age: number, reason: string }
 
@@ -46,32 +51,6 @@ local SEARCH_SECONDS = 2
 
 local trace = {}
 
----An identity is a digest of routing key and id, so each key that could have brought the message is tried.
----@param spec moonpost.AppSpec
----@param records moonpost.FailureRecord[]
----@param given? string
----@return table<string, table<string, true>> keys By consumer.
-local function routing_keys(spec, records, given)
-  local keys = {}
-  for name, consumer in pairs(spec.consumers) do
-    keys[name] = { [given or consumer.queue] = true }
-    for _, binding in ipairs(consumer.bindings) do
-      keys[name][binding.pattern] = not binding.pattern:find "[*#]" or nil
-    end
-  end
-  for _, route in pairs(spec.routes) do
-    for _, consumer in ipairs(app.audience(spec, route)) do
-      keys[consumer.name][route.routing_key] = true
-    end
-  end
-  for _, record in ipairs(records) do
-    if keys[record.consumer] then
-      keys[record.consumer][record.routing_key or ""] = true
-    end
-  end
-  return keys
-end
-
 ---@param state moonpost.ClaimState
 ---@param record? moonpost.FailureRecord
 ---@param parked boolean
@@ -79,6 +58,8 @@ end
 local function status_of(state, record, parked)
   if state.done or state.lease > 0 then
     return state.done and "done" or "running"
+  elseif state.waiting then
+    return "waiting"
   elseif record and record.status == "failed" then
     return "failed"
   elseif state.lost then
@@ -97,43 +78,41 @@ end
 ---@return moonpost.ConsumerTrace[]
 ---@return boolean complete Whether the lines of keys were searched whole.
 local function consumers_of(worker, id, records, given, has_lines)
-  local keys, found = routing_keys(worker.app, records, given), json.array {}
+  local found = json.array {}
   local stop_at, complete = worker.loop.now() + SEARCH_SECONDS, true
-  for _, name in ipairs(text.keys(keys)) do
-    local spec = worker.app.consumers[name]
-    local custom, source = spec.id, spec.id_from_envelope and spec.envelope == "cloudevents" and given or nil
-    for _, key in ipairs(custom and { false } or text.keys(keys[name])) do
-      local digest = key and identity.of(key, id) or identity.named(id, source)
-      local state, record = errors.check(Claims.inspect(worker.ledger, name, digest, worker:deadline())), nil
-      for _, candidate in ipairs(records) do
-        record = candidate.ref == worker.failures.ref(name, digest) and candidate or record
+  for _, candidate in ipairs(identities(worker.app, id, records, given)) do
+    local name, digest = candidate.consumer, candidate.digest
+    local state, record = errors.check(Claims.inspect(worker.ledger, name, digest, worker:deadline())), nil
+    for _, one in ipairs(records) do
+      record = one.ref == worker.failures.ref(name, digest) and one or record
+    end
+    local places, whole = {}, true
+    if has_lines[name] and not state.done then
+      places, whole = keyed.find(worker, name, digest, stop_at)
+    end
+    local line = places[1] and places[1].line
+    complete = complete and (whole or line ~= nil)
+    if state.done or state.known or line then
+      local entry = {
+        consumer = name,
+        routing_key = candidate.routing_key,
+        status = status_of(state, record, line ~= nil),
+        steps = {},
+        line = line,
+      }
+      local deferred = state.deferred
+      entry.deferred = deferred
+        and { count = deferred.count, age = worker.host.time() - deferred.since, reason = deferred.reason }
+      entry.attempts, entry.round, entry.errors = state.attempts, state.round, json.array(state.errors)
+      entry.retry_in, entry.uncertain = state.retry_in > 0 and state.retry_in or nil, state.uncertain
+      entry.journal, entry.undoing = journal.of(state, worker.host.time()), state.undoing
+      entry.wait = state.waiting and entry.journal[state.waits[state.wait.name]] or nil
+      local raised = Raised.read(state.raised)
+      entry.stack, entry.release = raised.stack, raised.release
+      for step, result in pairs(state.steps) do
+        entry.steps[step] = json.decode(result, 255)
       end
-      local places, whole = {}, true
-      if has_lines[name] and not state.done then
-        places, whole = keyed.find(worker, name, digest, stop_at)
-      end
-      local line = places[1] and places[1].line
-      complete = complete and (whole or line ~= nil)
-      if state.done or state.known or line then
-        local entry = {
-          consumer = name,
-          routing_key = key or nil,
-          status = status_of(state, record, line ~= nil),
-          steps = {},
-          line = line,
-        }
-        local deferred = state.deferred
-        entry.deferred = deferred
-          and { count = deferred.count, age = worker.host.time() - deferred.since, reason = deferred.reason }
-        entry.attempts, entry.round, entry.errors = state.attempts, state.round, json.array(state.errors)
-        entry.retry_in, entry.uncertain = state.retry_in > 0 and state.retry_in or nil, state.uncertain
-        local raised = Raised.read(state.raised)
-        entry.stack, entry.release = raised.stack, raised.release
-        for step, result in pairs(state.steps) do
-          entry.steps[step] = json.decode(result, 255)
-        end
-        entry.step_order, found[#found + 1] = Notice.step_order(entry.steps, state.step_places), entry
-      end
+      entry.step_order, found[#found + 1] = Notice.step_order(entry.steps, state.step_places), entry
     end
   end
   return found, complete

@@ -139,9 +139,10 @@ end
 ---@param step? "happened"|"rerun" What to take an uncertain step for.
 ---@param dry_run? boolean
 ---@param edit? fun(notice: moonpost.Notice): moonpost.Notice Corrects the message's body, or raises.
+---@param undo? string Why its undos are to be called, in place of going on.
 ---@return true?
 ---@return moonpost.Error? err Why this record cannot be replayed.
-function Failed:replay(record, step, dry_run, edit)
+function Failed:replay(record, step, dry_run, edit, undo)
   if record.status == "success" then
     return refuse "it has already succeeded"
   elseif record.stage == "write" then
@@ -167,7 +168,7 @@ function Failed:replay(record, step, dry_run, edit)
   end
   envelope.at = self.origin.host.time()
   envelope.delay = not (envelope.intent or self.publisher:await_room()) and 0 or nil
-  if not self.failures:replay(record, envelope, step, self.deadline(), edit and notice) then
+  if not self.failures:replay(record, envelope, step, self.deadline(), edit and notice, undo) then
     return nil, errors.new("conflict", "it has changed meanwhile")
   end
   self.hand_on { envelope }

@@ -1,5 +1,6 @@
 -- `t:handle`: puts one message into one consumer's queue, as it stood when an attempt began.
 
+local answered = require "moonpost.testing.answered"
 local foreign = require "moonpost.testing.foreign"
 local native = require "moonpost.native"
 local preview = require "moonpost.roles.consumer.preview"
@@ -8,6 +9,8 @@ local text = require "moonpost.text"
 
 ---@class moonpost.testing.Handled: moonpost.testing.Foreign
 ---@field steps? table<string, string> The steps that have finished, each with its result as JSON text.
+---@field waits? moonpost.testing.Answered[] The waits that have ended, in order.
+---@field undoing? string It is being undone, for this reason.
 
 ---@class moonpost.testing.Followed
 ---@field consumer string
@@ -16,6 +19,7 @@ local text = require "moonpost.text"
 ---@field ended? boolean Its first attempt has.
 
 local ENDS = { done = true, duplicate = true, retried = true, deferred = true, failed = true, waiting = true }
+local OWN_FIELDS = { steps = true, waits = true, undoing = true }
 
 local check_steps = schema.map(schema.text(1, 255), function(result, path)
   local _, reason = native.json.decode(schema.of_type "string"(result, path), 255)
@@ -33,7 +37,7 @@ local handling = {}
 function handling.deliver(worker, broker, spec, given)
   local fields = {}
   for name, value in pairs(schema.of_type "table"(given, "t:handle")) do
-    fields[name] = name ~= "steps" and value or nil
+    fields[name] = not OWN_FIELDS[name] and value or nil
   end
   local steps, message, properties = check_steps(given.steps or {}, "t:handle.steps"), foreign.read(fields, "t:handle")
   if message.exchange or message.queue then
@@ -50,9 +54,20 @@ function handling.deliver(worker, broker, spec, given)
   for _, name in ipairs(text.keys(steps)) do
     table.move({ name, steps[name] }, 1, 2, #arguments + 1, arguments)
   end
-  if arguments[1] then
-    local digest = delivery.digest or schema.refuse("t:handle", "a message with `steps` needs an `id`")
-    worker.ledger:call("steps_seed", worker.ledger:partition(digest), spec.name, digest, table.unpack(arguments))
+  local undoing = schema.of_type "string"(given.undoing or "", "t:handle.undoing")
+  if arguments[1] or given.waits or given.undoing then
+    local digest = delivery.digest or schema.refuse("t:handle", "a message with `steps` or `waits` needs an `id`")
+    local ledger, record, token = worker.ledger, answered.seed(worker, delivery, given.waits or {})
+    ledger:call(
+      "steps_seed",
+      ledger:partition(digest),
+      spec.name,
+      digest,
+      record,
+      token,
+      undoing,
+      table.unpack(arguments)
+    )
   end
   broker:queue(spec.queue):push(queued)
   return { consumer = spec.name, message = queued, id = delivery.name or delivery.id }

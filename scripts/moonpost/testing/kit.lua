@@ -19,6 +19,7 @@ local releases = require "moonpost.testing.releases"
 local reload = require "moonpost.worker.reload"
 local schema = require "moonpost.app.schema"
 local text = require "moonpost.text"
+local waiting = require "moonpost.operations.waiting"
 local webhook = require "moonpost.testing.webhook"
 
 -- Longer than the clients' longest backoff.
@@ -36,6 +37,8 @@ local check_filter = schema.record {
   error = { schema.of_type "string" },
 }
 local check_replay = schema.record { step = { schema.choice("happened", "rerun") }, body = { schema.of_type "string" } }
+local check_undo = schema.record { step = { schema.choice("happened", "rerun") } }
+local check_cancel = schema.record { undo = { schema.of_type "boolean" } }
 
 ---@class moonpost.testing.Kit
 ---@field http moonpost.testing.Http
@@ -345,6 +348,48 @@ function Kit:replay(owner, id, options)
   self:resolve(owner, id, function(worker, record)
     return failed_store.replay(worker, record, given.step, false, given.body)
   end)
+end
+
+---`moonpost failed undo`. The undos run at the next step of the spec.
+---@param consumer string
+---@param id string|integer
+---@param options? { step?: "happened"|"rerun" } What to take an uncertain step for.
+function Kit:undo(consumer, id, options)
+  local given = check_undo(options or {}, "t:undo")
+  self:resolve(consumer, id, function(worker, record)
+    return failed_store.undo(worker, record, given.step)
+  end)
+end
+
+---@private
+---@param consumer string
+---@param id string|integer
+---@param action "wake"|"cancel"|"undo"
+function Kit:interrupt(consumer, id, action)
+  self:call(function(worker)
+    local found = waiting.find(worker, outgoing.id(worker.app, id), { consumer = consumer })
+    if not found[1] then
+      errors.raise("invalid", "no message %s of %s waits (see t:outcome)", text.quote(id), text.quote(consumer))
+    end
+    for _, waiter in ipairs(found) do
+      errors.check(waiting.interrupt(worker, waiter, action, waiting.served(worker)))
+    end
+  end)
+end
+
+---`moonpost waiting wake`: ends a message's wait as if its time were up. It goes on at the next step of the spec.
+---@param consumer string
+---@param id string|integer
+function Kit:wake(consumer, id)
+  self:interrupt(consumer, id, "wake")
+end
+
+---`moonpost waiting cancel`. The message ends at the next step of the spec.
+---@param consumer string
+---@param id string|integer
+---@param options? { undo?: boolean } Whether its undos are called.
+function Kit:cancel(consumer, id, options)
+  self:interrupt(consumer, id, check_cancel(options or {}, "t:cancel").undo and "undo" or "cancel")
 end
 
 ---`moonpost failed discard`.

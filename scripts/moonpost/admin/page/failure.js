@@ -5,6 +5,7 @@ import { attempt } from "./dialog.js";
 import { h } from "./dom.js";
 import { count, dateTime, hexDump, indented, number, visible } from "./format.js";
 import { exactly, triageButtons } from "./jobs.js";
+import { timeLine } from "./journal.js";
 import { repairButtons, stackCard } from "./repair.js";
 import { attempts, button, card, empty, facts, heading, link, statusBadge, steps } from "./widgets.js";
 
@@ -96,6 +97,7 @@ function content(failure, path) {
     ),
     h("div", failure.uncertain && h("div.banner.warn", uncertain)),
     h("div", failure.resends > 0 && h("div.banner.warn", resent)),
+    h("div", failure.journal && card("Time line", [], timeLine(failure.journal))),
     h(
       "div.columns",
       h(
@@ -115,7 +117,8 @@ function content(failure, path) {
       h(
         "div.stack",
         card("Summary", h("a", { href: link("trace", { id: failure.id }) }, "Trace this id"), summary),
-        card("Finished steps", [], Object.keys(failure.steps).length ? steps(failure) : h("p.none", "None.")),
+        !failure.journal &&
+          card("Finished steps", [], Object.keys(failure.steps).length ? steps(failure) : h("p.none", "None.")),
         valuesCard("Headers", headers),
         valuesCard("Properties", properties),
       ),

@@ -63,6 +63,8 @@ const PLACES = [
   { name: "held", title: "Held", note: "by a worker" },
   { name: "running", title: "Running", note: "in a handler" },
   { name: "retrying", title: "Retrying", note: "or deferred" },
+  { name: "waiting", title: "Waiting", note: "in a workflow", view: "waiting", rare: true },
+  { name: "woken", title: "Woken", note: "and to run again", rare: true },
 ];
 const occurred = new Set();
 function shownPlaces({ places }) {

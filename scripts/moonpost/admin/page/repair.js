@@ -1,4 +1,4 @@
-// The tools for mending one failure: where it was raised, a replay with a corrected body, and a spec that meets it.
+// The tools for mending one failure: where it was raised, a replay with a corrected body, its undos, and a spec that meets it.
 
 import { request } from "./api.js";
 import { ask, attempt, notify } from "./dialog.js";
@@ -9,6 +9,11 @@ import { changed } from "./live.js";
 import { button, card } from "./widgets.js";
 
 const read = async (path) => (await request("GET", `api/${path}`)).text();
+
+function orderFor({ version }, answers) {
+  const [step] = Object.values(answers);
+  return new URLSearchParams({ version, ...(step && { step }) });
+}
 
 const edit = (failure, path) =>
   attempt("edit the body", async () => {
@@ -31,16 +36,29 @@ const edit = (failure, path) =>
       if (!form) return;
       // A text area ends each line with LF alone.
       const body = new Blob([old.includes("\r\n") ? area.value.replaceAll("\n", "\r\n") : area.value]);
-      const [step] = Object.values(answers(form));
-      const query = new URLSearchParams({ version: failure.version, ...(step && { step }) });
       try {
-        await request("POST", `api/${path}/replay?${query}`, body);
+        await request("POST", `api/${path}/replay?${orderFor(failure, answers(form))}`, body);
         notify("Replayed with the new body.");
         return changed();
       } catch (error) {
         refusal = error.message;
       }
     }
+  });
+
+const undo = (failure, path) =>
+  attempt("undo", async () => {
+    const [questions, answers] = stepQuestions([failure], 1);
+    const effect = h(
+      "p",
+      "Nothing new runs. The undos of its finished steps are called, last first, and it then ends.",
+    );
+    const title = `Undo ${visible(failure.id)}?`;
+    const form = await ask({ title, content: [effect, questions], confirm: "Undo it", danger: true });
+    if (!form) return;
+    await request("POST", `api/${path}/undo?${orderFor(failure, answers(form))}`);
+    notify(`Began to undo ${visible(failure.id)}.`);
+    changed();
   });
 
 const writeSpec = (failure, path) =>
@@ -66,6 +84,9 @@ export const repairButtons = (failure, path) => [
   failure.status === "failed" &&
     failure.body_size !== undefined &&
     button("plain", "Edit and replay", () => edit(failure, path)),
+  failure.status === "failed" &&
+    failure.journal?.some((one) => one.undoable) &&
+    button("plain", "Undo", () => undo(failure, path)),
   failure.stage === "consume" && button("plain", "Write a spec", () => writeSpec(failure, path)),
 ];
 

@@ -4,6 +4,7 @@ import { get } from "./api.js";
 import { cancelButton } from "./delayed.js";
 import { h } from "./dom.js";
 import { count, dateTime, firstLine, span, visible } from "./format.js";
+import { timeLine } from "./journal.js";
 import { lineFacts } from "./lines.js";
 import { attempts, badge, card, empty, facts, heading, link, statusBadge, steps, table, when } from "./widgets.js";
 
@@ -72,9 +73,10 @@ const consumerCard = (one) =>
       ["Replays", one.round || undefined],
       ["Next attempt", one.retry_in && `in ${span(one.retry_in)}`],
       ["Uncertain step", one.uncertain],
+      ["Being undone", one.undoing && visible(one.undoing)],
       ...lineFacts(one),
     ]),
-    steps(one),
+    one.journal ? timeLine(one.journal) : steps(one),
     attempts(one.errors),
   );
 

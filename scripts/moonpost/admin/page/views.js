@@ -9,12 +9,15 @@ import { failureView } from "./failure.js";
 import { failuresView } from "./failures.js";
 import { overviewView } from "./overview.js";
 import { traceView } from "./trace.js";
+import { waiterView, waitingView } from "./waiting.js";
 
 export const VIEWS = {
   overview: { open: overviewView, tab: "Overview" },
   failures: { open: failuresView, tab: "Failures", count: (seen) => seen.failed?.failed, tone: "bad" },
   failure: { open: failureView, under: "failures" },
   delayed: { open: delayedView, tab: "Delayed", count: (seen) => seen.outbox?.delayed },
+  waiting: { open: waitingView, tab: "Waiting", count: (seen) => seen.places.waiting },
+  waiter: { open: waiterView, under: "waiting" },
   trace: { open: traceView },
 };
 

@@ -1,6 +1,6 @@
 -- Starts a failure's next round: marks it `replaying` and puts its message in the outbox.
 -- ARGV: key, the round that the caller saw, token, record, due, uncertain step, "happened" or "rerun",
---       the version that the caller saw, and a notice with a corrected body if there is one.
+--       the version that the caller saw, why it is to be undone or "", and a notice with a corrected body if there is one.
 -- Returns: 1, or 0 if the record has changed meanwhile.
 local ledger = ...
 local key, token, step = ARGV[1], ARGV[3], ARGV[6]
@@ -18,9 +18,12 @@ end
 ledger.put(3, 1)
 redis.call("HSET", record, "round", ledger.whole(tonumber(old[2]) + 1), "replay", token, "uncertain", "")
 ledger.set_status(key, "replaying")
-if ARGV[9] then
+if ARGV[9] ~= "" then
+  redis.call("HSETNX", ledger.prefix .. "notes:" .. key, "undo", "=" .. ARGV[9])
+end
+if ARGV[10] then
   redis.call("HSETNX", record, "original", redis.call("HGET", record, "notice"))
-  redis.call("HSET", record, "replacement", ARGV[9], "replaced_at", ledger.whole(ledger.now))
+  redis.call("HSET", record, "replacement", ARGV[10], "replaced_at", ledger.whole(ledger.now))
 end
 if step ~= "" then
   local notes = ledger.prefix .. "notes:" .. key

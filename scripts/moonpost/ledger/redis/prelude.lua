@@ -90,13 +90,14 @@ function ledger.done(consumer, digests)
 end
 
 ---A claim's state is a 16-byte token, the lease's end in 13 digits (zero once let go), and its history if any.
----That of a message which has waited ends with its phase and its last wait's token: see ledger/workflows.lua.
+---That of a message which has waited ends with its phase, its last wait's token, and the events that it listens for:
+---see ledger/workflows.lua.
 ---@param packed string|false
 ---@return table
 function ledger.state(packed)
   packed = packed or NO_TOKEN .. "0000000000000"
-  local round, attempts, lapses, due, final, phase, wait =
-    string.match(packed, "^ (%d+) (%d+) (%d+) (%d+) (%d)(%u?)(.*)$", ledger.FRESH + 1)
+  local round, attempts, lapses, due, final, phase, wait, events =
+    string.match(packed, "^ (%d+) (%d+) (%d+) (%d+) (%d)(%u?)(.?.?.?.?)(.*)$", ledger.FRESH + 1)
   return {
     token = string.sub(packed, 1, 16),
     lease = tonumber(string.sub(packed, 17, ledger.FRESH)) or 0,
@@ -109,6 +110,7 @@ function ledger.state(packed)
     phase = phase ~= "" and phase or nil,
     waiting = phase == "O" or phase == "T" or phase == "E",
     wait = wait or "",
+    events = events or "",
   }
 end
 
@@ -119,7 +121,7 @@ end
 function ledger.save_state(consumer, digest, state)
   local format = "%013d %d %d %d %d %d"
   local rest = string.format(format, state.lease, state.round, state.attempts, state.lapses, state.due, state.final)
-  rest = state.phase and rest .. state.phase .. state.wait or rest
+  rest = state.phase and rest .. state.phase .. state.wait .. state.events or rest
   call("HSET", prefix .. "claims:" .. consumer, digest, (state.token or NO_TOKEN) .. rest)
   if state.phase == "R" then
     call("ZADD", prefix .. "waiting:" .. consumer .. ":due", ledger.whole(math.max(state.lease, state.due)), digest)
@@ -129,10 +131,11 @@ end
 ---@param consumer string
 ---@param digest string
 ---@return string head A workflow's record without its body: see message/workflow.lua.
+---@return integer size Of the whole record.
 function ledger.workflow_head(consumer, digest)
   local record = call("HGET", prefix .. "waiting:" .. consumer, digest) or ""
   local a, b, c, d = string.byte(record, 1, 4)
-  return string.sub(record, 1, d and 4 + ((a * 256 + b) * 256 + c) * 256 + d or 0)
+  return string.sub(record, 1, d and 4 + ((a * 256 + b) * 256 + c) * 256 + d or 0), #record
 end
 
 ---Deletes a message's errors, steps and deferrals, and all that it has as a workflow.

@@ -9,6 +9,18 @@ function ledger.state_of(consumer, digest)
   return ledger.state(call("HGET", prefix .. "claims:" .. consumer, digest))
 end
 
+---Takes a message out of the counts of those that wait.
+---@param consumer string
+---@param state table One that is waiting.
+function ledger.uncount(consumer, state)
+  local counts = prefix .. "waiting:" .. consumer .. ":events"
+  if state.events ~= "" and call("HINCRBY", counts, state.events, -1) <= 0 then
+    call("HDEL", counts, state.events)
+  end
+  call("HINCRBY", prefix .. "totals", "waiting:" .. consumer, -1)
+  state.events = ""
+end
+
 ---Ends a wait, so that its message runs again.
 ---@param consumer string
 ---@param digest string
@@ -24,7 +36,7 @@ function ledger.answer(consumer, digest, state, answer)
   if state.phase == "E" then
     call("ZREM", prefix .. "waiting:" .. consumer .. ":deadlines", digest)
   end
-  call("HINCRBY", prefix .. "totals", "waiting:" .. consumer, -1)
+  ledger.uncount(consumer, state)
   state.phase, state.due = "R", ledger.now
   ledger.save_state(consumer, digest, state)
 end

@@ -1,10 +1,20 @@
--- Records steps as finished for a message that has not run, as the test kit does before it delivers that message.
--- ARGV: consumer, digest, then each step's name and result.
+-- Records steps and waits as finished for a message that has not run, as the test kit does before it delivers that message.
+-- ARGV: consumer, digest, a workflow's record and its last wait's token, why it is being undone (each "" for none),
+--       then each step's name and result.
 local ledger = ...
 local consumer, digest = ARGV[1], ARGV[2]
+local notes = ledger.prefix .. "notes:" .. consumer .. ":" .. digest
+local state = ledger.state(redis.call("HGET", ledger.prefix .. "claims:" .. consumer, digest))
 
-ledger.save_state(consumer, digest, ledger.state(redis.call("HGET", ledger.prefix .. "claims:" .. consumer, digest)))
-for at = 3, #ARGV, 2 do
-  redis.call("HSET", ledger.prefix .. "notes:" .. consumer .. ":" .. digest, "step:" .. ARGV[at], ARGV[at + 1])
+if ARGV[3] ~= "" then
+  redis.call("HSET", ledger.prefix .. "waiting:" .. consumer, digest, ARGV[3])
+  state.phase, state.wait = "F", ARGV[4]
+end
+if ARGV[5] ~= "" then
+  redis.call("HSET", notes, "undo", "=" .. ARGV[5])
+end
+ledger.save_state(consumer, digest, state)
+for at = 6, #ARGV, 2 do
+  redis.call("HSET", notes, "step:" .. ARGV[at], ARGV[at + 1])
 end
 return 1

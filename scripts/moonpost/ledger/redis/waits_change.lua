@@ -1,7 +1,7 @@
 -- Moves waits on. An action is for one wait, which its token names, and does nothing once that wait has ended.
 -- ARGV: for each: action, consumer, digest, token, value. The actions:
 --   read     returns the head of its record
---   listen   it has asked for its events, and none was there. Returns ms until its deadline, plus one.
+--   listen   it has asked for the events that the value names, and none was there. Returns ms until its deadline, plus one.
 --   time     its gather's items are all sent. Returns the same.
 --   answer   ends it with the value. The first answer stands.
 --   drop     deletes its message, for a consumer that no worker runs
@@ -27,11 +27,13 @@ local function change(at)
     ledger.answer(consumer, digest, state, value)
   elseif action == "drop" then
     call("HDEL", prefix .. "claims:" .. consumer, digest)
-    call("HINCRBY", prefix .. "totals", "waiting:" .. consumer, -1)
+    ledger.uncount(consumer, state)
     ledger.drop_notes(consumer .. ":" .. digest)
   else
     state.phase = action == "listen" and "E" or "T"
     if action == "listen" then
+      call("HINCRBY", records .. ":events", value, state.events == "" and 1 or 0)
+      state.events = value
       call("ZREM", records .. ":due", digest)
     end
     call("ZADD", records .. (action == "listen" and ":deadlines" or ":due"), ledger.whole(state.due), digest)

@@ -41,6 +41,7 @@ local LEAVING_SECONDS = 0.05
 ---@class moonpost.ConsumerReport
 ---@field running integer Messages, so a batch counts for all of its own.
 ---@field from_lines? integer Those in hand that still have their place in a line.
+---@field from_records? integer Those in hand that were taken from a workflow's record.
 ---@field held? integer Deliveries in hand, running or not. A worker of 0.1.0 does not say.
 ---@field waiting? "paused"|"breaker"|"rate"
 ---@field standing_by? boolean It is ordered, and this worker is not its queue's reader.
@@ -153,6 +154,7 @@ function Consumers:report()
     report[name] = { held = consumer.intake.held, waiting = waiting, full = consumer.intake.full }
     report[name].running = consumer.running + consumer.beyond_first
     report[name].from_lines = consumer.keys and consumer.keys:in_hand() or nil
+    report[name].from_records = consumer.waker and consumer.waker.count or nil
     report[name].standing_by = consumer.intake.subscription.standing_by or nil
   end
   return report

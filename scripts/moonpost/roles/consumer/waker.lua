@@ -20,7 +20,7 @@ local ABANDONED_MILLISECONDS = 3600000
 ---@field package workflows moonpost.Workflows
 ---@field package pollers table<integer, moonpost.Poller> By partition.
 ---@field package in_hand table<string, integer> How many deliveries there are of each digest.
----@field package count integer All of those.
+---@field count integer All of those.
 ---@field package hungry moonpost.Queue The partitions that have found no room.
 ---@field package is_hungry table<integer, true>
 ---@field package chores integer

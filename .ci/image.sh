@@ -9,7 +9,7 @@ make_base() {
   mirror=$(apt-get indextargets --format '$(REPO_URI)' 'Origin: Debian' 'Codename: bookworm' | head -n 1)
   say "making a Debian 12 base in ${base#"$PWD"/}"
   rm -rf "$base"
-  quietly debootstrap --variant=minbase bookworm "$base" "$mirror"
+  quietly unshare --mount debootstrap --variant=minbase bookworm "$base" "$mirror"
   rm -rf "$base"/var/cache/apt/archives/*.deb "$base"/var/lib/apt/lists/* "$base"/usr/share/{doc,man,locale}/*
   touch "$base/.complete"
 }

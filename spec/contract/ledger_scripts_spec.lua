@@ -89,7 +89,18 @@ local function stored(call)
   return keys
 end
 
-local function compare(real, calls, played)
+-- Users copy these rules from the manual, so a script that needs a further command would break their apps.
+local function documented_user(server)
+  local words, user = { "ACL", "SETUSER", "moonpost", "~*" }, support.redis(server.url)
+  for word in support.read("docs/servers.md"):match("ACL SETUSER moonpost (.-)\n```"):gmatch "%S+" do
+    words[#words + 1] = not text.starts(word, "~") and word or nil
+  end
+  user(table.unpack(words))
+  user("AUTH", "moonpost", "PASSWORD")
+  return user
+end
+
+local function compare(real, user, calls, played)
   local memory, shas = World.new():redis(), {}
   local function kit(...)
     return memory:call(...)
@@ -102,7 +113,7 @@ local function compare(real, calls, played)
       shas[name] = real("SCRIPT", "LOAD", source)
       kit("SCRIPT", "LOAD", source)
     end
-    local expected = values_of(real("EVALSHA", shas[name], 3, table.unpack(call)), "", {})
+    local expected = values_of(user("EVALSHA", shas[name], 3, table.unpack(call)), "", {})
     assert.same(expected, values_of(kit("EVALSHA", shas[name], 3, table.unpack(call)), "", {}), name)
     played[name] = true
   end
@@ -237,9 +248,10 @@ it("runs every script of the ledger on a real Redis, which answers and stores wh
       simulation.run(simulated(under))
     end
   end)
-  local real, played, missed = support.redis(support.servers.redis().url), {}, {}
+  local server, played, missed = support.servers.redis(), {}, {}
+  local real, user = support.redis(server.url), documented_user(server)
   for _, calls in ipairs(recordings) do
-    compare(real, calls, played)
+    compare(real, user, calls, played)
   end
   for _, name in pairs(script_names()) do
     missed[name] = not played[name] or nil

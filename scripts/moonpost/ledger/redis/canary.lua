@@ -16,9 +16,10 @@ elseif not (order == "" or stored == order or (action == "start" and not stored)
   return 0
 end
 if action == "request" or action == "drop" then
-  redis.call("UNLINK", canary)
+  redis.call("UNLINK", canary, canary .. ":until")
 else
   redis.call("SET", canary, order, "PX", ARGV[3])
+  redis.call("SET", canary .. ":until", ledger.due(ARGV[3]), "PX", ARGV[3])
 end
 if action == "request" or action == "promote" then
   redis.call("SET", reload, ARGV[4])

@@ -2,14 +2,14 @@
 -- ARGV: its id, its report, how many jobs to keep.
 -- Returns: 1 if an operator has asked it to stop.
 local ledger = ...
-local jobs, job, day = ledger.prefix .. "jobs", ledger.prefix .. "job:" .. ARGV[1], 86400
+local jobs, job, day = ledger.prefix .. "jobs", ledger.prefix .. "job:" .. ARGV[1], 86400000
 
 -- A full Redis refuses only a script's first write, and never a deletion. A discard is how an operator makes room.
 redis.call("UNLINK", ledger.prefix)
 redis.call("HSET", job, "report", ARGV[2], "at", ledger.whole(ledger.now))
 redis.call("ZADD", jobs, ledger.whole(ledger.now), ARGV[1])
-redis.call("EXPIRE", job, day)
-redis.call("EXPIRE", jobs, day)
+redis.call("PEXPIRE", job, day)
+redis.call("PEXPIRE", jobs, day)
 for _, old in ipairs(redis.call("ZRANGE", jobs, 0, -1 - ARGV[3])) do
   redis.call("ZREM", jobs, old)
   redis.call("UNLINK", ledger.prefix .. "job:" .. old)

@@ -4,11 +4,10 @@
 -- Returns: the ticket. It follows Redis's clock, so that it keeps growing when the burst has been forgotten.
 local ledger = ...
 local call, burst = redis.call, ledger.prefix .. "debounce:" .. ARGV[1]
-local REMEMBER_SECONDS = 3600
+local REMEMBER = 3600000
 
 local ticket = ledger.whole(math.max((tonumber(call("HGET", burst, "issued")) or 0) + 1, ledger.now * 1000))
 call("HSET", burst, "issued", ticket)
-if call("TTL", burst) < REMEMBER_SECONDS then
-  call("EXPIRE", burst, REMEMBER_SECONDS)
-end
+call("PEXPIRE", burst, REMEMBER, "NX")
+call("PEXPIRE", burst, REMEMBER, "GT")
 return ticket

@@ -21,5 +21,5 @@ return {
   redis.call("SMEMBERS", ledger.prefix .. "timers:asked"),
   redis.call("SMEMBERS", ledger.prefix .. "workflows"),
   canary,
-  canary and redis.call("PTTL", ledger.prefix .. "canary"),
+  canary and (redis.call("GET", ledger.prefix .. "canary:until") or ledger.now) - ledger.now,
 }

@@ -8,6 +8,7 @@ local paid = {
   key = function(event)
     return event.data.order
   end,
+  keep = "90d", -- An order that has failed must still find its payment when it is replayed.
 }
 
 return {

@@ -22,6 +22,7 @@ it("answers a request from another process, also after the caller's link was cut
   local caller = app:spawn("exec", script, { env = { MOONPOST_AMQP_URL = proxy.url } })
   caller:await "first 6"
   proxy:cut()
+  proxy:restore()
   support.redis(app.env.MOONPOST_REDIS_URL)("SET", app.name .. ":cut", 1)
   caller:await "second 15"
   assert.equal(0, caller:wait())

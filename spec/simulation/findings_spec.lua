@@ -122,3 +122,30 @@ it("charges a return to its own message, and not to another with the same body",
   local failures = t:failed()
   assert.same({ 1, "unlucky" }, { #failures, failures[1].id })
 end)
+
+it("does not pass a wait that another run has begun between its claim and the look at its history", function()
+  local failed, frozen
+  start({}, function(msg)
+    if not failed then
+      failed = true
+      msg:retry "1s"
+    end
+    msg:sleep("rest", "1h")
+    msg:write("INCR", "woken")
+  end, 2)
+  t.redis:call("SCRIPT", "LOAD", scripts.inspect.source)
+  function t.world.transit(link, item)
+    if item[2] == scripts.inspect.sha and not frozen then
+      frozen = link.machine
+      frozen:pause()
+      t.world:after(6, frozen.resume, frozen)
+      for _ = 1, 2 do -- One of these copies reaches the other worker.
+        t:publish { exchange = "shop", routing_key = "order", id = "1", data = {} }
+      end
+      return 3
+    end
+  end
+  t:send("order", {}, { id = 1 })
+  t:advance "1m"
+  assert.same({ "waiting", 0 }, { t:outcome("billing", 1).status, t.redis:call("EXISTS", "woken") })
+end)

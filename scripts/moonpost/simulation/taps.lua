@@ -374,8 +374,9 @@ end
 ---@param redis moonpost.testing.Redis
 function Taps:tap_redis(redis)
   local history = self.history
-  function redis.monitor(words, _, scripted)
-    local key = scripted and words[2]
+  function redis.monitor(words, _, script_key)
+    -- The app's own scripts are none of our business. The ledger's are given their partition's prefix.
+    local key = script_key and script_key:find "^{[^}]*:%d+}:$" and words[2]
     if key == Taps.WITNESS then
       local call = history.calls[tonumber(words[3])]
       local how = call.parks and " up to wait " .. call.wait.name or call.ending and " as " .. call.ending or ""

@@ -149,6 +149,8 @@ local function obstacle(consumer, delivery, history)
   if history and history.done then
     -- The commit of a former holder has deleted the steps' results, so all of them would run again.
     return "free", "another worker has finished it"
+  elseif history and history.waiting then
+    return "free", "another worker has parked it" -- This run would take that wait for one that has ended.
   elseif history and history.uncertain then
     local reason = "uncertain: step %s may or may not have happened: its worker died or stalled"
     return "final", reason:format(text.quote(history.uncertain))

@@ -15,7 +15,7 @@ local WHILE_LOADING =
 ---@field redis moonpost.testing.Redis
 ---@field db moonpost.testing.Keyspace
 ---@field name? string
----@field script? { wrote: boolean } Set while it runs a script.
+---@field script? { wrote: boolean, first_key: string } Set while it runs a script.
 ---@field package heavy? boolean The command that it runs is larger than `maxmemory`.
 ---@field package transaction? { aborted?: boolean, running?: boolean, [integer]: string[] }
 ---@field private link? moonpost.testing.Link
@@ -73,7 +73,7 @@ local function run(self, words)
   end
   local result = command.run(self.db, words, self)
   if redis.monitor and result ~= BLOCKED then
-    redis.monitor(words, result, script ~= nil)
+    redis.monitor(words, result, script and script.first_key)
   end
   return result
 end

@@ -19,7 +19,7 @@ end
 ---@field random moonpost.testing.Random
 ---@field cursors string[] The last name that each SCAN cursor has covered.
 ---@field blocked moonpost.testing.RedisClient[] Those that wait in a blocking pop, oldest first.
----@field monitor? fun(words: string[], result: any, scripted: boolean) Sees each command that succeeds, those of scripts too.
+---@field monitor? fun(words: string[], result: any, script_key: string?) Sees each command that succeeds. One from a script comes with that script's first key.
 ---@field private databases table<integer, moonpost.testing.Keyspace>
 ---@field private skew number
 ---@field private own moonpost.testing.RedisClient

@@ -189,7 +189,7 @@ local function evaluate(client, words, sha)
   end
   globals.KEYS, globals.ARGV = table.move(words, 4, 3 + keys, 1, {}), table.move(words, 4 + keys, #words, 1, {})
   local db = client.db
-  caller, client.script = client, { wrote = false }
+  caller, client.script = client, { wrote = false, first_key = globals.KEYS[1] or "" }
   local ok, result = xpcall(run, locate)
   client.script, client.db = nil, db
   if not ok then

@@ -255,7 +255,8 @@ function outgoing.envelope(origin, app, route_name, data, options, traceparent, 
     intent = intent,
   }
   if sampled then
-    tracer:sending(envelope, traceparent, parent)
+    ---@cast tracer moonpost.Tracer
+    tracer:sending(envelope, traceparent --[[@as string]], parent)
   end
   return envelope
 end

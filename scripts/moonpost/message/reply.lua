@@ -37,7 +37,8 @@ function reply.envelope(origin, app, request, data, traceparent)
     body = body,
   }
   if sampled then
-    tracer:sending(envelope, traceparent, parent)
+    ---@cast tracer moonpost.Tracer
+    tracer:sending(envelope, traceparent --[[@as string]], parent)
   end
   return envelope
 end

@@ -12,7 +12,7 @@ local KINDS = { "internal", "server", "client", "producer", "consumer" }
 ---@field trace_state? string
 ---@field links { trace_id: string, span_id: string }[]
 ---@field attributes table<string, string|integer|boolean>
----@field resource table<string, string|integer>
+---@field resource table<string, string|integer|boolean>
 ---@field began number Virtual Unix seconds.
 ---@field seconds number
 ---@field error? string If it failed.

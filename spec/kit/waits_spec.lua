@@ -287,6 +287,21 @@ describe("msg:wait", function()
     end)
   end
 
+  it("forgets a waiter that was noted after its wait had ended, and no other", function()
+    local t = saga.start(checkout)
+    local waiters = "{shop:0}:waiters:work"
+    order(t, "A")
+    local late = t.redis:call("ZRANGE", waiters, 0, -1)[1]
+    t:advance "31m"
+    t.redis:call("ZADD", waiters, 0, late)
+    order(t, "B")
+    t:advance "10m"
+    t:advance "2s"
+    assert.same({ 1 }, { t.redis:call("ZCARD", waiters), t.redis:call("ZSCORE", waiters, late) or nil })
+    pay(t, "B")
+    assert.equal("done", status(t, "B"))
+  end)
+
   it("fails an event alone that has no key, or is one too many for its key", function()
     local t = saga.start(checkout)
     t:publish { exchange = "payments", routing_key = "paid", id = "bad", body = "not JSON" }

@@ -6,6 +6,7 @@
 -- An event is not used up, since it answers one wait of every message that asks for its key. A message knows from its own
 -- journal which ones it has had.
 
+local Pool = require "moonpost.async.pool"
 local Workflow = require "moonpost.message.workflow"
 local duration = require "moonpost.duration"
 local errors = require "moonpost.errors"
@@ -30,12 +31,18 @@ function Awaited.new(ledger)
   return setmetatable({ ledger = ledger, calls = calls }, Awaited)
 end
 
+---@class moonpost.Waiter
+---@field digest string
+---@field token string
+---@field member string As the ledger has it.
+
 ---@param page string Members of a set of waiters.
----@return { digest: string, token: string }[]
+---@return moonpost.Waiter[]
 local function read_waiters(page)
   local waiters = {}
-  for at = START_BYTES + 1, #page, WAITER_BYTES do
-    waiters[#waiters + 1] = { digest = page:sub(at, at + 13), token = page:sub(at + 14, at + 17) }
+  for at = 1, #page, WAITER_BYTES do
+    local member = page:sub(at, at + WAITER_BYTES - 1)
+    waiters[#waiters + 1] = { digest = member:sub(START_BYTES + 1, -5), token = member:sub(-4), member = member }
   end
   return waiters
 end
@@ -45,7 +52,7 @@ end
 ---@param after string The digest and token of the last waiter of the page before, or "".
 ---@param most integer
 ---@param deadline? number It raises if Redis stays away until then.
----@return { digest: string, token: string }[]
+---@return moonpost.Waiter[]
 function Awaited:waiters(consumer, key, after, most, deadline)
   local ledger, digest = self.ledger, native.digest(key)
   local set, start = ledger:prefix(ledger:partition(digest)) .. "waiters:" .. consumer, digest:sub(1, START_BYTES)
@@ -60,7 +67,7 @@ end
 ---@param event moonpost.StoredEvent
 ---@param identity string The event's digest.
 ---@param keep number
----@param visit fun(waiters: { digest: string, token: string }[]) May wait.
+---@param visit fun(waiters: moonpost.Waiter[]) May wait.
 ---@return boolean kept False if its key has too many events.
 function Awaited:add(consumer, key, event, identity, keep, visit)
   local ledger, digest, record = self.ledger, native.digest(key), Workflow.write_event(event)
@@ -116,6 +123,22 @@ end
 function Awaited:forget(consumer, key, digest, token)
   local key_digest = native.digest(key)
   self.calls[self.ledger:partition(key_digest)]:call { "leave", consumer, key_digest, digest .. token, "", "" }
+end
+
+---Looks at a page of waiters, from a random place on, and forgets those whose wait has ended.
+---@param consumer string
+---@param partition integer
+---@param waits fun(waiter: moonpost.Waiter): any May wait.
+function Awaited:sweep(consumer, partition, waits)
+  local ledger = self.ledger
+  local set, start = ledger:prefix(partition) .. "waiters:" .. consumer, native.digest(ledger.ids:token())
+  local page = ledger:send { "ZRANGEBYLEX", set, "[" .. start, "+", "LIMIT", 0, PAGE }
+  local rest = #page < PAGE and ledger:send { "ZRANGEBYLEX", set, "-", "(" .. start, "LIMIT", 0, PAGE - #page } or {}
+  Pool.each(ledger.loop, read_waiters(table.concat(page) .. table.concat(rest)), function(waiter)
+    if not waits(waiter) then
+      ledger:send { "ZREM", set, waiter.member }
+    end
+  end)
 end
 
 return Awaited

@@ -194,6 +194,17 @@ function Workflows:time_out(consumer, partition, time)
   until #waiters < PAGE
 end
 
+---A request to join that was long on its way can arrive after its wait has ended. If its key then gets no event, only
+---this removes it.
+---@param consumer string
+function Workflows:sweep(consumer)
+  for partition = 0, self.ledger.partitions - 1 do
+    self.awaited:sweep(consumer, partition, function(waiter)
+      return self:change("read", consumer, waiter.digest, waiter.token)
+    end)
+  end
+end
+
 ---Takes the outcome of a gather's item.
 ---@param header any Nothing is done unless it marks an item of this app's.
 ---@param outcome string

@@ -16,7 +16,7 @@ local text = require "moonpost.text"
 
 local MAX_BYTES, MARKER = 1024 * 1024, "moonpost-marker-"
 -- A policy may drop a marker, so one that has not come is followed by another.
-local MARKER_SECONDS, PAUSE_SECONDS, OUTAGE_SECONDS = 10, 0.05, 1
+local MARKER_SECONDS, PAUSE_SECONDS, OUTAGE_SECONDS, SWEEP_SECONDS = 10, 0.05, 1, 300
 
 ---@class moonpost.EventReader
 ---@field package consumer moonpost.ConsumerRole
@@ -26,6 +26,7 @@ local MARKER_SECONDS, PAUSE_SECONDS, OUTAGE_SECONDS = 10, 0.05, 1
 ---@field package deadlines moonpost.Poller
 ---@field package marking? { channel: moonpost.Channel, id: string } Markers count only on the channel that they are for.
 ---@field package next_marker_at number
+---@field package next_sweep_at number
 ---@field package on_deadline function
 local EventReader = {}
 EventReader.__index = EventReader
@@ -126,6 +127,10 @@ function EventReader:look()
     marker.body, self.next_marker_at = table.concat(times), needs.loop.now() + MARKER_SECONDS
     needs.publisher:send(marker, self.next_marker_at)
   end
+  if channel and needs.loop.now() >= self.next_sweep_at then
+    self.next_sweep_at = needs.loop.now() + SWEEP_SECONDS
+    self.workflows:sweep(self.owner)
+  end
   return soonest
 end
 
@@ -151,7 +156,7 @@ end
 function EventReader.start(consumer)
   local needs, owner = consumer.needs, assert(consumer.spec.events_of)
   local self = setmetatable({ consumer = consumer, owner = owner, workflows = needs.workflows }, EventReader)
-  self.next_marker_at = 0
+  self.next_marker_at, self.next_sweep_at = 0, needs.loop.now() + SWEEP_SECONDS
   self.arrivals = Batch.new(needs.loop, function(deliveries)
     self:keep_list(deliveries)
   end)

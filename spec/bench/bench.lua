@@ -80,6 +80,28 @@ function Bench:interleave(contestants)
   return samples
 end
 
+-- Runs `measure(case)` for each case, whose first item is its name. Prints a row for each, and returns their medians.
+function Bench:compare(head, columns, cases, measure)
+  local contestants, rows, results = {}, { { head } }, {}
+  for index, case in ipairs(cases) do
+    contestants[index] = {
+      name = case[1],
+      run = function()
+        return measure(case)
+      end,
+    }
+  end
+  local medians = self:interleave(contestants)
+  for index, case in ipairs(cases) do
+    rows[index + 1], results[index] = { case[1] }, medians[case[1]]
+    for place, column in ipairs(columns) do
+      rows[1][place + 1], rows[index + 1][place + 1] = column[1], column[3]:format(results[index][column[2]])
+    end
+  end
+  self:table(rows)
+  return results
+end
+
 -- Runs a program whose output, or its last line, is JSON, and returns that. The second result is what the program cost from start to
 -- exit: `client`, `broker` and `redis` in CPU seconds, and its `peak` resident bytes.
 function Bench:measure(argv, options)

@@ -8,6 +8,7 @@ local Bench = require "spec.bench.bench"
 local argparse = require "argparse"
 local errors = require "moonpost.errors"
 local host = require "moonpost.host"
+local list = require "moonpost.testing.list"
 local scope = require "spec.support.scope"
 local text = require "moonpost.text"
 
@@ -33,7 +34,7 @@ parser:argument("name", "A scenario."):args "*"
 parser:option("--count", "The size of a run, in place of each scenario's own."):convert(positive)
 parser:option("--runs", "How many runs each median is taken over: five for those with *."):convert(positive)
 parser:option("--exchange", "What every program of `throughput` publishes to.", "topic"):choices { "topic", "default" }
-parser:option("--part", "A table of `keys`, in place of all."):choices(scenarios.keys.parts):count "*"
+parser:option("--part", "A table of `keys` or `workflows`, in place of all."):count "*"
 parser:flag("--release", "Run the last release in place of this build, in `idle` and the scenarios of growth.")
 parser:flag("--chart", "Also measure BullMQ, and draw the charts into docs/.")
 
@@ -46,6 +47,17 @@ local names = args.name[1] and args.name or defaults
 for _, name in ipairs(names) do
   if not scenarios[name] then
     errors.raise("usage", "unknown scenario %s (%s)", text.quote(name), text.suggest(name, scenarios))
+  end
+  for _, part in ipairs(scenarios[name].parts and args.part or {}) do
+    if not list.find(scenarios[name].parts, part) then
+      errors.raise(
+        "usage",
+        "%s has no part %s (try %s)",
+        name,
+        text.quote(part),
+        table.concat(scenarios[name].parts, ", ")
+      )
+    end
   end
 end
 

@@ -1,6 +1,7 @@
 -- Numbered messages through real workers, and a tally of them that reads none of Moonpost's counters: what `send`
 -- accepted, against what the commits staged and what the failed store lists.
 
+local checkout = require "spec.faults.checkout"
 local mix = require "spec.faults.workload.mix"
 local support = require "spec.support"
 local task = require "moonpost.async.task"
@@ -11,7 +12,7 @@ local Load = {}
 Load.__index = Load
 
 -- Options: `env`, the servers' URLs; `lease`; `partitions`; `retry_in`; `harsh`, which adds messages without ids, slow
--- retries, a breaker, a rate limit and a neighbour; `keys`, which adds the work of keys.lua; and `redis()`, which gives the URL at which the commits can be read
+-- retries, a breaker, a rate limit and a neighbour; `keys`, which adds the work of keys.lua and checkout.lua; and `redis()`, which gives the URL at which the commits can be read
 -- now. Without `redis` the app stages no writes, as on Redis Cluster, and its staged sends are the commits.
 function Load.new(options)
   local settings = "return { cluster = %s, partitions = %d, lease = %q, retry_in = %q, harsh = %s, keys = %s }"
@@ -28,6 +29,7 @@ function Load.new(options)
   for _, name in ipairs { "app.lua", "sender.lua", "journal.lua", "mix.lua", "keyed.lua" } do
     files[name] = support.read("spec/faults/workload/" .. name)
   end
+  checkout.add_files(files)
   local self =
     setmetatable({ app = support.app(files, options.env), redis = options.redis, harsh = options.harsh }, Load)
   self.released, self.numbers, self.settled, self.offsets = 0, {}, 0, {}

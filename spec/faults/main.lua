@@ -95,6 +95,9 @@ for _, row in ipairs {
   { "most runs of a key at once", tally.keys.at_once or 0 },
   { "most starts of a key in 1s", tally.keys.in_a_second or 0 },
   { "broken promises about keys", #tally.keys },
+  { "orders of the checkout", tally.checkout.orders or 0 },
+  { "paid in time, and served", tally.checkout.served or 0 },
+  { "faults in its books", #tally.checkout },
 } do
   say("%-32s %8d", row[1], row[2])
 end

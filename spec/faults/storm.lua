@@ -4,6 +4,7 @@
 local CATALOGUE = require "spec.faults.catalogue"
 local Load = require "spec.faults.load"
 local Random = require "moonpost.testing.random"
+local checkout = require "spec.faults.checkout"
 local keys = require "spec.faults.keys"
 local support = require "spec.support"
 local task = require "moonpost.async.task"
@@ -103,7 +104,7 @@ end
 
 -- Options: `messages`, `faults`, `seed`; `harsh`, for a harsh load under a low delivery limit, which some faults need;
 -- `only`, a set of faults' names; and `on_round(names, recovery)`.
--- Returns the load's tally, with that of its `keys`, the count of `faults` that struck, their `recoveries`, and `stuck` if one never came.
+-- Returns the load's tally, with those of its `keys` and its `checkout`, the count of `faults` that struck, their `recoveries`, and `stuck` if one never came.
 return function(options)
   local random, rig = Random.new(options.seed), Rig.new(options.harsh)
   local rounds, recoveries, struck, stuck = plan(options.faults, random, options.only), {}, 0, false
@@ -131,9 +132,12 @@ return function(options)
     end)
   end
   local keyed = not stuck and keys(rig.load)
+  local orders = not stuck and checkout.tally(rig.load)
   local tally = stuck and rig.load:count() or rig.load:tally()
-  tally.keys = keyed or {}
-  table.move(tally.keys, 1, #tally.keys, #tally.examples + 1, tally.examples)
+  tally.keys, tally.checkout = keyed or {}, orders or {}
+  for _, broken in ipairs { tally.keys, tally.checkout } do
+    table.move(broken, 1, #broken, #tally.examples + 1, tally.examples)
+  end
   tally.leftovers = not stuck and options.harsh and rig.load:leftovers() or nil
   tally.faults, tally.recoveries, tally.stuck = struck, recoveries, stuck
   return tally

@@ -3,25 +3,29 @@ local storm = require "spec.faults.storm"
 local support = require "spec.support"
 
 describe("a short storm of real faults", function()
-  it("loses no message, commits none twice, charges no attempt, and keeps the order and limits of keys", function()
-    local only = {}
-    for _, name in ipairs {
-      "kill -9 worker",
-      "kill -9 sender",
-      "SIGSTOP worker",
-      "kill -9 Redis",
-      "kill -9 RabbitMQ",
-      "lose AMQP replies",
-      "lose Redis replies",
-    } do
-      only[name] = true
+  it(
+    "loses no message, commits none twice, charges no attempt, and keeps the promises of keys and workflows",
+    function()
+      local only = {}
+      for _, name in ipairs {
+        "kill -9 worker",
+        "kill -9 sender",
+        "SIGSTOP worker",
+        "kill -9 Redis",
+        "kill -9 RabbitMQ",
+        "lose AMQP replies",
+        "lose Redis replies",
+      } do
+        only[name] = true
+      end
+      local tally = storm { messages = 10000, faults = 7, seed = 3, only = only }
+      assert.same({}, tally.examples)
+      assert.same({ false, 7, 10000 }, { tally.stuck, tally.faults, tally.accepted })
+      assert.same({ 9990, 10 }, { tally.committed, tally.rejected })
+      assert.is_true(tally.keys.sent > 20 and tally.keys.bursts > 0 and tally.keys.at_once > 0)
+      assert.is_true(tally.checkout.served > 10 and tally.checkout.served < tally.checkout.orders)
     end
-    local tally = storm { messages = 10000, faults = 7, seed = 3, only = only }
-    assert.same({}, tally.examples)
-    assert.same({ false, 7, 10000 }, { tally.stuck, tally.faults, tally.accepted })
-    assert.same({ 9990, 10 }, { tally.committed, tally.rejected })
-    assert.is_true(tally.keys.sent > 20 and tally.keys.bursts > 0 and tally.keys.at_once > 0)
-  end)
+  )
 end)
 
 describe("the storm's tally", function()

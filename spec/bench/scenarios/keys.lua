@@ -48,28 +48,6 @@ local function drain(bench, app, count, workers)
   return { rate = (count - first) / (host.now() - started) }
 end
 
--- Runs `measure(case)` for each case, whose first item is its name. Prints a row for each, and returns their medians.
-local function compare(bench, head, columns, cases, measure)
-  local contestants, rows, results = {}, { { head } }, {}
-  for index, case in ipairs(cases) do
-    contestants[index] = {
-      name = case[1],
-      run = function()
-        return measure(case)
-      end,
-    }
-  end
-  local medians = bench:interleave(contestants)
-  for index, case in ipairs(cases) do
-    rows[index + 1], results[index] = { case[1] }, medians[case[1]]
-    for place, column in ipairs(columns) do
-      rows[1][place + 1], rows[index + 1][place + 1] = column[1], column[3]:format(results[index][column[2]])
-    end
-  end
-  bench:table(rows)
-  return results
-end
-
 local RATE = { "Messages/s", "rate", "%.0f" }
 local CLIENT, REDIS = { "Client µs", "client", "%.1f" }, { "Redis µs", "redis", "%.1f" }
 local BROKER = { "Broker µs", "broker", "%.1f" }
@@ -86,7 +64,7 @@ local parts = {}
 
 function parts.order(bench)
   local count = bench.count // 5
-  local results = compare(bench, "In order, 1,000 keys", { RATE, CLIENT, REDIS, BROKER }, {
+  local results = bench:compare("In order, 1,000 keys", { RATE, CLIENT, REDIS, BROKER }, {
     { "Moonpost, sent with keys", consumer = "ordered = true, concurrency = 1000" },
     { "Moonpost, keys from the data", consumer = BY_DATA .. "ordered = true, concurrency = 1000", "plain" },
     { "GroupMQ, concurrency 100", concurrency = 100 },
@@ -108,7 +86,7 @@ end
 function parts.workers(bench)
   local consumer = BY_DATA .. 'ordered = true, concurrency = 8, handler = function() moonpost.sleep "10ms" end'
   local cases = { { "1", workers = 1 }, { "4", workers = 4 } }
-  local results = compare(bench, "Workers, 8 handlers of 10 ms each", { RATE }, cases, function(case)
+  local results = bench:compare("Workers, 8 handlers of 10 ms each", { RATE }, cases, function(case)
     return drain(bench, open(bench, consumer), bench.count // 25 * case.workers, case.workers)
   end)
   bench:target("Four workers against one", "%.2f×", results[2].rate / results[1].rate, { at_least = 3, aim = 3.8 })
@@ -118,7 +96,7 @@ function parts.fairness(bench)
   local columns = { { "Median ms", "median", "%.1f" }, { "99th percentile ms", "p99", "%.1f" } }
   columns[3] = { "The other's, handled meanwhile", "others", "%.0f" }
   local cases = { { "Idle", parked = 0 }, { ("Beside %d of another"):format(bench.count), parked = bench.count } }
-  local results = compare(bench, "A quiet key", columns, cases, function(case)
+  local results = bench:compare("A quiet key", columns, cases, function(case)
     local app = open(bench, "key = function(msg) return msg.data.k end, per_key = { concurrency = 2 }")
     app:ok("exec", "park.lua", case.parked, 1, { timeout = 600 })
     local result = exec(bench, app, "quiet.lua", math.max(10, bench.count // 200))
@@ -139,7 +117,7 @@ function parts.growth(bench)
       cases[#cases + 1] = { ("%d under %d keys"):format(size, keys), size = size, keys = keys }
     end
   end
-  local results = compare(bench, "Parked", { RATE, CLIENT, REDIS }, cases, function(case)
+  local results = bench:compare("Parked", { RATE, CLIENT, REDIS }, cases, function(case)
     local redis = support.redis(bench.redis.url)
     local app = open(bench, BY_DATA .. "ordered = true, concurrency = 1000, max_parked = { count = 100000000 }")
     -- A rewrite of the append-only file would fall on some runs and not on others.
@@ -168,7 +146,7 @@ end]]
 
 function parts.batch(bench)
   local server = databases.server("postgres", { durable = true })
-  local results = compare(bench, "Rows into " .. server.name, { RATE }, {
+  local results = bench:compare("Rows into " .. server.name, { RATE }, {
     { "One by one", consumer = ONE_BY_ONE, count = bench.count // 5 },
     { "`batch` of 500", consumer = IN_LISTS, count = bench.count },
   }, function(case)
@@ -186,7 +164,7 @@ function parts.instructions(bench)
   local cases = { { "Before keys", folder = "before-keys" }, { "With keys", folder = "with-keys" } }
   local smaller, columns = setmetatable({ count = bench.count // 10 }, { __index = bench }), {}
   columns[1] = { "Instructions a message", "each", "%.0f" }
-  local results = compare(bench, "A consumer without keys", columns, cases, function(case)
+  local results = bench:compare("A consumer without keys", columns, cases, function(case)
     local folder = host.files.absolute "build" .. "/" .. case.folder
     assert(host.files.kind(folder), "this needs the project's history: use a full clone")
     return { each = callgrind(smaller, { release = true, folder = folder }, ("callgrind-%s.out"):format(case.folder)) }

@@ -59,6 +59,7 @@ local app = {
 }
 if settings.keys then
   require("keyed").add_to(app)
+  require("orders").add_to(app)
 end
 if not settings.harsh then
   return app

@@ -48,6 +48,7 @@ end
 
 if settings.keys then
   require("keyed").send(read)
+  require("orders").send(read)
 end
 
 local taken, busy = 0, 0

@@ -64,6 +64,9 @@ local function pack(msg)
     items[index] = { item = msg.data.order .. "/" .. index }
   end
   local packed = msg:gather("pack", msg.data.route or "item", items, { timeout = msg.data.patience })
+  if packed.pending > 0 and not msg.data.patience then
+    msg:write("SET", "hasty", msg.data.order)
+  end
   for index, item in ipairs(items) do
     local result = packed.results[index]
     assert(result == nil or result == item.item, "an item has another's reply")
@@ -298,6 +301,7 @@ invariants["a send has the id that later runs are told"] = function(sim)
 end
 
 invariants["a gather tells the truth about its items"] = function(sim)
+  assert(not sim.redis:call("GET", "hasty") or sim.owner.faults.struck.interrupt, "it went on without an item")
   local gathered, packed = hash(sim, "gathered"), hash(sim, "packed")
   for _, name in ipairs(text.keys(gathered)) do
     assert(gathered[name] ~= "done" or packed[name], name)

@@ -23,6 +23,9 @@ describe("the simulation catches a Moonpost that", function()
       shortcuts[#shortcuts + 1], shortcut.workload = shortcut, "spec.simulation.desk"
     end
   end
+  for _, shortcut in ipairs(require "spec.simulation.workflow_shortcuts") do
+    shortcuts[#shortcuts + 1], shortcut.workload = shortcut, "spec.simulation.saga"
+  end
   for _, shortcut in ipairs(shortcuts) do
     it(shortcut.name, function()
       mutant(shortcut, function()

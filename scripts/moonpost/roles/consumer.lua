@@ -14,22 +14,14 @@
 -- A delivery is acked only once its next home has it: the done mark, a wait queue, the outbox or the failed queue.
 -- Attempts are counted in the ledger, per round. A retry, and a replay from roles/failed.lua, is a copy of the message
 -- that arrives here like any other; a replay carries the next round, which starts the count again.
+-- consumer/lifecycle.lua puts a consumer together.
 
-local Batches = require "moonpost.roles.consumer.batches"
-local Claims = require "moonpost.ledger.claims"
-local EventReader = require "moonpost.roles.consumer.event_reader"
 local Failures = require "moonpost.ledger.failures"
-local Gate = require "moonpost.roles.consumer.gate"
-local Handoff = require "moonpost.roles.consumer.handoff"
-local Intake = require "moonpost.roles.consumer.intake"
 local Keys = require "moonpost.roles.consumer.keys"
 local Notice = require "moonpost.message.notice"
-local Queue = require "moonpost.async.queue"
 local Raised = require "moonpost.message.raised"
 local Relay = require "moonpost.roles.consumer.relay"
-local Stage = require "moonpost.async.stage"
 local Waker = require "moonpost.roles.consumer.waker"
-local attempts = require "moonpost.roles.consumer.attempts"
 local identify = require "moonpost.roles.consumer.identify"
 
 -- How long a delivery is set aside here. A retry that is due later than the first of these waits in the ledger.
@@ -57,17 +49,16 @@ local EVENTS = { retry = "retried", defer = "deferred", free = "excused" }
 ---@field aborted? boolean
 ---@field trial? moonpost.Trial During a canary.
 ---@field run_one fun(self: moonpost.ConsumerRole, delivery: moonpost.Delivery): moonpost.AttemptFailure? A trial replaces it.
----@field package batches moonpost.Batches
----@field package turns moonpost.Turns
----@field package unnamed moonpost.Queue
----@field package naming moonpost.Stage
----@field package handling moonpost.Stage
+---@field batches moonpost.Batches
+---@field turns moonpost.Turns
+---@field unnamed moonpost.Queue
+---@field naming moonpost.Stage
+---@field handling moonpost.Stage
 local Consumer = {}
 Consumer.__index = Consumer
 
 -- Identify -----------------------------------------------------------------------------------------------------------
 
----@package
 ---@param deliveries moonpost.Delivery[]
 function Consumer:identify(deliveries)
   local spec, line = self.spec, self.intake.line
@@ -174,7 +165,6 @@ function Consumer:claim(deliveries)
 end
 
 ---Lets the consumer's `id` function give the identity before the claim, and its key's rate limit have a last word. May wait.
----@package
 ---@param delivery moonpost.Delivery
 function Consumer:name(delivery)
   local too_soon = delivery.taken and self.keys:pace(delivery)
@@ -269,7 +259,6 @@ function Consumer:later(delivery, seconds)
   self.intake:set_aside(delivery, seconds)
 end
 
----@package
 ---@param delivery moonpost.Delivery One whose time aside is over.
 function Consumer:come_back(delivery)
   if not delivery.alone then
@@ -286,7 +275,6 @@ end
 
 -- Run ----------------------------------------------------------------------------------------------------------------
 
----@package
 ---@return any work The next delivery that is leased and can start, or a list of them for a batch handler.
 function Consumer:next_to_run()
   local spec, ready = self.spec, self.intake.ready
@@ -299,7 +287,6 @@ function Consumer:next_to_run()
 end
 
 ---May wait.
----@package
 ---@param work any
 function Consumer:run(work)
   self.running = self.running + 1
@@ -493,7 +480,6 @@ function Consumer:give_up(delivery, crashed)
 end
 
 ---Returns a delivery that has not started, after a pause, a stop, or too long in hand. May wait.
----@package
 ---@param delivery moonpost.Delivery
 ---@param leased? boolean
 function Consumer:hand_back(delivery, leased)
@@ -522,7 +508,6 @@ function Consumer:conclude(delivery)
   end
 end
 
----@package
 ---@param delivery moonpost.Delivery
 function Consumer:ack(delivery)
   if delivery.probe then
@@ -536,10 +521,9 @@ function Consumer:ack(delivery)
   self.intake:finish()
 end
 
--- The parts ----------------------------------------------------------------------------------------------------------
+-- Shared by the stages -----------------------------------------------------------------------------------------------
 
 ---Takes a delivery out of its list, for a step that may wait, so that the others go on.
----@package
 ---@param step fun(self: moonpost.ConsumerRole, delivery: moonpost.Delivery, argument: any)
 ---@param delivery moonpost.Delivery
 ---@param argument? any
@@ -547,44 +531,6 @@ function Consumer:aside(step, delivery, argument)
   self.needs.loop:spawn(function()
     step(self, delivery, argument)
   end)
-end
-
----@param needs moonpost.ConsumerNeeds
----@param turns moonpost.Turns
----@param generation moonpost.Generation
----@param spec moonpost.ConsumerSpec
----@param paused boolean
----@return moonpost.ConsumerRole
-function Consumer.new(needs, turns, generation, spec, paused)
-  local self = { needs = needs, turns = turns, generation = generation, spec = spec, admitted = 0, running = 0 }
-  self.run_one, self.beyond_first = attempts.run, 0
-  setmetatable(self, Consumer)
-  local function bound(method)
-    return function(...)
-      return method(self, ...)
-    end
-  end
-  self.unnamed, self.handling = Queue.new(), Stage.new(needs.loop, self, self.next_to_run, self.run)
-  self.naming = Stage.new(needs.loop, self, function()
-    return self.unnamed:pop()
-  end, self.name)
-  local function wake()
-    self.handling:wake()
-  end
-  self.share, self.batches = needs.shares:new_share(wake), Batches.new(self, wake)
-  self.claims, self.gate = Claims.new(needs.ledger, needs.claim_batches, spec, self), Gate.new(self)
-  self.handoff = Handoff.new(needs, spec, generation.app.name, bound(self.ack))
-  self.intake = Intake.new(needs, spec, self.share, paused, {
-    arrive = bound(self.identify),
-    come_back = bound(self.come_back),
-    hand_back = function(delivery, leased)
-      self:aside(self.hand_back, delivery, leased)
-    end,
-  })
-  self.event_reader = spec.events_of and EventReader.start(self)
-  self:review_lines()
-  self:review_workflows()
-  return self
 end
 
 ---Lines that an earlier version of the app has left are emptied too.
@@ -598,34 +544,6 @@ end
 
 function Consumer:review_workflows()
   self.waker = self.waker or self.needs.workflows.consumers[self.spec.name] and Waker.start(self)
-end
-
----@return boolean
-function Consumer:idle()
-  return self.intake:idle() and (not self.keys or self.keys:idle()) and (not self.waker or self.waker:idle())
-end
-
----Once it is stopped and idle. May wait.
-function Consumer:close()
-  self.intake:close()
-  for _, name in ipairs { "keys", "waker", "event_reader" } do
-    if self[name] then
-      self[name]:close()
-    end
-  end
-end
-
----Takes up a reloaded app. Attempts that are running end on their own generation.
----@param generation moonpost.Generation
----@param spec moonpost.ConsumerSpec
-function Consumer:apply(generation, spec)
-  self.generation, self.spec = generation, spec
-  self.claims:apply(spec)
-  self.intake:apply(spec)
-  self.gate:review()
-  self:review_lines()
-  self.handling:wake()
-  self:admit()
 end
 
 return Consumer

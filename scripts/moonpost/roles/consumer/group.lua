@@ -1,9 +1,9 @@
 -- All the consumers of a process: follows the app through reloads and pauses.
 
-local Consumer = require "moonpost.roles.consumer"
 local Trial = require "moonpost.roles.consumer.trial"
 local Turns = require "moonpost.roles.consumer.turns"
 local attempts = require "moonpost.roles.consumer.attempts"
+local lifecycle = require "moonpost.roles.consumer.lifecycle"
 local task = require "moonpost.async.task"
 local text = require "moonpost.text"
 
@@ -84,10 +84,10 @@ function Consumers:remove(name)
   self.by_name[name], self.leaving[#self.leaving + 1] = nil, consumer
   consumer.intake:stop()
   self.needs.loop:spawn(function()
-    while not consumer:idle() do
+    while not lifecycle.idle(consumer) do
       task.wait({}, LEAVING_SECONDS, true)
     end
-    consumer:close()
+    lifecycle.close(consumer)
     for index, other in ipairs(self.leaving) do
       if other == consumer then
         table.remove(self.leaving, index)
@@ -115,9 +115,9 @@ function Consumers:apply(app, generation)
   for _, name in ipairs(text.keys(app.consumers)) do
     local spec = app.consumers[name]
     if self.by_name[name] then
-      self.by_name[name]:apply(generation, spec)
+      lifecycle.apply(self.by_name[name], generation, spec)
     else
-      self.by_name[name] = Consumer.new(self.needs, self.turns, generation, spec, self.needs.is_paused(name))
+      self.by_name[name] = lifecycle.start(self.needs, self.turns, generation, spec)
     end
   end
 end
@@ -181,7 +181,7 @@ end
 ---@return boolean
 function Consumers:idle()
   for _, consumer in ipairs(self:all()) do
-    if not consumer:idle() then
+    if not lifecycle.idle(consumer) then
       return false
     end
   end

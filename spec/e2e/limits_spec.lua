@@ -67,7 +67,7 @@ describe("under a cap on memory and time", function()
     }
     local worker = work(shop)
     shop:ok("send", "job", "--id-field", "n", { input = select(2, Shop.numbered(5)) })
-    refused(shop, worker, { "at most 1000", "64 MiB", "at most 1000", "100 steps", "64 KiB" })
+    refused(shop, worker, { "at most 1000", "64 MiB", "at most 1000", "1000 steps", "64 KiB" })
   end)
 
   it("a send past the limits on body, id, nesting, headers and outbox raises", function()

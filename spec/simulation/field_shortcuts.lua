@@ -32,7 +32,7 @@ return {
   },
   {
     name = "takes a count of 0 consumers for a cancel",
-    seed = 26,
+    seed = 72,
     breaks = LOST,
     under = { faults = { "limit", "doubt" }, job = "twins" },
     {
@@ -109,6 +109,6 @@ return {
     name = "keeps the notes of a message that is done",
     breaks = LEAK,
     under = { faults = {}, job = "order" },
-    { "ledger.redis.commit", 'call("UNLINK", prefix .. "notes:"', 'call("EXISTS", prefix .. "notes:"' },
+    { "ledger.redis.commit", '"UNLINK", prefix .. "notes:" .. key, prefix', '"UNLINK", prefix' },
   },
 }

@@ -85,7 +85,7 @@ return {
     name = "forgets the steps that have finished",
     breaks = "a finished step is not run again",
     under = { faults = {}, job = "order" },
-    { "roles.consumer.steps", "attempt.history and attempt.history.steps[name]", "nil" },
+    { "roles.consumer.steps", "earlier = attempt.history and attempt.history.steps[name]", "earlier = nil" },
   },
   {
     name = "runs a once step whose worker died in it",
@@ -96,6 +96,7 @@ return {
   },
   {
     name = "deletes an outbox record whose connection was cut",
+    seed = 29,
     breaks = LOST,
     under = { faults = { "cut", "outage" } },
     { "roles.producer", "home:leave(envelope)", "home:forget { envelope }" },

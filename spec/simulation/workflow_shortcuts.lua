@@ -9,6 +9,7 @@ return {
   },
   {
     name = "forgets a workflow's journal with a discarded replay",
+    seed = 72,
     breaks = "one commit",
     or_breaks = "a finished step is not run again",
     under = { faults = { "discard" }, job = "regret" },
@@ -47,7 +48,14 @@ return {
     name = "wakes a sleep for a copy of its message",
     breaks = "a wait is not cut short",
     under = { faults = {}, job = "twins" },
-    { "ledger.redis.claim", "if state.waiting then", 'if state.waiting then\n    state.due = now\n    ledger.save_state(consumer, digest, state)\n    call("ZADD", ledger.prefix .. "waiting:" .. consumer .. ":due", now, digest)' },
+    {
+      "ledger.redis.claim",
+      "if state.waiting then",
+      [[if state.waiting then
+        state.due = now
+        ledger.save_state(consumer, digest, state)
+        call("ZADD", ledger.prefix .. "waiting:" .. consumer .. ":due", now, digest)]],
+    },
   },
   {
     name = "undoes the first step first",

@@ -71,7 +71,9 @@ function Monitor:note(seen)
   end
   if now and math.abs(now - self.sampled_at) >= history.CLOSEST_SECONDS then
     self.sampled_at = now
-    worker.loop:spawn(history.add, worker.ledger, sample, worker.loop.now() + REDIS_SECONDS)
+    worker.loop:spawn(function()
+      history.add(worker.ledger, sample, worker.loop.now() + REDIS_SECONDS)
+    end)
   end
   local noted = seen --[[@as table]]
   noted.at, noted.served_by = worker.host.time(), worker.id

@@ -36,7 +36,7 @@ end
 
 ---@param worker moonpost.Worker
 ---@param ref string
----@return moonpost.Waiter
+---@return moonpost.WaitingMessage
 local function waiter_of(worker, ref)
   return operations.get(worker, ref)
     or errors.raise("missing", "no message %s waits; its wait may have ended", text.quote(ref))

@@ -20,7 +20,7 @@ local app = {}
 
 ---The app's own consumers that a route reaches.
 ---@param spec moonpost.AppSpec
----@param route moonpost.RouteSpec
+---@param route { exchange: string?, routing_key: string? }
 ---@return moonpost.ConsumerSpec[]
 function app.audience(spec, route)
   local found = {}

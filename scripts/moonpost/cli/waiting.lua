@@ -34,7 +34,7 @@ end
 
 ---@param worker moonpost.Worker
 ---@param args table
----@return fun(): moonpost.Waiter?
+---@return fun(): moonpost.WaitingMessage?
 local function selection(worker, args)
   local filter = { consumer = args.consumer, wait = args.wait, event = args.event, key = args.key }
   filter.before = args.older_than and worker.host.time() - args.older_than
@@ -143,7 +143,9 @@ function command.run(loop, args)
     errors.raise("usage", "say which messages to %s: give their ids, or --all", args.action)
   elseif args.undo and args.action ~= "cancel" then
     errors.raise("usage", "--undo goes with `cancel`")
-  elseif args.limit and not args.limit:find "^%d+$" then
+  elseif
+    args.limit and not string.find(args.limit --[[@as string]], "^%d+$")
+  then
     errors.raise("usage", "--limit takes a whole number, not %s", text.quote(args.limit))
   elseif args.older_than and not age then
     errors.raise("usage", "--older-than takes a duration, not %s (try 2h)", text.quote(args.older_than))

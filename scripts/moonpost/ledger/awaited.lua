@@ -31,13 +31,13 @@ function Awaited.new(ledger)
   return setmetatable({ ledger = ledger, calls = calls }, Awaited)
 end
 
----@class moonpost.Waiter
+---@class moonpost.EventWaiter
 ---@field digest string
 ---@field token string
 ---@field member string As the ledger has it.
 
 ---@param page string Members of a set of waiters.
----@return moonpost.Waiter[]
+---@return moonpost.EventWaiter[]
 local function read_waiters(page)
   local waiters = {}
   for at = 1, #page, WAITER_BYTES do
@@ -52,7 +52,7 @@ end
 ---@param after string The digest and token of the last waiter of the page before, or "".
 ---@param most integer
 ---@param deadline? number It raises if Redis stays away until then.
----@return moonpost.Waiter[]
+---@return moonpost.EventWaiter[]
 function Awaited:waiters(consumer, key, after, most, deadline)
   local ledger, digest = self.ledger, native.digest(key)
   local set, start = ledger:prefix(ledger:partition(digest)) .. "waiters:" .. consumer, digest:sub(1, START_BYTES)
@@ -67,7 +67,7 @@ end
 ---@param event moonpost.StoredEvent
 ---@param identity string The event's digest.
 ---@param keep number
----@param visit fun(waiters: moonpost.Waiter[]) May wait.
+---@param visit fun(waiters: moonpost.EventWaiter[]) May wait.
 ---@return boolean kept False if its key has too many events.
 function Awaited:add(consumer, key, event, identity, keep, visit)
   local ledger, digest, record = self.ledger, native.digest(key), Workflow.write_event(event)
@@ -128,7 +128,7 @@ end
 ---Looks at a page of waiters, from a random place on, and forgets those whose wait has ended.
 ---@param consumer string
 ---@param partition integer
----@param waits fun(waiter: moonpost.Waiter): any May wait.
+---@param waits fun(waiter: moonpost.EventWaiter): any May wait.
 function Awaited:sweep(consumer, partition, waits)
   local ledger = self.ledger
   local set, start = ledger:prefix(partition) .. "waiters:" .. consumer, native.digest(ledger.ids:token())

@@ -87,8 +87,9 @@ function listing.stretch(ledger, consumer, words, place, most, deadline, visit)
   local digits, start = (place == "" and "0.0" or place):match "^(%d%d?%d?%d?)%.(%d+)$"
   local partition = math.tointeger(tonumber(digits))
   if not (partition and partition < ledger.partitions and #start <= 19) then
-    return errors.raise("invalid", "the cursor is not one that a page of waiting messages gave")
+    errors.raise("invalid", "the cursor is not one that a page of waiting messages gave")
   end
+  ---@cast partition integer
   local cursor, scanned = read(ledger, consumer, partition, words, { start, most }, deadline, visit)
   partition = partition + (cursor == "0" and 1 or 0)
   return partition < ledger.partitions and partition .. "." .. cursor or nil, scanned

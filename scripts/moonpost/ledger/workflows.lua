@@ -200,7 +200,7 @@ end
 function Workflows:sweep(consumer)
   for partition = 0, self.ledger.partitions - 1 do
     self.awaited:sweep(consumer, partition, function(waiter)
-      return self:change("read", consumer, waiter.digest, waiter.token)
+      return self:change("probe", consumer, waiter.digest, waiter.token)
     end)
   end
 end

@@ -6,7 +6,7 @@ local FORMAT, LAYOUT = 1, ">BBI4s1s1s1s1s1s2s4"
 
 local Parked = {}
 
----@param delivery moonpost.Delivery|table
+---@param delivery table A delivery, or those of its fields that are to be stored.
 ---@return string record
 function Parked.write(delivery)
   return string.pack(

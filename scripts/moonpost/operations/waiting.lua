@@ -23,7 +23,7 @@ local ENDINGS = { wake = "woken", cancel = "cancelled", undo = "undone" }
 ---@field words? string Text that the id, the wait's name, an event's name or the key holds.
 ---@field before? number Only waits that began by this time.
 
----@class moonpost.Waiter: moonpost.StoredWait
+---@class moonpost.WaitingMessage: moonpost.StoredWait
 ---@field id string
 ---@field routing_key string
 ---@field item? string Its mark, if it is an item of a gather.
@@ -32,15 +32,15 @@ local waiting = {}
 
 ---@param worker moonpost.Worker
 ---@param stored moonpost.StoredWait
----@return moonpost.Waiter
+---@return moonpost.WaitingMessage
 local function named(worker, stored)
   local waiter, delivery = stored, Workflow.delivery(stored.workflow, worker.app.limits.nesting)
-  ---@cast waiter moonpost.Waiter
+  ---@cast waiter moonpost.WaitingMessage
   waiter.id, waiter.routing_key, waiter.item = delivery.name or delivery.id or "", delivery.routing_key, delivery.item
   return waiter
 end
 
----@param waiter moonpost.Waiter
+---@param waiter moonpost.WaitingMessage
 ---@param filter moonpost.WaitFilter
 ---@return boolean
 local function matches(waiter, filter)
@@ -105,7 +105,7 @@ end
 
 ---Looks at the next stretch, of about `most` messages.
 ---@param most integer
----@param visit fun(waiter: moonpost.Waiter) Called for those that match.
+---@param visit fun(waiter: moonpost.WaitingMessage) Called for those that match.
 function Scan:advance(most, visit)
   local worker, filter, consumer = self.worker, self.filter, self.consumers[1]
   local function offer(stored)
@@ -130,7 +130,7 @@ end
 ---Goes through all that match, each once. Only a stretch of them is in memory at a time.
 ---@param worker moonpost.Worker
 ---@param filter moonpost.WaitFilter
----@return fun(): moonpost.Waiter?
+---@return fun(): moonpost.WaitingMessage?
 function waiting.each(worker, filter)
   local scan, found, seen = waiting.scan(worker, filter), {}, {}
   return function()
@@ -147,7 +147,7 @@ end
 
 ---@param worker moonpost.Worker
 ---@param ref string
----@return moonpost.Waiter?
+---@return moonpost.WaitingMessage?
 function waiting.get(worker, ref)
   local consumer, digits = ref:match("^(.+):(" .. ("%x"):rep(28) .. ")$")
   local stored = consumer and listing.get(worker.ledger, consumer, text.unhex(digits), worker:deadline())
@@ -158,14 +158,16 @@ end
 ---@param worker moonpost.Worker
 ---@param id string
 ---@param filter moonpost.WaitFilter
----@return moonpost.Waiter[]
+---@return moonpost.WaitingMessage[]
 function waiting.find(worker, id, filter)
   local found, known = {}, false
   for _, candidate in ipairs(identities(worker.app, id, {})) do
     local wanted = (filter.consumer or candidate.consumer) == candidate.consumer
     local stored = wanted and listing.get(worker.ledger, candidate.consumer, candidate.digest, worker:deadline())
     local waiter = stored and named(worker, stored)
-    found[#found + 1], known = waiter and matches(waiter, filter) and waiter or nil, known or stored
+    if waiter then
+      found[#found + 1], known = matches(waiter, filter) and waiter or nil, true
+    end
   end
   for waiter in not known and waiting.each(worker, setmetatable({ id = id }, { __index = filter })) or function() end do
     found[#found + 1] = waiter
@@ -188,7 +190,7 @@ end
 ---@field body_base64? string
 
 ---@param worker moonpost.Worker
----@param waiter moonpost.Waiter
+---@param waiter moonpost.WaitingMessage
 ---@return moonpost.ShownWaiter
 function waiting.printable(worker, waiter)
   local shown = { ref = Failures.ref(waiter.consumer, waiter.digest), version = native.hex(waiter.wait.token) }
@@ -202,7 +204,7 @@ function waiting.printable(worker, waiter)
 end
 
 ---@param worker moonpost.Worker
----@param waiter moonpost.Waiter
+---@param waiter moonpost.WaitingMessage
 ---@return moonpost.ShownWaiter
 function waiting.detail(worker, waiter)
   local shown, ledger, consumer = waiting.printable(worker, waiter), worker.ledger, waiter.consumer
@@ -235,7 +237,7 @@ end
 ---Ends a wait. A worker then goes on with the message, ends it, or calls its undos. No worker would end the message of a
 ---removed consumer, so a cancel deletes that at once.
 ---@param worker moonpost.Worker
----@param waiter moonpost.Waiter
+---@param waiter moonpost.WaitingMessage
 ---@param action "wake"|"cancel"|"undo"
 ---@param served table<string, true> From `waiting.served`.
 ---@param dry_run? boolean

@@ -175,7 +175,8 @@ function Faults:subject(link, item, to_server)
     return BUSY[item[1]] and item[1]
   elseif to_server then
     local script = item[1] == "EVALSHA" and script_names[item[2]]
-    self.asked[link] = script and not POLLS[script] and script or nil
+    local poll = POLLS[script] or (script == "waits_change" and item[5] == "probe")
+    self.asked[link] = not poll and script or nil
   end
   return self.asked[link]
 end

@@ -59,8 +59,8 @@ local function check_commits(case, broken)
   end
   for _, publish in ipairs(case.published) do
     local id = History.id_of(publish)
-    for _, queue in ipairs(id and publish.queues or {}) do
-      local story = ordered[queue] and case.history:story(ordered[queue], publish.routing_key, id)
+    for _, queue in ipairs(publish.queues or {}) do
+      local story = id and ordered[queue] and case.history:story(ordered[queue], publish.routing_key, id)
       if story and not seen[story] then
         seen[story], entered[#entered + 1] = true, story
       end
@@ -69,7 +69,7 @@ local function check_commits(case, broken)
   for _, stories in ipairs(grouped(entered, line_of)) do
     local skips, latest = case.app.consumers[stories[1].consumer].ordered ~= true, nil
     for _, story in ipairs(stories) do
-      local moment = story.commits[1] and story.commits[1].moment or math.huge
+      local moment = story.commits[1] and story.commits[1].moment or math.huge ---@type number?
       if story.discarded or (skips and (case.records[story] or story.replayed)) then
         moment = nil -- It has left its place, as it may.
       elseif latest and moment < latest.moment then

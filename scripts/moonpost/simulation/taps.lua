@@ -101,15 +101,16 @@ function Taps:tap_steps(call, msg, who)
   local undone
   local function watch_undo(name, undo)
     return function(result, key)
-      local run = { call = call, name = "undo: " .. name, once = false, key = key }
+      local run, returned = { call = call, name = "undo: " .. name, once = false, key = key }, false
       if undone then
         story.finished[undone.name] = story.finished[undone.name] or self.history:moment()
       end
       undone = run
       local _ <close> = on_close(function()
-        story.charges = story.charges + (run.failed and not call.tried and 1 or 0)
+        story.charges = story.charges + ((run.failed or not returned) and not call.tried and 1 or 0)
       end)
       local outcome, err = watch(run, undo, result, key)
+      returned = true
       return outcome, err
     end
   end

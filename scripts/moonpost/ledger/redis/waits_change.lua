@@ -1,5 +1,6 @@
 -- Moves waits on. An action is for one wait, which its token names, and does nothing once that wait has ended.
 -- ARGV: for each: action, consumer, digest, token, value. The actions:
+--   probe    only tells whether it has ended
 --   read     returns the head of its record
 --   listen   it has asked for the events that the value names, and none was there. Returns ms until its deadline, plus one.
 --   time     its gather's items are all sent. Returns the same.
@@ -29,7 +30,7 @@ local function change(at)
     call("HDEL", prefix .. "claims:" .. consumer, digest)
     ledger.uncount(consumer, state)
     ledger.drop_notes(consumer .. ":" .. digest)
-  else
+  elseif action ~= "probe" then
     state.phase = action == "listen" and "E" or "T"
     if action == "listen" then
       call("HINCRBY", records .. ":events", value, state.events == "" and 1 or 0)

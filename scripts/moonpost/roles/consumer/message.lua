@@ -148,7 +148,7 @@ end
 function Message:send(route, data, options)
   local attempt = attempt_of(self, "send")
   -- A transaction's row keeps the ids of its sends, and its function is not run again to count them.
-  local origin = guard.scope().staging and attempt.consumer.needs.origin or StagedIds.origin(attempt, route)
+  local origin = guard.scope().staging and attempt.consumer.needs.origin or StagedIds.origin_for(attempt, route)
   local envelope = outgoing.envelope(origin, attempt.generation.app, route, data, options, attempt.traceparent)
   if options and options.wait then
     errors.raise("invalid", "msg:send cannot wait, since nothing is sent before the commit")
@@ -216,11 +216,15 @@ function Message:defer(after, reason)
   decide(attempt, errors.new("deferred", words, { retry_after = math.max(SHORTEST_DEFERRAL, seconds) }))
 end
 
+---@class moonpost.StepOptions
+---@field once? boolean|"strict" An unknown outcome stops the message instead of repeating the step. "strict" takes any HTTP 5xx for one.
+---@field undo? fun(result: any, idempotency_key: string): any, any What `msg:undo` calls.
+
 ---Runs `fn` until it has succeeded once; later attempts get its result without running it.
 ---@generic T
 ---@param name string
 ---@param fn fun(idempotency_key: string): T, any
----@param options? { once?: boolean|"strict", undo?: fun(result: T, idempotency_key: string): ...any } With `once`, an unknown outcome stops the message instead of repeating the step. "strict" takes any HTTP 5xx for one.
+---@param options? moonpost.StepOptions
 ---@return T result As it comes back from JSON.
 function Message:step(name, fn, options)
   return steps.run(attempt_of(self, "step"), name, fn, options, stop)

@@ -23,7 +23,7 @@ end
 ---@param attempt moonpost.Attempt
 ---@param route any
 ---@return moonpost.Origin origin For its next send on this route.
-function StagedIds.origin(attempt, route)
+function StagedIds.origin_for(attempt, route)
   local self, origin = attempt.ids, attempt.consumer.needs.origin
   if not self then
     local seed = attempt.history and attempt.history.seed or origin.ids:token()

@@ -38,9 +38,7 @@ for _, route in ipairs { table.unpack(arg, 2) } do
     moonpost.sleep "5ms"
   end
 end
-print(
-  moonpost.json.encode {
-    seconds = moonpost.clock() - start,
-    body = #moonpost.json.encode { n = count, ships = true, pad = PAD },
-  }
-)
+print(moonpost.json.encode {
+  seconds = moonpost.clock() - start,
+  body = #moonpost.json.encode { n = count, ships = true, pad = PAD },
+})

@@ -12,7 +12,7 @@ local PREFETCH = 64
 local Requests = {}
 Requests.__index = Requests
 
----@class moonpost.Caller: moonpost.Waiter
+---@class moonpost.Caller
 ---@field reply? moonpost.Delivery
 
 ---@param worker moonpost.Worker

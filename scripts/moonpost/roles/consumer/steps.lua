@@ -48,7 +48,8 @@ local function write(attempt, action, name, value, undoable)
     return consumer.claims:step(delivery, action --[[@as any]], name, value)
   end
   local place = (attempt.history and #attempt.history.journal or 0) + #finished + 1
-  local result = consumer.claims:step(delivery, "finish", name, value, place .. (undoable and " 1" or " 0")) --[[@as string]]
+  local mark = place .. (undoable and " 1" or " 0")
+  local result = consumer.claims:step(delivery, "finish", name, value, mark) --[[@as string]]
   local at = consumer.needs.origin.host.time()
   finished[#finished + 1] = { kind = "step", name = name, result = result, at = at, undoable = undoable or nil }
   return result

@@ -231,3 +231,27 @@ describe("a booking in SQL", function()
     assert.is_true(simulation.run(options).commits > 0)
   end)
 end)
+
+it("takes a queue as being at rest whose consumer is full behind a failure", function()
+  local function reject(msg)
+    msg:reject()
+  end
+  local consumer =
+    { exchange = "desk", bind = "ticket", ordered = true, max_parked = { count = 2 }, prefetch = 1, handler = reject }
+  simulation.run {
+    app = { name = "desk", routes = { ticket = { exchange = "desk" } }, consumers = { ticket = consumer } },
+    seeds = 1,
+    faults = {},
+    within = "1m",
+    workload = function(sim)
+      for id = 1, 6 do
+        sim:send("ticket", {}, { id = id, key = "a" })
+      end
+    end,
+    invariants = {
+      ["only the first has run"] = function(sim)
+        return #sim:failed() == 1
+      end,
+    },
+  }
+end)

@@ -1,6 +1,8 @@
 -- Looks at the keys' lines in Redis. At rest, the only ones left are those that a failure or an endless wait holds.
 
 local Failures = require "moonpost.ledger.failures"
+local History = require "moonpost.simulation.history"
+local Keys = require "moonpost.roles.consumer.keys"
 local Parked = require "moonpost.message.parked"
 local text = require "moonpost.text"
 local waiting = require "moonpost.simulation.waiting"
@@ -50,9 +52,36 @@ function lines.unrest(run)
   end
 end
 
+---@param run moonpost.simulation.Run
+---@return table<string, string> consumers By queue, those that have reached `max_parked`, and so leave the rest there.
+function lines.full(run)
+  local counts, bytes, full = {}, {}, {}
+  for _, place in ipairs(places(run)) do
+    for _, record in ipairs(run.redis:call("HVALS", place.base .. "records")) do
+      counts[place.owner], bytes[place.owner] = (counts[place.owner] or 0) + 1, (bytes[place.owner] or 0) + #record
+    end
+  end
+  for _, member in ipairs(run.fleet.members) do
+    for name, count in pairs(counts) do
+      local spec = member.worker.app and member.worker.app.consumers[name]
+      if spec and spec.keyed and Keys.is_full(spec.max_parked, count, bytes[name], true) then
+        full[spec.queue] = name
+      end
+    end
+  end
+  return full
+end
+
 ---Notes in the history which messages wait behind a failure.
 ---@param run moonpost.simulation.Run
 function lines.mark_parked(run)
+  local full = lines.full(run)
+  for _, queue in ipairs(text.keys(full)) do
+    for _, message in ipairs(run.broker.queues[queue]:messages()) do
+      local story = run.history:story(full[queue], message.routing_key, History.id_of(message) or message.body)
+      story.parked, story.body = true, story.body or message.body
+    end
+  end
   for _, place in ipairs(places(run)) do
     local tokens = run.redis:call("HKEYS", place.base .. "records")
     table.sort(tokens)

@@ -292,8 +292,10 @@ function promises.check(evidence)
   key_promises(case, broken)
   workflow_promises(case, broken)
   for _, story in ipairs(history.stories) do
-    -- A second commit is either reported above, or comes after the dedupe window, when steps are forgotten too.
-    if not (story.commits[2] or story.forgotten) then
+    -- A message that comes again after the dedupe window is a new one, whose steps are forgotten too.
+    local commit, last = story.commits[1], story.calls[#story.calls]
+    local reborn = commit and last.began_at - commit.at >= case.app.consumers[story.consumer].dedupe
+    if not (reborn or story.commits[2] or story.forgotten) then
       check_steps(case, story)
     end
   end

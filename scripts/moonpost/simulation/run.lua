@@ -213,9 +213,13 @@ function Run:unrest()
   if self.faults.open > 0 or self.world.crossings:next_due() < math.huge then
     return "a fault or a transfer is under way"
   end
-  local filled
+  local filled, full
   for name, queue in pairs(self.broker.queues) do
-    filled = queue:depth() + queue.unacked > 0 and name < (filled or "\255") and name or filled
+    if queue.unacked == 0 and queue:depth() > 0 and not queue.consumers[1] then
+      full = full or lines.full(self)
+    end
+    local left = queue.unacked > 0 or (queue:depth() > 0 and not (full and full[name]))
+    filled = left and name < (filled or "\255") and name or filled
   end
   if filled then
     return "a message is left in queue " .. filled

@@ -66,13 +66,22 @@ function Keys:park(deliveries)
   end
 end
 
+---@param limit { count: integer, bytes: integer }
+---@param count integer
+---@param bytes integer
+---@param was_full? boolean
+---@return boolean
+function Keys.is_full(limit, count, bytes, was_full)
+  local share = was_full and RESUME_SHARE or 1
+  return count >= share * limit.count or bytes >= share * limit.bytes
+end
+
 ---At the limit the rest stay in the broker, in order. Retries and replays do not come through it.
 ---@package
 function Keys:review_limit()
   local consumer = self.consumer
   local count, bytes = self.lines:size(consumer.spec.name)
-  local limit, share = consumer.spec.max_parked, consumer.intake.full and RESUME_SHARE or 1
-  local full = count >= share * limit.count or bytes >= share * limit.bytes
+  local full = Keys.is_full(consumer.spec.max_parked, count, bytes, consumer.intake.full)
   if consumer.intake:set_full(full and consumer.spec.keyed) then
     local message = full and "the limit of parked messages is reached (max_parked), so the rest wait in the queue"
       or "there is room for parked messages again"

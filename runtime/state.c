@@ -14,8 +14,8 @@
 #include <unistd.h>
 
 // A collection starts when the heap has grown to this percentage of what the last one left. Lua's own 200 costs a
-// seventh more memory at the peak, and saves a hundredth of the CPU.
-#define COLLECT_AT 170
+// seventh more memory at the peak, and saves about 3% of the CPU.
+#define COLLECT_AT 160
 
 // If a standard descriptor were closed, a socket would take its number and get the log written into it.
 static bool fill_standard_descriptors(void) {

@@ -109,6 +109,6 @@ return {
     name = "keeps the notes of a message that is done",
     breaks = LEAK,
     under = { faults = {}, job = "order" },
-    { "ledger.redis.commit", '"UNLINK", prefix .. "notes:" .. key, prefix', '"UNLINK", prefix' },
+    { "ledger.redis.commit", '{ "notes", "items",', '{ "items",' },
   },
 }

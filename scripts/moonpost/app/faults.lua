@@ -40,7 +40,8 @@ end
 ---@return moonpost.Fault
 function faults.at(thread, value)
   local trace, shown = {}, value
-  for level = 0, MAX_DEPTH do
+  -- A run that ends at a wait has not failed, and nobody asks where that was.
+  for level = 0, errors.is(value) and value.code == "waiting" and -1 or MAX_DEPTH do
     local frame = debug.getinfo(thread, level, "Sl")
     if not frame or #trace == MAX_FRAMES then
       break

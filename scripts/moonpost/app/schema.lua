@@ -199,12 +199,16 @@ end
 ---@param fields table<string, { [1]: moonpost.Check, default: any, required: string? }> `required` is an example.
 ---@return moonpost.Check
 function schema.record(fields)
-  local names = text.keys(fields)
+  local names, check_table = text.keys(fields), schema.of_type "table"
   return function(value, path)
-    for _, key in ipairs(text.keys(schema.of_type "table"(value, path))) do
-      if not fields[key] then
-        refuse(schema.path(path, key), "unknown key (%s)", text.suggest(key, fields))
+    local unknown -- The first by name, so that the error is the same each time.
+    for key in pairs(check_table(value, path)) do
+      if not fields[key] and (unknown == nil or tostring(key) < tostring(unknown)) then
+        unknown = key
       end
+    end
+    if unknown ~= nil then
+      refuse(schema.path(path, unknown), "unknown key (%s)", text.suggest(unknown, fields))
     end
     local record = {}
     for _, name in ipairs(names) do

@@ -68,8 +68,9 @@ function parts.rest(bench)
   bench:target("Its idle CPU against none", "%.2f×", results[2].share / results[1].share, { at_most = 1.1 })
 end
 
+-- Redis's tables grow by doubling, so an eighth of the other parts' largest size leaves them as full as that does.
 function parts.memory(bench)
-  local count = bench.count // 2
+  local count = 10 * bench.count // 8
   local columns = { { "Bytes each", "all", "%.0f" }, { "Beside its body", "own", "%.0f" } }
   local results = bench:compare("In Redis", columns, { { ("%d that wait for an event"):format(count) } }, function()
     local app, redis = open(bench)
@@ -77,6 +78,8 @@ function parts.memory(bench)
       local info = redis("INFO", "memory")
       return info:match "used_memory:(%d+)" - info:match "mem_clients_normal:(%d+)" - info:match "mem_aof_buffer:(%d+)"
     end
+    -- A command's first use allocates its statistics.
+    redis("CONFIG", "SET", "latency-tracking", "no")
     exec(bench, app, "flow.lua", 1, "plain")
     local before = used()
     local body = exec(bench, app, "flow.lua", count, "order").body

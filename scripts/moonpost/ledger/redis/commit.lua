@@ -36,17 +36,31 @@ end
 ---@param state table
 ---@param at integer Where its workflow begins in ARGV.
 local function begin_wait(consumer, digest, state, at)
-  local key, records = consumer .. ":" .. digest, prefix .. "waiting:" .. consumer
+  local records = prefix .. "waiting:" .. consumer
   call("HSET", records, digest, ARGV[at + 6])
   state.lease, state.attempts, state.lapses, state.wait, state.phase = 0, 0, 0, ARGV[at + 3], ARGV[at + 4]
   state.due = ARGV[at + 5] ~= "" and ledger.now + ARGV[at + 5] or NEVER
   ledger.save_state(consumer, digest, state)
   call("ZADD", records .. ":due", ledger.whole(state.phase == "O" and ledger.now + OPENING or state.due), digest)
-  call("UNLINK", prefix .. "notes:" .. key) -- The record has its steps now.
-  call("ZREM", prefix .. "deferred:" .. consumer, digest)
-  ledger.count("waiting:" .. consumer, 1)
   if state.round > 0 then
-    ledger.resolve(key)
+    ledger.resolve(consumer .. ":" .. digest)
+  end
+end
+
+---@param consumer string
+---@param digests string[] Of those that have begun a wait.
+local function count_waiting(consumer, digests)
+  call("UNLINK", ledger.keys_of({ "notes" }, consumer, digests)) -- Their records have the steps now.
+  call("ZREM", prefix .. "deferred:" .. consumer, unpack(digests))
+  ledger.count("waiting:" .. consumer, #digests)
+end
+
+---@param consumer string
+---@param digests string[] Of those that are done, and may have had more than a first lease.
+local function forget_history(consumer, digests)
+  ledger.drop_notes(consumer, digests)
+  for _, digest in ipairs(call("EXISTS", ledger.keys_of({ "failure" }, consumer, digests)) > 0 and digests or {}) do
+    ledger.resolve(consumer .. ":" .. digest)
   end
 end
 
@@ -122,7 +136,7 @@ local function commit(group, at)
   for flow_at = flows_at, staged_at - 2, 7 do
     workflows[ARGV[flow_at] + 0] = flow_at
   end
-  local winners, size, won, outcomes, noted, done = {}, 0, {}, {}, {}, nil
+  local winners, size, won, outcomes, noted, waiting, done = {}, 0, {}, {}, {}, {}, nil
   for place = 1, count do
     local digest, packed, waits = digests[place], states[place], nil
     if not packed then
@@ -134,19 +148,23 @@ local function commit(group, at)
       outcomes[place], waits = judge_workflow(consumer, digest, packed, workflows[place])
     end
     if waits then
-      won[digest] = "waits"
+      won[digest], waiting[#waiting + 1] = "waits", digest
     elseif not outcomes[place] then
       size = size + 1
       winners[size], won[digest] = digest, true
-      noted[#noted + 1] = (not packed or #packed > ledger.FRESH) and consumer .. ":" .. digest or nil
+      if not packed or #packed > ledger.FRESH then
+        noted[#noted + 1] = digest
+      end
     end
   end
   if size > 0 then
     mark_done(consumer, ARGV[at + 1] + 0, winners)
   end
-  for _, key in ipairs(noted) do
-    ledger.drop_notes(key)
-    ledger.resolve(key)
+  if noted[1] then
+    forget_history(consumer, noted)
+  end
+  if waiting[1] then
+    count_waiting(consumer, waiting)
   end
 
   at = staged_at

@@ -33,6 +33,6 @@ if old[3] == "consume" and old[1] == "replaying" and ARGV[3] ~= "1" then
   redis.call("HSET", ledger.prefix .. "notes:" .. key, "error:0", note)
 elseif old[3] == "consume" and old[1] ~= "success" then
   redis.call("HDEL", ledger.prefix .. "claims:" .. old[4], digest)
-  ledger.drop_notes(key)
+  ledger.drop_notes(old[4], { digest })
 end
 return 1

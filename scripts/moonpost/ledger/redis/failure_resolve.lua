@@ -7,6 +7,6 @@ local consumer = redis.call("HGET", ledger.prefix .. "failure:" .. key, "consume
 ledger.resolve(key)
 if consumer and consumer ~= "" then
   redis.call("HDEL", ledger.prefix .. "claims:" .. consumer, string.sub(key, -14))
-  ledger.drop_notes(key)
+  ledger.drop_notes(string.sub(key, 1, -16), { string.sub(key, -14) })
 end
 return 1

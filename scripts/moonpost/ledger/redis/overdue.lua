@@ -61,7 +61,7 @@ local function judge(digest)
   elseif verdict == "freed" then
     call("HDEL", claims, digest)
     call("HDEL", lost, digest)
-    ledger.drop_notes(key)
+    ledger.drop_notes(owner, { digest })
   end
   return verdict or "", string.sub(known[1] or "", 2), string.match(known[2] or "", "^%d+ %d+ %d+ (.*)$") or ""
 end

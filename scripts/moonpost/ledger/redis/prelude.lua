@@ -138,15 +138,30 @@ function ledger.workflow_head(consumer, digest)
   return string.sub(record, 1, d and 4 + ((a * 256 + b) * 256 + c) * 256 + d or 0), #record
 end
 
----Deletes a message's errors, steps and deferrals, and all that it has as a workflow.
----@param key string Its consumer, a colon and its digest.
-function ledger.drop_notes(key)
-  local consumer, digest = string.sub(key, 1, -16), string.sub(key, -14)
-  call("UNLINK", prefix .. "notes:" .. key, prefix .. "items:" .. key, prefix .. "gathered:" .. key)
-  call("ZREM", prefix .. "deferred:" .. consumer, digest)
-  if call("HDEL", prefix .. "waiting:" .. consumer, digest) == 1 then
-    call("ZREM", prefix .. "waiting:" .. consumer .. ":due", digest)
-    call("ZREM", prefix .. "waiting:" .. consumer .. ":deadlines", digest)
+---@param kinds string[] The first words of the keys.
+---@param consumer string
+---@param digests string[]
+---@return string ... The keys of these kinds that belong to these messages.
+function ledger.keys_of(kinds, consumer, digests)
+  local keys = {}
+  for _, kind in ipairs(kinds) do
+    local start = prefix .. kind .. ":" .. consumer .. ":"
+    for _, digest in ipairs(digests) do
+      keys[#keys + 1] = start .. digest
+    end
+  end
+  return unpack(keys)
+end
+
+---Deletes the errors, steps and deferrals of some messages, and all that they have as workflows.
+---@param consumer string
+---@param digests string[]
+function ledger.drop_notes(consumer, digests)
+  call("UNLINK", ledger.keys_of({ "notes", "items", "gathered" }, consumer, digests))
+  call("ZREM", prefix .. "deferred:" .. consumer, unpack(digests))
+  if call("HDEL", prefix .. "waiting:" .. consumer, unpack(digests)) > 0 then
+    call("ZREM", prefix .. "waiting:" .. consumer .. ":due", unpack(digests))
+    call("ZREM", prefix .. "waiting:" .. consumer .. ":deadlines", unpack(digests))
   end
 end
 

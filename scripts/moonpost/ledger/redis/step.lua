@@ -15,20 +15,22 @@ local function record(at)
   local digest, token, action, name, value = unpack(ARGV, at, at + 4)
   local notes, started = ledger.prefix .. "notes:" .. consumer .. ":" .. digest, "started:" .. name
   local packed = call("HGET", ledger.prefix .. "claims:" .. consumer, digest)
-  local state = ledger.state(packed)
   if action == "clear" then
     if call("HGET", notes, started) == token then
       call("HDEL", notes, started)
     end
     return 1
-  elseif action ~= "finish" and (state.token ~= token or state.lease == 0) then
-    return 0
+  elseif action ~= "finish" then
+    local state = ledger.state(packed)
+    if state.token ~= token or state.lease == 0 then
+      return 0
+    end
   elseif not packed then
     return value
   end
 
-  if not state.history then
-    ledger.save_state(consumer, digest, state)
+  if #packed == ledger.FRESH then
+    ledger.save_state(consumer, digest, ledger.state(packed))
   end
   if ARGV[at + 6] ~= "" then
     call("HSETNX", notes, "seed", "=" .. ARGV[at + 6])

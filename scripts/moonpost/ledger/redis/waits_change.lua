@@ -29,7 +29,7 @@ local function change(at)
   elseif action == "drop" then
     call("HDEL", prefix .. "claims:" .. consumer, digest)
     ledger.uncount(consumer, state)
-    ledger.drop_notes(consumer .. ":" .. digest)
+    ledger.drop_notes(consumer, { digest })
   elseif action ~= "probe" then
     state.phase = action == "listen" and "E" or "T"
     if action == "listen" then

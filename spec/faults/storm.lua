@@ -12,6 +12,8 @@ local task = require "moonpost.async.task"
 local LEASE, HEARTBEAT, LONG_SECONDS = "2s", "?heartbeat=1", 2.5
 -- More than a round's faults can spend of it, since each returns a message once or twice.
 local POLICY = '{"delivery-limit":6}'
+-- After a crash, RabbitMQ can hold due retries in their wait queue until this timeout, which is three minutes by default.
+local ADVANCED_CONFIG = "[{rabbit, [{dead_letter_worker_publisher_confirm_timeout, 3000}]}].\n"
 local PROCESSES = { "direct", "proxied", "sender" }
 
 local Rig = {}
@@ -39,6 +41,7 @@ function Rig.new(harsh)
   if harsh then
     assert(self.rabbitmq:ctl("set_operator_policy", "limit", ".", POLICY, "--apply-to", "queues"))
   end
+  support.write(self.rabbitmq.folder .. "/advanced.config", ADVANCED_CONFIG)
   -- A quorum queue that RabbitMQ 3.10 made just before a kill can come back unusable; a clean stop writes it down.
   assert(self.rabbitmq:restart())
   for _, name in ipairs(PROCESSES) do

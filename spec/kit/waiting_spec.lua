@@ -93,6 +93,16 @@ describe("the list of waiting messages", function()
     assert.near(t:time() + 1200, traced.wait.ends_at, 1)
   end)
 
+  it("counts the events that were kept, and their duplicates, under their own consumer", function()
+    local t = saga.start(checkout)
+    for _, id in ipairs { "one", "two", "two" } do
+      t:publish { exchange = "payments", routing_key = "paid", id = id, data = { order = "A" } }
+    end
+    t:drain()
+    local events = look(t, overview.read, 5).consumers[2]
+    assert.same({ "work.events", 2, 1 }, { events.name, events.done, events.duplicate })
+  end)
+
   for name, filter in pairs { ["all"] = {}, ["one key's"] = { key = "same" } } do
     it(("pages through %s by cursor, in bounded stretches"):format(name), function()
       local t = saga.start(checkout, nil, { partitions = 2 })

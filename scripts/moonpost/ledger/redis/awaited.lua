@@ -14,7 +14,7 @@ local LINE = "(%d+) (%d+) ([^ ]+) (%x+)\n"
 ---@param plan string
 ---@param identity string
 ---@param record string
----@return boolean kept
+---@return "added"|"known"|"full"
 local function add(events, plan, identity, record)
   local name, keep = string.match(plan, "^([^ ]+) (%d+)$")
   local lines, latest, last_end, known = {}, 0, now + keep, false
@@ -28,12 +28,12 @@ local function add(events, plan, identity, record)
     end
   end
   if known or #lines >= tonumber(ARGV[1]) then
-    return known
+    return known and "known" or "full"
   end
   local stamp = string.format("%016d %d ", math.max(latest + 1, now * 1000), now + keep)
   call("HSET", events, "", table.concat(lines) .. stamp .. name .. " " .. identity .. "\n", identity .. name, record)
   call("PEXPIREAT", events, ledger.whole(last_end))
-  return true
+  return "added"
 end
 
 ---@param events string
@@ -64,12 +64,13 @@ for at = 3, #ARGV, 6 do
     elseif action == "join" and not result then
       call("ZADD", waiters, 0, start .. ARGV[at + 3])
     end
-  elseif add(events, ARGV[at + 3], ARGV[at + 4], ARGV[at + 5]) then
-    local last = "[" .. start .. string.rep("\255", 18)
-    result = table.concat(call("ZRANGEBYLEX", waiters, "[" .. start, last, "LIMIT", 0, ARGV[2]))
-    ledger.count("awaited:" .. consumer, 1)
   else
-    result = "full"
+    result = add(events, ARGV[at + 3], ARGV[at + 4], ARGV[at + 5])
+    if result ~= "full" then
+      ledger.count((result == "added" and "done:" or "duplicate:") .. consumer .. ".events", 1)
+      local last = "[" .. start .. string.rep("\255", 18)
+      result = table.concat(call("ZRANGEBYLEX", waiters, "[" .. start, last, "LIMIT", 0, ARGV[2]))
+    end
   end
   reply[#reply + 1] = result or 0
 end

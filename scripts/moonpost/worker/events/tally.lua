@@ -60,6 +60,9 @@ function Tally:listeners()
     local outcomes = consumers[deliveries[1].consumer].outcomes
     outcomes.done = outcomes.done + #deliveries
   end
+  function on.kept(delivery)
+    on.done { delivery }
+  end
   function on.ended(delivery, seconds)
     local tally, index = consumers[delivery.consumer], 1
     while seconds > (BOUNDS[index] or math.huge) do

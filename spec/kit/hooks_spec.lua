@@ -73,3 +73,23 @@ describe("a consumer's `id` function", function()
     assert.equal("x", t:failed({ status = "success" })[1].id)
   end)
 end)
+
+it("calls `on_failed` for a message that fails again while the call for its discarded record still runs", function()
+  local calls = 0
+  local t = shop.start(function()
+    return false
+  end, { retry = {} }, {
+    on_failed = function()
+      calls = calls + 1
+      moonpost.sleep(calls == 1 and "5s" or "1h")
+    end,
+  })
+  t:send("order", {}, { id = "a" })
+  t:advance "1s"
+  t:discard("work", "a")
+  t:send("order", {}, { id = "a" })
+  t:advance "10s"
+  t:crash()
+  t:advance "40s"
+  assert.equal(3, calls)
+end)

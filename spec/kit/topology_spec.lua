@@ -284,6 +284,17 @@ describe("a consumer's old queue", function()
     assert.same({ { queue = "old", consumer = "work", moved_to = "new", messages = 0 } }, status(t).former_queues)
   end)
 
+  it("is in the inventory before it is bound, in case its worker dies at once", function()
+    local t, known = shop.launch { app = app "old" }, nil
+    function t.world.transit(_, item)
+      if item[1] == "queue.bind" and known == nil then
+        known = t.redis:call("HEXISTS", "{shop:0}:topology", Inventory.id { kind = "queue", queue = "new" })
+      end
+    end
+    restart(t, app "new")
+    assert.equal(1, known)
+  end)
+
   it("is unbound and emptied after a restart, and so is what reaches it later", function()
     local t = shop.launch { app = app "old" }
     pause(t, true)

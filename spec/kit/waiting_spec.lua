@@ -99,7 +99,7 @@ describe("the list of waiting messages", function()
       t:publish { exchange = "payments", routing_key = "paid", id = id, data = { order = "A" } }
     end
     t:drain()
-    local events = look(t, overview.read, 5).consumers[2]
+    local events = table.remove(look(t, overview.read, 5).consumers)
     assert.same({ "work.events", 2, 1 }, { events.name, events.done, events.duplicate })
   end)
 

@@ -355,6 +355,7 @@ end
 ---@field number integer
 ---@field failures integer
 ---@field size integer
+---@field claim string Tells this claim from a later one.
 
 ---@param partition integer
 ---@param app { on_failed: function?, on_recovered: function? }
@@ -366,13 +367,14 @@ function Failures:claim_hooks(partition, app, room, seconds)
   local hooks, owed = (app.on_failed and "f" or "") .. (app.on_recovered and "r" or ""), {}
   local reply =
     self.ledger:call("hooks_claim", partition, hooks, room.calls, room.bytes, duration.milliseconds(seconds))
-  for at = 2, #reply, 5 do
+  for at = 2, #reply, 6 do
     owed[#owed + 1] = {
       ref = Failures.ref(reply[at]:sub(1, -16), reply[at]:sub(-14)),
       hook = ({ f = "on_failed", r = "on_recovered" })[reply[at + 1]],
       number = reply[at + 2],
       failures = reply[at + 3],
       size = reply[at + 4],
+      claim = reply[at + 5],
     }
   end
   return owed, reply[1] >= 0 and reply[1] / 1000 or nil
@@ -393,6 +395,7 @@ end
 function Failures:settle_hook(owed, retry_in)
   local key = key_of(owed.ref)
   local entry = { key, owed.number, retry_in and owed.failures + 1 or 0, duration.milliseconds(retry_in or 0) }
+  entry[5] = owed.claim
   self.settles[self.ledger:partition(key)]:call(entry)
 end
 

@@ -170,7 +170,14 @@ function Worker:connect()
   self.amqp.on_weight = roles.bound(self.holding, "add")
   self.ledger = Ledger.new(Redis.new(loop, log, self.redis_endpoints, "ledger"), self.app, loop, log, self.ids)
   self.inventory = Inventory.new(self.ledger)
-  self.topology = Topology.new { loop = loop, log = log, amqp = self.amqp, inventory = self.inventory, app = self.app }
+  self.topology = Topology.new {
+    loop = loop,
+    log = log,
+    amqp = self.amqp,
+    inventory = self.inventory,
+    app = self.app,
+    notes = self.roles[1] ~= nil,
+  }
   self.publisher = Publisher.new(loop, self.publishing, {
     prepare = roles.bound(self.topology, "declare"),
     on_refused = roles.bound(self.topology, "repair"),

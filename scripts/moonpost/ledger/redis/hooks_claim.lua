@@ -2,7 +2,7 @@
 -- A call of a hook that the caller lacks is left to a worker that has it. If none has asked lately, it is written off.
 -- ARGV: the caller's hooks ("f", "r", both or none), most records, most bytes, milliseconds to push.
 -- Returns: milliseconds until the caller can claim more (-1 if unknown), then for each: key, its next hook, that hook's
---          number, how often it has failed, and the size of the record's messages.
+--          number, how often it has failed, the size of the record's messages, and its new due time.
 local ledger = ...
 local call, owed, totals = redis.call, ledger.prefix .. "failures:owed", ledger.prefix .. "totals"
 local REFRESH, LATELY, STRETCH = 10000, 300000, 200
@@ -26,10 +26,11 @@ for _, key in ipairs(call("ZRANGEBYSCORE", owed, "-inf", ledger.whole(ledger.now
   local hooks, number, last = stored[1] or "", (tonumber(stored[2]) or 0) + 1, #reply
   local hook = string.sub(hooks, number, number)
   if ours[hook] then
-    local size = ledger.failure_size(key)
-    call("ZADD", owed, ledger.due(ARGV[4]), key)
+    local size, due = ledger.failure_size(key), ledger.due(ARGV[4])
+    call("ZADD", owed, due, key)
     reply[last + 1], reply[last + 2], reply[last + 3] = key, hook, number
-    reply[last + 4], reply[last + 5], calls, bytes = tonumber(stored[3]) or 0, size, calls - 1, bytes - size
+    reply[last + 4], reply[last + 5], reply[last + 6] = tonumber(stored[3]) or 0, size, due
+    calls, bytes = calls - 1, bytes - size
   elseif wanted[hook] then
     left = true
   else

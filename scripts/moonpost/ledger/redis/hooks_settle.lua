@@ -1,18 +1,19 @@
 -- Records how calls of `on_failed` and `on_recovered` ended.
--- ARGV: for each: key, the hook's number, how often it has now failed (0 if it succeeded), ms until the next try.
+-- ARGV: for each: key, the hook's number, how often it has now failed (0 if it succeeded), ms until the next try,
+--       the due time that its claim gave it. With another one it has been claimed anew, or is a later record of that key.
 local ledger = ...
 local owed = ledger.prefix .. "failures:owed"
 
-for at = 1, #ARGV, 4 do
+for at = 1, #ARGV, 5 do
   local key, number = ARGV[at], tonumber(ARGV[at + 1])
   local record = ledger.prefix .. "failure:" .. key
-  local stored = redis.call("HMGET", record, "owed", "paid")
-  if not stored[1] then
+  local hooks = redis.call("HGET", record, "owed")
+  if not hooks then
     redis.call("ZREM", owed, key)
-  elseif (tonumber(stored[2]) or 0) < number then
-    local paid = math.min(#stored[1], ARGV[at + 2] == "0" and number or number - 1)
+  elseif tonumber(redis.call("ZSCORE", owed, key)) == tonumber(ARGV[at + 4]) then
+    local paid = math.min(#hooks, ARGV[at + 2] == "0" and number or number - 1)
     redis.call("HSET", record, "paid", ledger.whole(paid), "hook_failures", ARGV[at + 2])
-    if paid < #stored[1] then
+    if paid < #hooks then
       redis.call("ZADD", owed, ledger.due(ARGV[at + 3]), key)
     else
       redis.call("ZREM", owed, key)

@@ -1,13 +1,14 @@
 -- Declares an app's exchanges, queues and bindings, again on each connection and when something seems to be gone.
 
 local Condition = require "moonpost.async.condition"
+local Inventory = require "moonpost.ledger.inventory"
 local errors = require "moonpost.errors"
 local plan = require "moonpost.worker.topology.plan"
 local queues = require "moonpost.message.queues"
 local task = require "moonpost.async.task"
 local text = require "moonpost.text"
 
-local REPAIR_SECONDS, REDIS_SECONDS = 0.5, 5
+local REPAIR_SECONDS, REDIS_SECONDS, NOTE_SECONDS = 0.5, 5, 0.5
 -- RabbitMQ waits this long for a quorum queue's leader, and then reports 0 messages and 0 consumers.
 local LEADER_SECONDS, RECOUNT_SECONDS = 0.25, 0.05
 local NOT_FOUND, PRECONDITION_FAILED = 404, 406
@@ -28,6 +29,7 @@ local NOT_FOUND, PRECONDITION_FAILED = 404, 406
 ---@field package log moonpost.Log
 ---@field package amqp moonpost.Amqp
 ---@field package inventory moonpost.Inventory
+---@field package noted? table<string, true> Absent in a process without roles, which notes nothing.
 ---@field package declared_on? moonpost.AmqpConnection
 ---@field package running? moonpost.Condition
 ---@field package wanted moonpost.Condition
@@ -38,11 +40,12 @@ Topology.__index = Topology
 
 Topology.plan = plan.of
 
----@param needs { loop: moonpost.Loop, log: moonpost.Log, amqp: moonpost.Amqp, inventory: moonpost.Inventory, app: moonpost.AppSpec }
+---@param needs { loop: moonpost.Loop, log: moonpost.Log, amqp: moonpost.Amqp, inventory: moonpost.Inventory, app: moonpost.AppSpec, notes: boolean }
 ---@return moonpost.Topology
 function Topology.new(needs)
   local self = { loop = needs.loop, log = needs.log, amqp = needs.amqp, inventory = needs.inventory, app = needs.app }
   self.waits, self.subscriptions, self.depths, self.untyped, self.wanted = {}, {}, {}, {}, Condition.new()
+  self.noted = needs.notes and {} or nil
   return setmetatable(self, Topology)
 end
 
@@ -95,13 +98,28 @@ function Topology:declare_queue(call, fields)
   return answer, not answer and err or nil
 end
 
+---A queue that is bound fills up, so the inventory must know it even if this worker dies at once. Each item gets one
+---try here: while Redis is away, declaring goes on, and a review notes them later.
+---@package
+---@param declarations moonpost.Declaration[]
+function Topology:note(declarations)
+  local items = {}
+  for _, declaration in ipairs(declarations) do
+    local id = declaration.item and declaration.item.kind ~= "wait" and Inventory.id(declaration.item)
+    if id and not self.noted[id] then
+      items[#items + 1], self.noted[id] = declaration.item, true
+    end
+  end
+  self.inventory:add(items, self.loop.now() + NOTE_SECONDS)
+end
+
 ---Carries out all of the declarations that the broker allows.
 ---@param declarations moonpost.Declaration[]
 ---@param stop_early? boolean
 ---@return true?
 ---@return moonpost.Error? err The first refusal, or "unavailable".
 function Topology:apply(declarations, stop_early)
-  local channel, refusal
+  local channel, refusal, binding
   local function call(method, fields)
     local err
     if not channel or channel.closed then
@@ -113,6 +131,10 @@ function Topology:apply(declarations, stop_early)
     return channel:call(method, fields)
   end
   for _, declaration in ipairs(declarations) do
+    if declaration.method == "queue.bind" and self.noted and not (binding or refusal) then
+      binding = true
+      self:note(declarations)
+    end
     local _, failure
     if declaration.method == "queue.declare" then
       _, failure = self:declare_queue(call, declaration.fields)

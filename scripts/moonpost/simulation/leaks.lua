@@ -1,12 +1,13 @@
 -- Ends a run that has come to rest as an operator and time would, and then looks for what Redis still holds.
 
+local list = require "moonpost.testing.list"
 local text = require "moonpost.text"
 local waiting = require "moonpost.simulation.waiting"
 
 -- Longer than any of the ledger's own windows, such as those of receipts and timelines.
 local OWN_WINDOWS_SECONDS = 30 * 86400
 -- A sweep may look once to suspect a key and again to free it, and what it reports takes a further round.
-local ROUNDS, SWEEP_SECONDS = 8, 3
+local ROUNDS, SWEEP_SECONDS, RESTART_SECONDS = 8, 3, 10
 
 -- The keys that all workers share, by the first word of their names. Their number does not grow with the messages.
 local SHARED = {}
@@ -27,6 +28,22 @@ local function leaked(run)
   end
 end
 
+---A dropped canary can leave workers on two releases. While those read different queues, nothing is taken for lost.
+---@param run moonpost.simulation.Run
+local function end_mixed_releases(run)
+  local members, mixed = list.copy(run.fleet.members), false
+  for _, member in ipairs(members) do
+    mixed = mixed or member.worker.generation.release ~= members[1].worker.generation.release
+  end
+  for _, member in ipairs(mixed and members or {}) do
+    member.machine:kill()
+    run.fleet:start(member.place)
+  end
+  if mixed then
+    run.world:advance(RESTART_SECONDS)
+  end
+end
+
 ---@param run moonpost.simulation.Run
 ---@return string? complaint
 return function(run)
@@ -37,6 +54,7 @@ return function(run)
       window = math.max(window, 2 * await.keep)
     end
   end
+  end_mixed_releases(run)
   for _ = 1, ROUNDS do
     for _, failure in ipairs(run:failures()) do
       if failure.status == "failed" then

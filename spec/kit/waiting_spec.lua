@@ -165,6 +165,7 @@ for name, consumer in pairs { plain = {}, ordered = { ordered = true } } do
       t:wake("work", "A")
       t:drain()
       assert.same({ "reserve unpaid end", "done" }, { log(t), status(t, "A") })
+      assert.is_nil(look(t, trace.read, "A").consumers[1].maybe_undone)
       assert.error_matches(function()
         t:wake("work", "A")
       end, 'no message "A" of "work" waits')
@@ -177,6 +178,7 @@ for name, consumer in pairs { plain = {}, ordered = { ordered = true } } do
         t:advance "1s"
         assert.same({ ending, lines, {} }, { status(t, "A"), log(t), saga.leftovers(t) })
         assert.equal(1, look(t, overview.read, 5).workflows[1][ending])
+        assert.is_true(look(t, trace.read, "A").consumers[1].maybe_undone)
       end)
     end
 

@@ -57,7 +57,9 @@ local function describe_consumers(seen, add)
     for _, one in ipairs(entry.journal or {}) do
       add("", "%s", journal.line(one))
     end
-    if entry.undoing then
+    if entry.maybe_undone then
+      add("", "or undone or cancelled: each leaves only a done mark")
+    elseif entry.undoing then
       add("", "it is being undone: %s", text.clip(entry.undoing, 300))
     end
     for _, name in ipairs(entry.journal and {} or entry.step_order) do

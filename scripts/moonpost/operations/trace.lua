@@ -34,6 +34,7 @@ local SEARCH_SECONDS = 2
 ---@field journal? moonpost.ShownEntry[] If it has waited, or has something to undo.
 ---@field wait? moonpost.ShownEntry The one that it is at. Without it, the status "waiting" means: for a worker.
 ---@field undoing? string Why it is being undone.
+---@field maybe_undone? boolean It is done, but its consumer has also undone or cancelled messages, which leave the same mark.
 ---@field line? moonpost.Line That of its key, while it is in it.
 ---@field deferred? { count: integer, age: number, reason: string }
 
@@ -71,6 +72,18 @@ local function status_of(state, record, parked)
 end
 
 ---@param worker moonpost.Worker
+---@param consumer string
+---@param digest string
+---@return true? undoes Whether any message of this one's consumer and partition has ended other than by success.
+local function undoes(worker, consumer, digest)
+  local ledger = worker.ledger
+  local totals = ledger:prefix(ledger:partition(digest)) .. "totals"
+  local command = { "HMGET", totals, "undone:" .. consumer, "cancelled:" .. consumer }
+  local counts = errors.check(ledger:send(command, worker:deadline()))
+  return (tonumber(counts[1]) or tonumber(counts[2])) and true
+end
+
+---@param worker moonpost.Worker
 ---@param id string
 ---@param records moonpost.FailureRecord[]
 ---@param given? string
@@ -99,6 +112,7 @@ local function consumers_of(worker, id, records, given, has_lines)
         status = status_of(state, record, line ~= nil),
         steps = {},
         line = line,
+        maybe_undone = state.done and undoes(worker, name, digest) or nil,
       }
       local deferred = state.deferred
       entry.deferred = deferred

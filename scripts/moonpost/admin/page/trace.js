@@ -73,6 +73,7 @@ const consumerCard = (one) =>
       ["Replays", one.round || undefined],
       ["Next attempt", one.retry_in && `in ${span(one.retry_in)}`],
       ["Uncertain step", one.uncertain],
+      ["Or else", one.maybe_undone && "Undone or cancelled: each leaves only a done mark."],
       ["Being undone", one.undoing && visible(one.undoing)],
       ...lineFacts(one),
     ]),

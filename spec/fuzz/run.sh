@@ -14,8 +14,9 @@ mapfile -t targets <<<"$known"
 (($# == 0)) || targets=("$@")
 for target in "${targets[@]}"; do
   log=build-fuzz/$target.log
+  # Leaks are looked for once, at the exit. A look after each input would take a hundred times as long as the input.
   if ! FUZZ_TARGET=$target build-fuzz/moonpost-fuzz -max_total_time="$seconds" -max_len=4096 -timeout=10 \
-    -artifact_prefix="build-fuzz/$target-" "build-fuzz/corpus/$target" 2>"$log"; then
+    -detect_leaks=0 -artifact_prefix="build-fuzz/$target-" "build-fuzz/corpus/$target" 2>"$log"; then
     tail -n 60 "$log"
     exit 1
   fi

@@ -51,6 +51,30 @@ describe("a worker", function()
     shop:expect("idle", ids)
   end)
 
+  it("keeps a paused ordered queue and its lock from expiring, and keeps its order", function()
+    local shop = new_shop { consumer = 'ordered = true, key = function() return "one" end' }
+    local function exists(name)
+      return management.call("GET", "queues/%2F?page=1&columns=name&name=" .. name).filtered_count > 0
+    end
+    management.policy(shop.name, { expires = 3000 })
+    shop:ok("pause", "work")
+    shop:start()
+    shop:start()
+    local ids, probe = publish(shop, 10), shop.name .. ".unused"
+    -- By the time two queues that nobody uses have expired one after the other, the others would have too.
+    for _ = 1, 2 do
+      shop.broker:call("queue.declare", { queue = probe, durable = true })
+      eventually(function()
+        return not exists(probe)
+      end, "an unused queue to expire")
+    end
+    assert.is_true(exists(shop.name .. ".work.reader"))
+    shop:ok("resume", "work")
+    eventually(function()
+      assert.same(ids, shop.redis("LRANGE", shop.name .. ":done", 0, -1))
+    end)
+  end)
+
   it("handles what comes after its queue was deleted and declared again at once", function()
     local shop = new_shop { consumer = 'retry = { "50ms" }', handler = FAIL_ONCE }
     shop:start()

@@ -97,6 +97,31 @@ for _, version in ipairs { "3.10.8", "4.2.5" } do
       return t
     end
 
+    it("only the holder of its lock touches an ordered queue, which outlasts it", function()
+      local seen, strangers = {}, 0
+      local function note(msg)
+        seen[#seen + 1] = msg.id
+      end
+      local t = shop.launch { app = shop.app(note, { ordered = true }), workers = 2 }
+      t.broker.version = version
+      t.broker:policy { expires = 25000 }
+      pause(t, true)
+      function t.world.transit(link, item)
+        if item[1] == "basic.consume" and item[3].queue == "shop.work" then
+          local lock = t.broker.queues["shop.work.reader"]
+          strangers = strangers + (lock and lock.owner.link == link and 0 or 1)
+        end
+      end
+      for id = 1, 3 do
+        t:send("order", {}, { id = id, key = "a" })
+      end
+      t:crash()
+      t:advance "2m"
+      pause(t, false)
+      t:advance "5s"
+      assert.same({ { "1", "2", "3" }, 0 }, { seen, strangers })
+    end)
+
     it("retries outlast it", function()
       local t = start(shop.app(fail_once, { retry = { "40s" } }))
       send(t, 10)

@@ -215,7 +215,7 @@ end
 ---@param amqp? moonpost.Amqp The connection for consuming by default.
 ---@return moonpost.Subscription
 function Worker:subscribe(options, amqp)
-  return Subscription.new({
+  local new = Subscription.new({
     loop = self.loop,
     log = self.log,
     amqp = amqp or self.amqp,
@@ -228,6 +228,8 @@ function Worker:subscribe(options, amqp)
       self.topology.subscriptions[subscription.queue] = subscription
     end,
   }, options)
+  self.topology.subscriptions[new.queue] = new
+  return new
 end
 
 ---Adds a part that serves HTTP, which then stops with the worker.

@@ -40,6 +40,7 @@ local QUIET_SECONDS, LONGEST_QUIET_WAIT, CANCEL_SECONDS, STAND_BY_SECONDS = 0.05
 ---@field package tag? string
 ---@field package may_read? fun(lost: boolean): boolean, moonpost.Error?
 ---@field package lost? boolean
+---@field package visitor? fun()
 ---@field standing_by? boolean It waits to become its queue's only reader.
 ---@field package first integer The first delivery tag under this consumer tag.
 ---@field package arrived_at number
@@ -220,6 +221,23 @@ function Subscription:cancel()
   end
 end
 
+---Has `fn` use the queue while this subscription is suspended, and only if it may read. Does not wait.
+---@param fn fun() It may leave a delivery on a channel that it has closed.
+function Subscription:visit(fn)
+  self.visitor = not self.wanted and fn or nil
+  self.changed:notify_all()
+end
+
+---@package
+function Subscription:let_visit()
+  local visitor = assert(self.visitor)
+  self.visitor = nil
+  if not self.may_read or self.may_read(self.lost == true) then
+    visitor()
+    self.lost = true
+  end
+end
+
 ---@package
 function Subscription:maintain()
   local needs, failures = self.needs, 0
@@ -249,6 +267,8 @@ function Subscription:maintain()
     elseif self.consuming and (self.resizing or not self.wanted) then
       self:cancel()
       self.changed:notify_all()
+    elseif self.visitor and not self.consuming then
+      self:let_visit()
     else
       self.changed:wait()
     end

@@ -236,7 +236,7 @@ end
 function Intake:close()
   self.subscription:close()
   if self.reader then
-    self.reader:resign()
+    self.reader:close()
   end
 end
 

@@ -12,7 +12,8 @@ local ACCESS_REFUSED = 403
 ---@field private amqp moonpost.Amqp
 ---@field private depth fun(queue: string): moonpost.Depth?
 ---@field private queue string
----@field private locked_on? moonpost.AmqpConnection
+---@field private closed? boolean
+---@field private lock? moonpost.Channel On which we consume the lock, so that no policy's `expires` deletes it.
 local SoleReader = {}
 SoleReader.__index = SoleReader
 
@@ -31,45 +32,56 @@ function SoleReader:is_unread()
 end
 
 ---@private
----@param method string
----@param fields table
----@return moonpost.AmqpConnection? connection On which the broker agreed.
 ---@return moonpost.Error? ban
-function SoleReader:ask(method, fields)
-  local channel <close> = self.amqp:channel(0)
-  fields.queue = queues.reader(self.queue)
+function SoleReader:take_lock()
+  local channel, name = self.amqp:channel(0), queues.reader(self.queue)
   if not channel then
     return nil
   end
-  local agreed, err = channel:call(method, fields)
-  return agreed and channel.connection or nil, err and err.reply_code == ACCESS_REFUSED and err or nil
+  function channel.on_cancel()
+    channel:close() -- Someone has deleted it.
+  end
+  local agreed, err = channel:call("queue.declare", { queue = name, exclusive = true })
+  if agreed then
+    agreed, err = channel:call("basic.consume", { queue = name })
+  end
+  if agreed then
+    self.lock = channel
+  else
+    channel:close()
+  end
+  return err and err.reply_code == ACCESS_REFUSED and err or nil
 end
 
 ---@param lost boolean Our last channel was closed with deliveries that the broker may not have taken back yet.
 ---@return boolean allowed Whether this process may subscribe now.
 ---@return moonpost.Error? ban The broker's user may not take the lock.
 function SoleReader:may_read(lost)
-  if self.locked_on and not self.locked_on.closed then
+  if self.lock and not self.lock.closed then
     return not lost or self:is_unread()
   end
+  self.lock = nil
   -- The count comes first too, since the broker logs each lock that it refuses.
-  local ban
-  self.locked_on = nil
-  if self:is_unread() then
-    self.locked_on, ban = self:ask("queue.declare", { exclusive = true })
-  end
-  if self.locked_on and not self:is_unread() then
+  local ban = self:is_unread() and self:take_lock() or nil
+  if self.lock and (not self:is_unread() or self.closed) then
     self:resign()
   end
-  return self.locked_on ~= nil, ban
+  return self.lock ~= nil, ban
+end
+
+---@private
+function SoleReader:resign()
+  local channel <close> = self.lock
+  self.lock = nil
+  if channel then
+    channel:call("queue.delete", { queue = queues.reader(self.queue) })
+  end
 end
 
 ---Only once nothing is in hand.
-function SoleReader:resign()
-  if self.locked_on then
-    self.locked_on = nil
-    self:ask("queue.delete", {})
-  end
+function SoleReader:close()
+  self.closed = true
+  self:resign()
 end
 
 return SoleReader

@@ -20,7 +20,7 @@ local NOT_FOUND, PRECONDITION_FAILED = 404, 406
 
 ---@class moonpost.Topology
 ---@field app moonpost.AppSpec
----@field subscriptions table<string, moonpost.Subscription> The one that last subscribed to each queue.
+---@field subscriptions table<string, moonpost.Subscription> For each queue, the one that was last made or has last subscribed.
 ---@field depths table<string, moonpost.Depth> As the last declaration of each queue gave them.
 ---@field waits table<string, { item: moonpost.InventoryItem, done: moonpost.Condition, ok: true?, err: moonpost.Error? }> The wait queues that exist, or are being declared.
 ---@field untyped table<string, string> Queues that were made without a type and so got another; with the broker's words.

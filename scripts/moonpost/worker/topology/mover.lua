@@ -4,6 +4,7 @@ local Condition = require "moonpost.async.condition"
 local Headers = require "moonpost.message.headers"
 
 local BATCH, ARRIVAL_SECONDS, CONFIRM_SECONDS, HEADER_DEPTH = 16, 1, 10, 255
+local NO_CREDIT = { ["x-credit"] = { credit = 0, drain = false } }
 
 ---@class moonpost.Mover
 ---@field private loop moonpost.Loop
@@ -83,23 +84,37 @@ end
 ---@param queue string
 ---@param ready? integer For a work queue. That message then goes to the back as a copy, since a delivery limit would
 ---drop one that is put back too often. In a wait queue, the limit only sends it on early.
----@param ordered? boolean The message is put back all the same, since it must keep its place.
 ---@return moonpost.Error?
-function Mover:touch(queue, ready, ordered)
+function Mover:touch(queue, ready)
   local channel <close>, unavailable = self.amqp:channel(0)
   if not channel then
     return unavailable
   elseif channel.connection:major_version() == 3 then
-    return select(2, take(channel, queue, 0, { ["x-credit"] = { credit = 0, drain = false } }))
+    return select(2, take(channel, queue, 0, NO_CREDIT))
   elseif ready then
     if not self.publisher:usable() then
       return nil
     end
     local deliveries, err = take(channel, queue, math.min(ready, 1))
-    self:pass_on(channel, ordered and {} or deliveries, queue)
+    self:pass_on(channel, deliveries, queue)
     return err
   end
   return select(2, channel:call("basic.get", { queue = queue }))
+end
+
+---For a queue that keeps order, whose message is put back all the same. There is no cancel, so the broker counts this
+---consumer until it has that message back, and the next reader waits for that.
+---@param queue string
+function Mover:touch_in_order(queue)
+  local channel <close> = self.amqp:channel(0)
+  if channel then
+    function channel.on_deliver() end
+    channel:post("basic.qos", { prefetch_count = 1 })
+    channel:call(
+      "basic.consume",
+      { queue = queue, arguments = channel.connection:major_version() == 3 and NO_CREDIT or nil }
+    )
+  end
 end
 
 return Mover

@@ -162,12 +162,14 @@ function Upkeep:touch_work_queues()
   for _, name in ipairs(text.keys(consumers)) do
     local queue = consumers[name].queue
     local depth, subscription = topology.depths[queue], topology.subscriptions[queue]
-    if
-      depth
-      and depth.consumers == 0
-      and not (self.stopped or self.stream or subscription and subscription:taking())
-    then
-      self.mover:touch(queue, depth.messages, consumers[name].ordered ~= false)
+    local unused = depth and depth.consumers == 0 and not (self.stopped or self.stream)
+    if unused and not consumers[name].sole_reader and not (subscription and subscription:taking()) then
+      self.mover:touch(queue, depth.messages)
+    elseif unused and subscription and consumers[name].sole_reader then
+      -- A touch can take the first message for a moment, which a reader would then pass.
+      subscription:visit(function()
+        self.mover:touch_in_order(queue)
+      end)
     end
   end
 end

@@ -10,5 +10,6 @@ for first = 1, math.tointeger(tonumber((...))), BATCH do
   for n = first, first + BATCH - 1 do
     command[#command + 1] = digest(tostring(n))
   end
+  table.move({ 0, 0 }, 1, 2, #command + 1, command) -- None is a workflow, and none has staged anything.
   ledger:send(command)
 end

@@ -35,11 +35,8 @@ end
 ---@param deadline? number
 ---@return moonpost.Failure
 function failures.detail(worker, record, deadline)
-  local failure, state = Pool.all(worker.loop, function()
-    return worker.failures:detail(record, worker.app.limits, deadline)
-  end, function()
-    return failures.state(worker, record, deadline)
-  end)
+  local failure = worker.failures:detail(record, worker.app.limits, deadline)
+  local state = failures.state(worker, record, deadline)
   failure.journal = state and journal.of(state, worker.host.time())
   return failure
 end

@@ -26,7 +26,7 @@ function Load.new(options)
       options.keys
     ),
   }
-  for _, name in ipairs { "app.lua", "sender.lua", "journal.lua", "mix.lua", "keyed.lua" } do
+  for _, name in ipairs { "app.lua", "sender.lua", "insist.lua", "journal.lua", "mix.lua", "keyed.lua" } do
     files[name] = support.read("spec/faults/workload/" .. name)
   end
   checkout.add_files(files)

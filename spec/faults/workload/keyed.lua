@@ -1,6 +1,7 @@
 -- The work with keys that runs beside the numbered messages: each key's sender counts up, and sends each count with
 -- its key and debounced. One consumer is ordered, and another has limits for all counts together.
 
+local insist = require "insist"
 local journal = require "journal"
 local moonpost = require "moonpost"
 local settings = require "settings"
@@ -38,12 +39,6 @@ function keyed.add_to(app)
     edit = { bind = "edit", batch = { size = 10, wait = "50ms" }, handler = edit },
   } do
     keys.exchange, keys.lease, app.consumers[name] = "$APP", settings.lease, keys
-  end
-end
-
-local function insist(route, data, options)
-  while not pcall(moonpost.send, route, data, options) do
-    moonpost.sleep "100ms"
   end
 end
 

@@ -1,5 +1,6 @@
 -- The workflows that run beside the numbered messages: examples/checkout, with seconds for its waits.
 
+local insist = require "insist"
 local journal = require "journal"
 local moonpost = require "moonpost"
 local settings = require "settings"
@@ -17,12 +18,6 @@ function orders.add_to(app)
   end
   for name, consumer in pairs(example.consumers) do
     app.consumers[name], consumer.lease, consumer.retry = consumer, settings.lease, { "100ms", "1s", "1s" }
-  end
-end
-
-local function insist(route, data, options)
-  while not pcall(moonpost.send, route, data, options) do
-    moonpost.sleep "100ms"
   end
 end
 

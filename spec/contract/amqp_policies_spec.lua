@@ -20,6 +20,20 @@ local function is_version_3(amqp)
   return amqp.start.server_properties.version:find "^3%." ~= nil
 end
 
+-- Publishes to a queue and declares it passively. Gives the reply code with which the broker closes, if it does.
+-- It has a connection of its own, since a queue that goes at that moment can cost the confirm, or the connection.
+local function visit(connect, queue)
+  local amqp = client(connect)
+  amqp:send("", queue, "x")
+  amqp.socket:send(1, "queue.declare", { queue = queue, passive = true })
+  local event
+  repeat
+    event = amqp.peer:event()
+  until event[1] ~= "confirm" and event[1] ~= "return"
+  amqp.socket:close()
+  return (event[4] or {}).reply_code
+end
+
 describe("A policy of RabbitMQ", function()
   for _, case in ipairs { { policy = 1, argument = 9 }, { policy = 9, argument = 1 } } do
     local title = "of %d deliveries and an argument of %d come to the lower, and a closed channel is a return"
@@ -79,10 +93,8 @@ describe("A policy of RabbitMQ", function()
       amqp.socket:send(1, "basic.get", { queue = read })
       amqp:delivery()
       amqp:call("basic.cancel", { consumer_tag = amqp:call("basic.consume", { queue = touched }).consumer_tag })
-      amqp:publish("", unused, "x")
       task.sleep(0.1)
-      amqp.socket:send(1, "queue.declare", { queue = unused, passive = true })
-      return amqp.peer:event()[3] == "channel.close"
+      return visit(connect, unused) == 404
     end)
     assert.same({ 0, 0, 0 }, { user:depth(read), user:depth(touched), user:depth(consumed) })
   end)

@@ -200,6 +200,8 @@ end
 ---@return moonpost.Check
 function schema.record(fields)
   local names, check_table = text.keys(fields), schema.of_type "table"
+  -- Handlers have their options checked at each call, and always under the same path.
+  local last_path, paths = nil, {}
   return function(value, path)
     local unknown -- The first by name, so that the error is the same each time.
     for key in pairs(check_table(value, path)) do
@@ -210,16 +212,24 @@ function schema.record(fields)
     if unknown ~= nil then
       refuse(schema.path(path, unknown), "unknown key (%s)", text.suggest(unknown, fields))
     end
-    local record = {}
-    for _, name in ipairs(names) do
+    if path ~= last_path then
+      local fresh = {}
+      for index, name in ipairs(names) do
+        fresh[index] = schema.path(path, name)
+      end
+      last_path, paths = path, fresh
+    end
+    local record, its_paths = {}, paths
+    for index = 1, #names do
+      local name = names[index]
       local field, given = fields[name], value[name]
       if given == nil and field.required then
-        refuse(schema.path(path, name), "missing (try `%s = %s`)", name, field.required)
+        refuse(its_paths[index], "missing (try `%s = %s`)", name, field.required)
       elseif given == nil then
         given = field.default
       end
       if given ~= nil then
-        record[name] = field[1](given, schema.path(path, name))
+        record[name] = field[1](given, its_paths[index])
       end
     end
     return record

@@ -95,6 +95,16 @@ function text.quote(value)
   return (kind == "number" or kind == "boolean" or kind == "nil") and tostring(value) or "a " .. kind
 end
 
+---@param spaced string
+---@return string[] words
+function text.words(spaced)
+  local words = {}
+  for word in spaced:gmatch "[^ ]+" do
+    words[#words + 1] = word
+  end
+  return words
+end
+
 ---@generic K
 ---@param map table<K, any>
 ---@return K[] keys Sorted by their text.

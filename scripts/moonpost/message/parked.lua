@@ -24,6 +24,20 @@ function Parked.write(delivery)
   ) .. delivery.body
 end
 
+---A delivery as it was when it was stored, less what its store has kept beside the message.
+---@param routing_key string
+---@param properties string
+---@param body string
+---@param depth integer How deep its headers may nest.
+---@return table delivery
+function Parked.restore(routing_key, properties, body, depth)
+  -- Under this exchange's name, the headers of our copies are not read a second time.
+  local delivery = { exchange = "parked", routing_key = routing_key, properties = properties, body = body }
+  Headers.read(delivery, depth)
+  delivery.receipt_to = nil -- Its receipt was sent when it was parked.
+  return delivery
+end
+
 ---@param record string
 ---@param depth integer How deep its headers may nest.
 ---@return table delivery One that is damaged has a `defect`, and the whole record as its body.
@@ -33,13 +47,10 @@ function Parked.read(record, depth)
   if not ok or format ~= FORMAT then
     return { routing_key = "", properties = "\0\0", body = record, defect = "its parked record is corrupt" }
   end
-  -- Under this exchange's name, the headers of our copies are not read a second time.
-  local delivery = { exchange = "parked", routing_key = routing_key, properties = properties, body = record:sub(rest) }
-  Headers.read(delivery, depth)
+  local delivery = Parked.restore(routing_key, properties, record:sub(rest), depth)
   delivery.id, delivery.digest, delivery.copied = id, digest ~= "" and digest or nil, copied == 1 or nil
   delivery.name, delivery.round = name ~= "" and name or nil, round > 0 and round or nil
   delivery.replay_of, delivery.defect = replay_of ~= "" and replay_of or nil, defect ~= "" and defect or nil
-  delivery.receipt_to = nil -- Its receipt was sent when it was parked.
   return delivery
 end
 

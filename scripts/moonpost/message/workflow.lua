@@ -5,11 +5,20 @@
 
 local Parked = require "moonpost.message.parked"
 local native = require "moonpost.native"
+local text = require "moonpost.text"
 
-local FORMAT, HEAD, ENTRY = 1, ">BBs1s1s4", ">Bs1I6"
-local STEP, WAIT, EVENT = ">s4", ">c4s1s2I3I6s4", ">s1s1s1s4"
-local KINDS = { "step", "step", "sleep", "wait", "gather" }
-local CODES, UNDOABLE_STEP, TRIED = { step = 1, sleep = 3, wait = 4, gather = 5 }, 2, 0x80
+local amqp, pack, unpack = native.amqp, string.pack, string.unpack
+
+-- Millions may wait, so a record holds no field that it does not need.
+-- A head: format, routing key, properties, seed, the fields that few messages have; and then the journal's entries.
+local FORMAT, HEAD = 1, ">Bs1s4s1s2"
+-- An entry: code, name and time. A step then has its result, which is empty for null. A wait has its token, its key and
+-- events or its count of items, and once it has ended, that time and its answer.
+local ENTRY, STEP, TOKEN, EVENTS, ITEMS, ANSWER = ">Bs1I6", ">s3", "c4", ">s1s2", ">I3", ">I6s4"
+local EVENT = ">s1s1s1s4"
+local KINDS, CODES = { "step", "sleep", "wait", "gather" }, { step = 1, sleep = 2, wait = 3, gather = 4 }
+local KIND, UNDOABLE, ANSWERED, TRIED = 0x0F, 0x20, 0x40, 0x80
+local NONE = {}
 
 ---How a wait has ended: "event"; "complete", if every item has; "elapsed", at its time or its timeout; "overflow", if the
 ---items' replies are too large; or by an operator: "woken", "cancelled" or "undone".
@@ -17,6 +26,10 @@ local CODES, UNDOABLE_STEP, TRIED = { step = 1, sleep = 3, wait = 4, gather = 5 
 
 local ANSWERS =
   { e = "event", g = "complete", t = "elapsed", l = "overflow", w = "woken", c = "cancelled", u = "undone" }
+local LETTERS = {}
+for letter, kind in pairs(ANSWERS) do
+  LETTERS[kind] = letter
+end
 
 ---A finished step, or a wait.
 ---@class moonpost.JournalEntry
@@ -37,7 +50,10 @@ local ANSWERS =
 ---@field journal moonpost.JournalEntry[] In order. The last is a wait.
 ---@field seed? string From which the ids of its staged sends are made.
 ---@field line? string The key in whose line the message waits. The record then has no properties and no body.
----@field package message string
+---@field package routing_key string
+---@field package properties string
+---@field package body string
+---@field package rare table
 
 ---An event that a wait has taken.
 ---@class moonpost.StoredEvent
@@ -53,13 +69,19 @@ local Workflow = {}
 ---@param entry moonpost.JournalEntry
 ---@return string
 local function write_entry(entry)
-  local code = (entry.undoable and UNDOABLE_STEP or CODES[entry.kind]) | (entry.tried and TRIED or 0)
-  local start = string.pack(ENTRY, code, entry.name, entry.at * 1000 // 1)
-  if entry.kind == "step" then
-    return start .. string.pack(STEP, entry.result)
+  local kind, answer = entry.kind, entry.answer
+  local code = CODES[kind]
+    | (entry.undoable and UNDOABLE or 0)
+    | (answer and ANSWERED or 0)
+    | (entry.tried and TRIED or 0)
+  local start = pack(ENTRY, code, entry.name, entry.at * 1000 // 1)
+  if kind == "step" then
+    return start .. pack(STEP, entry.result ~= "null" and entry.result or "")
   end
-  local events, ended = table.concat(entry.events or {}, " "), (entry.ended or 0) * 1000 // 1
-  return start .. string.pack(WAIT, entry.token, entry.key or "", events, entry.count or 0, ended, entry.answer or "")
+  local subject = kind == "wait" and pack(EVENTS, entry.key or "", table.concat(entry.events, " "))
+    or kind == "gather" and pack(ITEMS, entry.count)
+    or ""
+  return start .. entry.token .. subject .. (answer and pack(ANSWER, entry.ended * 1000 // 1, answer) or "")
 end
 
 ---@param head string
@@ -67,23 +89,37 @@ end
 ---@return moonpost.JournalEntry
 ---@return integer following
 local function read_entry(head, at)
-  local code, name, time, rest = string.unpack(ENTRY, head, at)
-  local entry = { kind = KINDS[code & ~TRIED], name = name, at = time / 1000, undoable = code == UNDOABLE_STEP or nil }
-  if entry.kind == "step" then
-    entry.result, rest = string.unpack(STEP, head, rest)
-    return entry, rest
+  local code, name, time, rest = unpack(ENTRY, head, at)
+  local kind = assert(KINDS[code & KIND])
+  if kind == "step" then
+    local result, following = unpack(STEP, head, rest)
+    result = result ~= "" and result or "null"
+    return { kind = kind, name = name, at = time / 1000, result = result, undoable = code & UNDOABLE > 0 or nil },
+      following
   end
-  local token, key, events, count, ended, answer, following = string.unpack(WAIT, head, rest)
-  entry.token, entry.count = token, entry.kind == "gather" and count or nil
-  entry.tried = code & TRIED > 0 or nil
-  entry.answer, entry.ended = answer ~= "" and answer or nil, ended > 0 and ended / 1000 or nil
-  if entry.kind == "wait" then
-    entry.key, entry.events = key, {}
-    for event in events:gmatch "[^ ]+" do
-      entry.events[#entry.events + 1] = event
-    end
+  local token, key, events, count, ended, answer
+  token, rest = unpack(TOKEN, head, rest)
+  if kind == "wait" then
+    key, events, rest = unpack(EVENTS, head, rest)
+  elseif kind == "gather" then
+    count, rest = unpack(ITEMS, head, rest)
   end
-  return entry, following
+  if code & ANSWERED > 0 then
+    ended, answer, rest = unpack(ANSWER, head, rest)
+  end
+  return {
+    kind = kind,
+    name = name,
+    at = time / 1000,
+    token = token,
+    tried = code & TRIED > 0 or nil,
+    key = key,
+    events = events and text.words(events),
+    count = count,
+    ended = ended and ended / 1000,
+    answer = answer,
+  },
+    rest
 end
 
 ---@param delivery moonpost.Delivery
@@ -93,35 +129,35 @@ end
 function Workflow.write(delivery, journal, seed)
   local line = delivery.taken and delivery.taken.key
   local properties = line and "\0\0" or delivery.properties
-  local message = Parked.write {
-    copied = delivery.copied,
-    round = delivery.round,
-    routing_key = delivery.routing_key,
-    id = native.amqp.peek(properties) ~= delivery.id and delivery.id or "",
-    name = delivery.name,
-    properties = properties,
-    body = "",
-  }
-  local parts = { string.pack(HEAD, FORMAT, line and 1 or 0, line or "", seed or "", message) }
+  local id = amqp.peek(properties) ~= delivery.id and delivery.id or nil
+  local rare = { line = line, id = id, name = delivery.name, round = delivery.round, copied = delivery.copied }
+  local extras = next(rare) and assert(amqp.encode_table(rare)) or ""
+  local parts = { pack(HEAD, FORMAT, delivery.routing_key, properties, seed or "", extras) }
   for index, entry in ipairs(journal) do
     parts[index + 1] = write_entry(entry)
   end
-  return string.pack(">s4", table.concat(parts)) .. (line and "" or delivery.body)
+  return pack(">s4", table.concat(parts)) .. (line and "" or delivery.body)
 end
 
 ---@param record string It may lack its body.
 ---@return moonpost.Workflow
 local function read(record)
-  local head, body_at = string.unpack(">s4", record)
-  local format, in_line, line, seed, message, at = string.unpack(HEAD, head)
-  local journal = {}
+  local head, body_at = unpack(">s4", record)
+  local format, routing_key, properties, seed, extras, at = unpack(HEAD, head)
+  local journal, rare = {}, extras == "" and NONE or assert(amqp.decode_table(extras))
   while at <= #head do
     journal[#journal + 1], at = read_entry(head, at)
   end
   assert(format == FORMAT and journal[#journal].token)
-  message = message .. record:sub(body_at)
-  seed, line = seed ~= "" and seed or nil, in_line == 1 and line or nil
-  return { journal = journal, seed = seed, line = line, message = message }
+  return {
+    journal = journal,
+    seed = seed ~= "" and seed or nil,
+    line = rare.line,
+    routing_key = routing_key,
+    properties = properties,
+    body = record:sub(body_at),
+    rare = rare,
+  }
 end
 
 ---@param record string It may lack its body.
@@ -135,8 +171,9 @@ end
 ---@param depth integer How deep its headers may nest.
 ---@return table delivery Without its digest.
 function Workflow.delivery(workflow, depth)
-  local delivery = Parked.read(workflow.message, depth)
-  delivery.id = delivery.id ~= "" and delivery.id or native.amqp.peek(delivery.properties)
+  local delivery, rare = Parked.restore(workflow.routing_key, workflow.properties, workflow.body, depth), workflow.rare
+  delivery.id, delivery.name = rare.id or amqp.peek(workflow.properties), rare.name
+  delivery.round, delivery.copied = rare.round, rare.copied
   return delivery
 end
 
@@ -144,12 +181,7 @@ end
 ---@param event? string For "event": as the ledger gives it, behind its stamp.
 ---@return string answer
 function Workflow.answer(kind, event)
-  for letter, known in pairs(ANSWERS) do
-    if known == kind then
-      return letter .. (event or "")
-    end
-  end
-  error("unknown answer " .. kind)
+  return LETTERS[kind] .. (event or "")
 end
 
 ---@param entry moonpost.JournalEntry
@@ -161,14 +193,14 @@ end
 ---@param event moonpost.StoredEvent
 ---@return string
 function Workflow.write_event(event)
-  return string.pack(EVENT, event.name, event.id, event.routing_key, event.properties) .. event.body
+  return pack(EVENT, event.name, event.id, event.routing_key, event.properties) .. event.body
 end
 
 ---@param record string
 ---@param at? integer
 ---@return moonpost.StoredEvent
 function Workflow.read_event(record, at)
-  local name, id, routing_key, properties, rest = string.unpack(EVENT, record, at)
+  local name, id, routing_key, properties, rest = unpack(EVENT, record, at)
   return { name = name, id = id, routing_key = routing_key, properties = properties, body = record:sub(rest) }
 end
 

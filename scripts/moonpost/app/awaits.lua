@@ -6,7 +6,7 @@ local keys = require "moonpost.app.keys"
 local schema = require "moonpost.app.schema"
 local text = require "moonpost.text"
 
-local PREFETCH = 256
+local PREFETCH = 1024
 
 local awaits = {}
 

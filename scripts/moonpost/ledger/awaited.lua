@@ -1,7 +1,8 @@
 -- The events that workflows wait for. Both keys lie in the partition of the event's key, which need not be the message's:
 --
 --   events:<consumer>:<key digest>   the key's events, and their order. It expires with the last of them.
---   waiters:<consumer>               for each wait: the start of its key's digest, its message's digest and its token
+--   waiters:<consumer>               for each wait: the start of its key's digest, its message's digest, its token, and the
+--                                    events that it wants
 --
 -- An event is not used up, since it answers one wait of every message that asks for its key. A message knows from its own
 -- journal which ones it has had.
@@ -12,7 +13,7 @@ local duration = require "moonpost.duration"
 local errors = require "moonpost.errors"
 local native = require "moonpost.native"
 
-local START_BYTES, WAITER_BYTES, PAGE = 10, 28, 100
+local START_BYTES, WAITER, PAGE = 10, "c14c4", 100
 
 ---@class moonpost.Awaited
 ---@field private ledger moonpost.Ledger
@@ -36,13 +37,13 @@ end
 ---@field token string
 ---@field member string As the ledger has it.
 
----@param page string Members of a set of waiters.
+---@param members string[] Of a set of waiters.
 ---@return moonpost.EventWaiter[]
-local function read_waiters(page)
+local function read_waiters(members)
   local waiters = {}
-  for at = 1, #page, WAITER_BYTES do
-    local member = page:sub(at, at + WAITER_BYTES - 1)
-    waiters[#waiters + 1] = { digest = member:sub(START_BYTES + 1, -5), token = member:sub(-4), member = member }
+  for index, member in ipairs(members) do
+    local digest, token = string.unpack(WAITER, member, START_BYTES + 1)
+    waiters[index] = { digest = digest, token = token, member = member }
   end
   return waiters
 end
@@ -56,32 +57,36 @@ end
 function Awaited:waiters(consumer, key, after, most, deadline)
   local ledger, digest = self.ledger, native.digest(key)
   local set, start = ledger:prefix(ledger:partition(digest)) .. "waiters:" .. consumer, digest:sub(1, START_BYTES)
-  local ends = "[" .. start .. ("\255"):rep(WAITER_BYTES - START_BYTES)
-  local command = { "ZRANGEBYLEX", set, "(" .. start .. after, ends, "LIMIT", 0, most }
-  return read_waiters(table.concat((errors.check(ledger:send(command, deadline)))))
+  local first, last = "(" .. start .. (after ~= "" and after .. "\255" or ""), "(" .. start .. ("\255"):rep(19)
+  return read_waiters(errors.check(ledger:send({ "ZRANGEBYLEX", set, first, last, "LIMIT", 0, most }, deadline)))
 end
 
----Keeps an event, unless it is kept already. Then it calls `visit` with one page after another of those who wait for its key.
+---Keeps an event, unless it is kept already. Then it calls `answer` for each waiter that an event of its key answers.
 ---@param consumer string
 ---@param key string
 ---@param event moonpost.StoredEvent
 ---@param identity string The event's digest.
 ---@param keep number
----@param visit fun(waiters: moonpost.EventWaiter[]) May wait.
+---@param answer fun(digest: string, token: string, answer: string) May wait.
 ---@return boolean kept False if its key has too many events.
-function Awaited:add(consumer, key, event, identity, keep, visit)
-  local ledger, digest, record = self.ledger, native.digest(key), Workflow.write_event(event)
-  local partition, plan = ledger:partition(digest), event.name .. " " .. duration.milliseconds(keep)
-  local page = self.calls[partition]:call({ "add", consumer, digest, plan, native.hex(identity), record }, #record)
+function Awaited:add(consumer, key, event, identity, keep, answer)
+  local ledger, key_digest, record = self.ledger, native.digest(key), Workflow.write_event(event)
+  local calls, plan = self.calls[ledger:partition(key_digest)], event.name .. " " .. duration.milliseconds(keep)
+  local page = calls:call({ "add", consumer, key_digest, plan, native.hex(identity), record }, #record)
   if page == "full" then
     return false
   end
-  local waiters = read_waiters(page)
-  while waiters[1] do
-    visit(waiters)
-    local last = waiters[PAGE]
-    waiters = last and self:waiters(consumer, key, last.digest .. last.token, PAGE) or {}
-  end
+  repeat
+    local places = {}
+    for at = 2, #page, 2 do
+      places[#places + 1] = at
+    end
+    Pool.each(ledger.loop, places, function(at)
+      local digest, token = string.unpack(WAITER, page[at])
+      answer(digest, token, Workflow.answer("event", page[at + 1]))
+    end)
+    page = page[1] ~= "" and calls:call { "offer", consumer, key_digest, page[1], "", "" }
+  until not page
   return true
 end
 
@@ -102,7 +107,7 @@ local function wanted_by(journal)
 end
 
 ---Looks for the event that answers a message's last wait. See redis/awaited.lua for the actions.
----@param action "look"|"join"|"leave"
+---@param action "join"|"leave"
 ---@param consumer string
 ---@param digest string
 ---@param journal moonpost.JournalEntry[]
@@ -134,7 +139,7 @@ function Awaited:sweep(consumer, partition, waits)
   local set, start = ledger:prefix(partition) .. "waiters:" .. consumer, native.digest(ledger.ids:token())
   local page = ledger:send { "ZRANGEBYLEX", set, "[" .. start, "+", "LIMIT", 0, PAGE }
   local rest = #page < PAGE and ledger:send { "ZRANGEBYLEX", set, "-", "(" .. start, "LIMIT", 0, PAGE - #page } or {}
-  Pool.each(ledger.loop, read_waiters(table.concat(page) .. table.concat(rest)), function(waiter)
+  Pool.each(ledger.loop, read_waiters(table.move(rest, 1, #rest, #page + 1, page)), function(waiter)
     if not waits(waiter) then
       ledger:send { "ZREM", set, waiter.member }
     end

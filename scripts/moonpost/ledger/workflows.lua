@@ -151,18 +151,9 @@ end
 ---@param keep number
 ---@return boolean kept False if its key has too many events.
 function Workflows:offer(consumer, key, event, identity, keep)
-  local function offer_to(waiter)
-    local workflow = self:waiting(consumer, waiter.digest, waiter.token)
-    local answer = workflow and self.awaited:ask("look", consumer, waiter.digest, workflow.journal)
-    if answer then
-      self:answer(consumer, waiter.digest, waiter.token, answer)
-    end
-    if answer or not workflow then
-      self.awaited:forget(consumer, key, waiter.digest, waiter.token)
-    end
-  end
-  return self.awaited:add(consumer, key, event, identity, keep, function(waiters)
-    Pool.each(self.ledger.loop, waiters, offer_to)
+  return self.awaited:add(consumer, key, event, identity, keep, function(digest, token, answer)
+    self:answer(consumer, digest, token, answer)
+    self.awaited:forget(consumer, key, digest, token)
   end)
 end
 
@@ -194,7 +185,7 @@ function Workflows:time_out(consumer, partition, time)
   until #waiters < PAGE
 end
 
----A request to join that was long on its way can arrive after its wait has ended. If its key then gets no event, only
+---A request to join that was long on its way can arrive after its wait has ended. If no event then comes for it, only
 ---this removes it.
 ---@param consumer string
 function Workflows:sweep(consumer)

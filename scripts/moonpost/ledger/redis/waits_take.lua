@@ -12,8 +12,9 @@ if digests[1] then
   -- A full Redis refuses only a script's first write, and never a deletion. Workflows must be able to end then.
   call("UNLINK", ledger.prefix)
 end
-for _, digest in ipairs(digests) do
-  local state = ledger.state_of(consumer, digest)
+local states, pushed = digests[1] and call("HMGET", ledger.prefix .. "claims:" .. consumer, unpack(digests)), {}
+for place, digest in ipairs(digests) do
+  local state = ledger.state(states[place])
   local at = state.phase == "O" and now or math.max(state.lease, state.due)
   if not state.phase or state.phase == "E" or state.phase == "F" then
     call("ZREM", due, digest)
@@ -24,10 +25,13 @@ for _, digest in ipairs(digests) do
       ledger.answer(consumer, digest, state, "t")
     end
     local record, last = call("HGET", records, digest) or "", #reply
-    call("ZADD", due, later, digest)
+    pushed[#pushed + 1], pushed[#pushed + 2] = later, digest
     reply[last + 1], reply[last + 2], reply[last + 3] = digest, state.phase == "R" and 1 or 0, record
     room = room - #record
   end
+end
+if pushed[1] then
+  call("ZADD", due, unpack(pushed))
 end
 reply[1], reply[2] = ledger.until_first(due), ledger.until_first(records .. ":deadlines")
 return reply

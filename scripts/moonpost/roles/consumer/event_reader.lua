@@ -23,6 +23,7 @@ local MARKER_SECONDS, PAUSE_SECONDS, OUTAGE_SECONDS, SWEEP_SECONDS = 10, 0.05, 1
 ---@field package owner string The consumer whose messages wait.
 ---@field package workflows moonpost.Workflows
 ---@field package arrivals moonpost.Batch
+---@field package keeping moonpost.Pool
 ---@field package deadlines moonpost.Poller
 ---@field package marking? { channel: moonpost.Channel, id: string } Markers count only on the channel that they are for.
 ---@field package next_marker_at number
@@ -75,12 +76,11 @@ function EventReader:keep(delivery, uses)
   self.consumer:kept(delivery)
 end
 
----Keeps a list in its order. The next list waits for this one.
+---Events reach the ledger in their order, and are then offered side by side. A marker waits for all before it.
 ---@package
 ---@param deliveries moonpost.Delivery[]
 function EventReader:keep_list(deliveries)
-  local consumer = self.consumer
-  local pool = Pool.new(consumer.needs.loop, #deliveries)
+  local consumer, pool = self.consumer, self.keeping
   for _, delivery in ipairs(deliveries) do
     local uses = not (delivery.exchange == "" and text.starts(delivery.id, MARKER)) and self:uses_of(delivery)
     if delivery.channel.closed then
@@ -94,7 +94,6 @@ function EventReader:keep_list(deliveries)
       self:take_marker(delivery)
     end
   end
-  pool:finish()
 end
 
 ---Does not wait.
@@ -157,6 +156,7 @@ function EventReader.start(consumer)
   local needs, owner = consumer.needs, assert(consumer.spec.events_of)
   local self = setmetatable({ consumer = consumer, owner = owner, workflows = needs.workflows }, EventReader)
   self.next_marker_at, self.next_sweep_at = 0, needs.loop.now() + SWEEP_SECONDS
+  self.keeping = Pool.new(needs.loop, consumer.spec.prefetch)
   self.arrivals = Batch.new(needs.loop, function(deliveries)
     self:keep_list(deliveries)
   end)

@@ -12,22 +12,23 @@ local text = require "moonpost.text"
 
 local json = native.json
 local MAX_STEPS, MAX_RESULT = 1000, 64 * 1024
-local NO_OPTIONS = {}
+local NONE = {}
 local check_name = schema.text(1, 100)
 local check_options = schema.record { once = { schema.boolean_or "strict" }, undo = { schema.callable } }
 
 ---@class moonpost.Steps
 ---@field used table<string, true>
 ---@field count integer
----@field records moonpost.Batch Runs in a task of its own, so that a record is completed even if the handler is stopped.
+---@field unanswered integer Records on their way to the ledger. They get there even if the handler is stopped.
+---@field pins? moonpost.Batch Runs in a task of its own, so that a pin is completed even if the handler is stopped.
 ---@field open table<string, "starting"|"running"> The once steps whose start is recorded.
----@field finished moonpost.JournalEntry[] Those that the ledger has taken from this run.
+---@field finished moonpost.JournalEntry[] Those that this run has given to the ledger.
 ---@field bytes integer Of the results that this run has passed.
 ---@field undos moonpost.Undo[] Of the steps that it has passed, in order.
 ---@field doubt? string A once step whose outcome is unknown.
 
 ---@alias moonpost.Undo { name: string, undo: function, result: string }
----@alias moonpost.StepAction "pin"|"start"|"clear"|"finish"|"undo"
+---@alias moonpost.StepAction "start"|"clear"|"finish"|"undo"
 
 local steps = {}
 
@@ -35,43 +36,11 @@ local steps = {}
 steps.MAX_BYTES = 8 * 1024 * 1024
 
 ---@param attempt moonpost.Attempt
----@param action moonpost.StepAction
----@param name string
----@param value? string
----@param undoable? boolean
----@return any reply
-local function write(attempt, action, name, value, undoable)
-  local consumer, delivery, finished = attempt.consumer, attempt.delivery, attempt.steps.finished
-  if action == "pin" then
-    return delivery.pin or consumer.handoff:pin(delivery, consumer.spec.lease)
-  elseif action ~= "finish" then
-    return consumer.claims:step(delivery, action --[[@as any]], name, value)
-  end
-  local place = (attempt.history and #attempt.history.journal or 0) + #finished + 1
-  local mark = place .. (undoable and " 1" or " 0")
-  local result = consumer.claims:step(delivery, "finish", name, value, mark) --[[@as string]]
-  local at = consumer.needs.origin.host.time()
-  finished[#finished + 1] = { kind = "step", name = name, result = result, at = at, undoable = undoable or nil }
-  return result
-end
-
----@param attempt moonpost.Attempt
 ---@return moonpost.Steps
 local function steps_of(attempt)
-  attempt.steps = attempt.steps
-    or {
-      used = {},
-      count = 0,
-      open = {},
-      finished = {},
-      bytes = 0,
-      undos = {},
-      records = Batch.new(attempt.consumer.needs.loop, function(entries)
-        for _, entry in ipairs(entries) do
-          task.wake(entry, entry[1] and write(attempt, table.unpack(entry)))
-        end
-      end),
-    }
+  if not attempt.steps then
+    attempt.steps = { used = {}, count = 0, unanswered = 0, open = {}, finished = {}, bytes = 0, undos = {} }
+  end
   return attempt.steps
 end
 
@@ -79,11 +48,29 @@ end
 ---@param action moonpost.StepAction
 ---@param name string
 ---@param value? string
----@param undoable? boolean
+---@param mark? string
 ---@return any reply
-local function record(attempt, action, name, value, undoable)
-  local _ <close> = outage.watch(attempt, attempt.consumer.needs.ledger.redis.link)
-  return (steps_of(attempt).records:call { action, name, value, undoable })
+local function record(attempt, action, name, value, mark)
+  local state, consumer = steps_of(attempt), attempt.consumer
+  local _ <close> = outage.watch(attempt, consumer.needs.ledger.redis.link)
+  state.unanswered = state.unanswered + 1
+  local reply = consumer.claims:step(attempt.delivery, action, name, value, mark)
+  state.unanswered = state.unanswered - 1
+  return reply
+end
+
+---@param attempt moonpost.Attempt
+---@param name string
+---@param result string
+---@param undoable boolean
+---@return string result Another run's, if that was first.
+local function record_finish(attempt, name, result, undoable)
+  local finished, at = steps_of(attempt).finished, attempt.consumer.needs.origin.host.time()
+  local entry = { kind = "step", name = name, result = result, at = at, undoable = undoable or nil }
+  finished[#finished + 1] = entry
+  local place = (attempt.history and #attempt.history.journal or 0) + #finished
+  entry.result = record(attempt, "finish", name, result, place .. (undoable and " 1" or " 0"))
+  return entry.result
 end
 
 ---@param attempt moonpost.Attempt
@@ -190,6 +177,19 @@ function steps.reserve(attempt, name, method)
   state.used[name], state.count = true, state.count + 1
 end
 
+---@param attempt moonpost.Attempt
+---@return moonpost.Batch pins Each entry is woken with whether the message is pinned.
+local function pins_of(attempt)
+  local state, consumer, delivery = steps_of(attempt), attempt.consumer, attempt.delivery
+  state.pins = state.pins
+    or Batch.new(consumer.needs.loop, function(entries)
+      for _, entry in ipairs(entries) do
+        task.wake(entry, delivery.pin or consumer.handoff:pin(delivery, consumer.spec.lease))
+      end
+    end)
+  return state.pins
+end
+
 ---Without a lasting id a message would come back from a crash as a stranger, and its steps would run again.
 ---@param attempts moonpost.Attempt[] They are pinned side by side.
 ---@param stop fun(attempt: moonpost.Attempt, reason: moonpost.Error)
@@ -201,10 +201,11 @@ function steps.pin(attempts, stop)
     end
   end
   for index = 2, #anonymous do
-    steps_of(anonymous[index]).records:add { "pin", "" }
+    pins_of(anonymous[index]):add {}
   end
   for _, attempt in ipairs(anonymous) do
-    if not record(attempt, "pin", "") then
+    local _ <close> = outage.watch(attempt, attempt.consumer.needs.ledger.redis.link)
+    if not pins_of(attempt):call {} then
       stop(attempt, errors.new("interrupted", "the broker has taken it back"))
     end
   end
@@ -254,7 +255,7 @@ function steps.perform(attempt, name, fn, options, stop)
 
   -- The step has happened, so it is recorded even if its result cannot be.
   state.open[name] = nil
-  local stored = record(attempt, "finish", name, encoded or "null", options.undo ~= nil)
+  local stored = record_finish(attempt, name, encoded or "null", options.undo ~= nil)
   events:emit("step_recorded", delivery, name)
   if reason then
     local message = "the result of step %s cannot be kept as JSON: %s"
@@ -272,7 +273,7 @@ end
 function steps.run(attempt, name, fn, options, stop)
   task.waitable()
   schema.callable(fn, "msg:step: the second argument")
-  options = options ~= nil and check_options(options, "msg:step: options") or NO_OPTIONS
+  options = options ~= nil and check_options(options, "msg:step: options") or NONE
   steps.reserve(attempt, name, "msg:step")
   local state = steps_of(attempt)
   if not (attempt.history and attempt.history.steps[name]) then
@@ -291,16 +292,19 @@ end
 ---have, and waits until the ledger has all the records.
 ---@param attempt moonpost.Attempt
 function steps.finish(attempt)
-  local state = steps_of(attempt)
-  for _, name in ipairs(text.keys(state.open)) do
+  local state, claims, delivery = steps_of(attempt), attempt.consumer.claims, attempt.delivery
+  for _, name in ipairs(next(state.open) and text.keys(state.open) or NONE) do
     if state.open[name] == "running" then
       state.doubt = name
     else
-      state.records:add { "clear", name }
+      claims:step(delivery, "clear", name)
     end
   end
-  if state.records.running then
-    state.records:call {}
+  if state.pins and state.pins.running then
+    state.pins:call {}
+  end
+  if state.unanswered > 0 then
+    claims:step(delivery, "clear", "") -- This changes nothing, and is answered after all before it.
   end
 end
 

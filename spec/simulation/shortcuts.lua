@@ -52,11 +52,11 @@ return {
   },
   {
     name = "stores a failure without a look at the done mark",
-    seed = 21,
+    seed = 61,
     breaks = "the failed store tells the truth",
     or_breaks = "a replay runs", -- Once the operator has replayed the false record.
     under = { faults = { "pause", "cut" }, job = "count" },
-    { "ledger.redis.failure_store", "ledger.done(consumer, { digest })[1]", "false" },
+    { "ledger.redis.failure_store", '"consume" and ledger.done(consumer, { digest })[1]', '"consume" and false' },
   },
   {
     name = "applies the staged writes of a duplicate",

@@ -2,6 +2,7 @@
 --
 -- A call holds groups. A group is the deliveries of one consumer in one partition, which take the same arguments.
 
+local ClaimState = require "moonpost.ledger.claim_state"
 local Outbox = require "moonpost.ledger.outbox"
 local duration = require "moonpost.duration"
 
@@ -18,8 +19,11 @@ local AHEAD = "next"
 
 ---@alias moonpost.Verdict "run"|"done"|"waiting"|"stale"|"busy"|"spent"|"crashed"|"early"|"suspect"
 
----What a claim found, unless it simply took a first lease. See redis/claim.lua for the number.
----@alias moonpost.ClaimFinding { verdict: moonpost.Verdict, number: integer }
+---What a claim found, unless it simply took a first lease.
+---@class moonpost.ClaimFinding
+---@field verdict moonpost.Verdict
+---@field seconds? number For "early": until its retry is due.
+---@field history? moonpost.ClaimState For "run".
 
 ---"ahead" of a free slot, or "alone" in its worker.
 ---@alias moonpost.ClaimManner "ahead"|"alone"
@@ -102,7 +106,10 @@ function ClaimBatches:send_claims(groups, partition)
   end
   local reply = ledger:send(command)
   for at = 1, #reply, 4 do
-    groups[reply[at]].results[reply[at + 1]] = { verdict = reply[at + 2], number = reply[at + 3] }
+    local verdict, detail = reply[at + 2], reply[at + 3]
+    groups[reply[at]].results[reply[at + 1]] = verdict == "run"
+        and { verdict = verdict, history = ClaimState.read(detail) }
+      or { verdict = verdict, seconds = detail / 1000 }
   end
   for _, group in ipairs(groups) do
     local deliveries = group.deliveries
@@ -167,7 +174,8 @@ function ClaimBatches:send_commits(groups, partition)
     for index = 1, #deliveries do
       local staged = deliveries[index].staged
       if staged then
-        stagers[#stagers + 1], workflows[#workflows + 1] = index, staged.after and index or nil
+        stagers[#stagers + 1] = (staged.sends[1] or staged.writes[1]) and index or nil
+        workflows[#workflows + 1] = staged.after and index or nil
       end
     end
     append_all(command, deliveries, workflows, append_workflow)

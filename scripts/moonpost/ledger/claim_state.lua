@@ -1,4 +1,4 @@
--- What the ledger knows of one message for one consumer, read from the reply of redis/inspect.lua.
+-- What the ledger knows of one message for one consumer, as `ledger.describe` in redis/prelude.lua gives it.
 
 local Workflow = require "moonpost.message.workflow"
 

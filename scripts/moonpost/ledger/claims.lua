@@ -7,7 +7,7 @@ local text = require "moonpost.text"
 local milliseconds = duration.milliseconds
 
 ---@type moonpost.ClaimFinding
-local BUSY = { verdict = "busy", number = 0 }
+local BUSY = { verdict = "busy" }
 
 ---Hears how claims and commits ended. Neither may wait. The second argument has the exceptions, by place in the list.
 ---@class moonpost.ClaimListener

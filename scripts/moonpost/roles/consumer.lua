@@ -192,11 +192,14 @@ function Consumer:claimed(deliveries, findings)
   local ready, unleased, alone = self.intake.ready, 0, deliveries[1].alone
   for index = 1, #deliveries do
     local delivery, finding = deliveries[index], findings[index]
-    if finding and finding.verdict ~= "run" then
+    local history = finding and finding.history
+    if finding and not history then
       unleased = unleased + 1
       self:aside(self.follow_verdict, delivery, finding)
     else
-      delivery.spent = finding and finding.number
+      if history or delivery.spent then
+        delivery.history, delivery.spent = history, history and history.attempts
+      end
       ready:push(delivery)
     end
   end
@@ -209,7 +212,7 @@ end
 ---@param delivery moonpost.Delivery
 ---@param finding moonpost.ClaimFinding
 function Consumer:follow_verdict(delivery, finding)
-  local verdict, seconds = finding.verdict, finding.number / 1000
+  local verdict, seconds = finding.verdict, finding.seconds or 0
   local doubt = verdict == "done" and Relay.doubt(delivery, self.generation.app)
   if doubt then
     self:later(delivery, doubt)

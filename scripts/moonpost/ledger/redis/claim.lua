@@ -1,9 +1,9 @@
 -- Decides what happens to each delivery, and leases those that are to run.
 -- ARGV: for each group: consumer, token, lease ms, most attempts, most lapses, 1 if the worker runs nothing else,
 --       a count and that many digests, a count and that many pairs of place and round (for rounds above 0).
--- Returns: group, place, verdict, number for each delivery, except those that got a first lease. The verdicts:
---   done; waiting (as a workflow); stale (a later round exists); busy (ms left); spent, crashed (attempts); early (ms left);
---   suspect (must run alone); run (attempts so far).
+-- Returns: group, place, verdict, detail for each delivery, except those that got a first lease. The verdicts:
+--   done; waiting (as a workflow); stale (a later round exists); busy (ms left); spent; crashed; early (ms left);
+--   suspect (must run alone); run (what `ledger.describe` gives).
 local ledger = ...
 local call, now = redis.call, ledger.now
 -- A lease that ends this much later than a new one would was taken before Redis's clock stepped back.
@@ -16,7 +16,7 @@ local AHEAD = "^next"
 ---@param state table
 ---@param round number
 ---@return string verdict
----@return number
+---@return any detail
 local function judge(at, digest, state, round)
   local consumer, token, lease_end = ARGV[at], ARGV[at + 1], now + ARGV[at + 2]
   if state.waiting then
@@ -38,20 +38,20 @@ local function judge(at, digest, state, round)
     state.round, state.attempts, state.lapses, state.due, state.final = round, 0, 0, 0, 0
     state.phase = state.phase and "F"
   end
-  local verdict, number = "run", state.attempts
+  local verdict, detail = "run", 0
   if state.lapses >= tonumber(ARGV[at + 4]) then
     verdict = "crashed"
   elseif state.final == 1 or state.attempts >= tonumber(ARGV[at + 3]) then
     verdict = "spent"
   elseif state.due > now then
-    verdict, number = "early", state.due - now
+    verdict, detail = "early", state.due - now
   elseif state.lapses >= 2 and ARGV[at + 5] ~= "1" then
     verdict = "suspect"
   else
     state.token, state.lease = token, lease_end
   end
   ledger.save_state(consumer, digest, state)
-  return verdict, number
+  return verdict, verdict == "run" and ledger.describe(consumer, digest, state, true) or detail
 end
 
 local reply = {}
@@ -72,20 +72,20 @@ local function claim(group, at)
   local leases, size, seen, duplicates = {}, 0, {}, 0
   fresh = ARGV[at + 1] .. fresh
   for place = 1, count do
-    local digest, verdict, number = digests[place], nil, 0
+    local digest, verdict, detail = digests[place], nil, 0
     if done[place] then
       verdict, duplicates = "done", duplicates + 1
     elseif seen[digest] then
       verdict = "busy"
     elseif states[place] or rounds[place] then
-      verdict, number = judge(at, digest, ledger.state(states[place]), rounds[place] or 0)
+      verdict, detail = judge(at, digest, ledger.state(states[place]), rounds[place] or 0)
     else
       leases[size + 1], leases[size + 2], size = digest, fresh, size + 2
     end
     seen[digest] = true
     if verdict then
       local last = #reply
-      reply[last + 1], reply[last + 2], reply[last + 3], reply[last + 4] = group, place, verdict, number
+      reply[last + 1], reply[last + 2], reply[last + 3], reply[last + 4] = group, place, verdict, detail
     end
   end
 

@@ -138,6 +138,30 @@ function ledger.workflow_head(consumer, digest)
   return string.sub(record, 1, d and 4 + ((a * 256 + b) * 256 + c) * 256 + d or 0), #record
 end
 
+---All that the ledger knows of a message, as ledger/claim_state.lua reads it.
+---@param consumer string
+---@param digest string
+---@param state table
+---@param known boolean It has a state.
+---@return any[] 1 if done, 1 if known, lease ms left, round, attempts, lapses, ms until its retry or the end of its wait,
+---its notes, 1 if it is marked as lost, and a workflow's phase and the head of its record.
+function ledger.describe(consumer, digest, state, known)
+  local marked = known and state.lease <= ledger.now and tonumber(call("HGET", prefix .. "lost:" .. consumer, digest))
+  return {
+    not known and ledger.done(consumer, { digest })[1] and 1 or 0,
+    known and 1 or 0,
+    math.max(0, state.lease - ledger.now),
+    state.round,
+    state.attempts,
+    state.lapses,
+    math.max(0, state.due - ledger.now),
+    call("HGETALL", prefix .. "notes:" .. consumer .. ":" .. digest),
+    marked and marked >= math.max(state.lease, state.due) and 1 or 0,
+    state.phase or "",
+    state.phase and ledger.workflow_head(consumer, digest) or "",
+  }
+end
+
 ---@param kinds string[] The first words of the keys.
 ---@param consumer string
 ---@param digests string[]

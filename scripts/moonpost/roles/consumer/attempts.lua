@@ -168,8 +168,12 @@ end
 ---@return moonpost.AttemptFailure? failure If the handler must not run.
 function attempts.prepare(consumer, delivery)
   local spent, earlier = delivery.spent, delivery.attempt
-  local known = spent or (earlier and earlier.steps)
-  local history = known and consumer.claims:state(delivery.digest)
+  local history = delivery.history
+  if history then
+    delivery.history = nil
+  elseif spent or (earlier and earlier.steps) then
+    history = consumer.claims:state(delivery.digest) -- An earlier run under this lease may have added to it.
+  end
   local kind, reason = obstacle(consumer, delivery, history)
   if kind then
     return nil, { kind = kind, text = reason or "", trace = {} }

@@ -97,12 +97,11 @@ local function takes_part(delivery)
   return not (delivery.probe or delivery.alone or delivery.spared)
 end
 
----Only the new code may know a wait that a canary has begun. May wait.
----@param consumer moonpost.ConsumerRole
+---Only the new code may know a wait that a canary has begun.
 ---@param delivery moonpost.Delivery
 ---@return boolean?
-local function parked_by_canary(consumer, delivery)
-  local wait = consumer.waker and delivery.spent and consumer.claims:state(delivery.digest).wait
+local function parked_by_canary(delivery)
+  local wait = delivery.history and delivery.history.wait
   return wait and wait.tried
 end
 
@@ -113,8 +112,8 @@ end
 function Trial.run_one(consumer, delivery)
   local self, earlier = consumer.trial, delivery.attempt
   ---@cast self moonpost.Trial
-  local own_wait = not delivery.spared and parked_by_canary(consumer, delivery)
-  if not (own_wait or takes_part(delivery)) or consumer.trial ~= self then
+  local own_wait = not delivery.spared and parked_by_canary(delivery)
+  if not (own_wait or takes_part(delivery)) then
     return attempts.run(consumer, delivery)
   end
   consumer.gate:withdraw(delivery) -- The new code's outcome does not reach the breaker, so it cannot be its probe.

@@ -1,5 +1,6 @@
 -- The failed store: one record per message and consumer, or per send that never got through.
 
+local ClaimState = require "moonpost.ledger.claim_state"
 local Notice = require "moonpost.message.notice"
 local Outbox = require "moonpost.ledger.outbox"
 local Raised = require "moonpost.message.raised"
@@ -168,14 +169,13 @@ function Failures:get(ref, deadline)
 end
 
 ---@param ref string
----@param which "notice"|"replacement"|"original" The last failure's; a later message's; or the first, if those differ.
+---@param which "notice"|"replacement" The last failure's, or a later message's.
 ---@param deadline? number
 ---@return moonpost.Notice? notice Absent for stage `write`.
 function Failures:notice(ref, which, deadline)
   local ledger, key = self.ledger, key_of(ref)
-  local reply =
-    errors.check(ledger:send(ledger:command("failure_read", ledger:partition(key), 1, which, key), deadline))
-  return (Notice.read(reply[1][1] or "", true))
+  local command = ledger:command("failure_read", ledger:partition(key), 1, which, key)
+  return (Notice.read(errors.check(ledger:send(command, deadline))[1][1] or "", true))
 end
 
 ---@param record moonpost.FailureRecord
@@ -189,21 +189,25 @@ end
 ---@param record moonpost.FailureRecord
 ---@param limits moonpost.Limits
 ---@param deadline? number
+---@param consumer? string One whose state of the message is wanted too.
 ---@return moonpost.Failure
-function Failures:detail(record, limits, deadline)
-  local notice, replaced = self:notice(record.ref, "notice", deadline), record.replaced_at
-  local original = replaced and self:notice(record.ref, "original", deadline) or notice
-  local failure = Notice.message(original, limits) --[[@as table]]
-  local replacement = replaced and self:notice(record.ref, "replacement", deadline)
+---@return moonpost.ClaimState?
+function Failures:detail(record, limits, deadline, consumer)
+  local ledger, key = self.ledger, key_of(record.ref)
+  local command = ledger:command("failure_messages", ledger:partition(key), key, consumer or "")
+  local reply, replaced = errors.check(ledger:send(command, deadline)), record.replaced_at
+  local notice = Notice.read(reply[1] or "", true)
+  local failure = Notice.message(replaced and Notice.read(reply[2] or "", true) or notice, limits) --[[@as table]]
+  local replacement = replaced and Notice.read(reply[3] or "", true)
   failure.replacement = replacement and Notice.message(replacement, limits) or nil
   failure.attempts, failure.errors, failure.steps = Notice.history(notice)
   failure.step_order = Notice.step_order(failure.steps, notice and notice.step_places)
   local raised = Raised.read(notice and notice.raised)
   failure.stack, failure.release = raised.stack, raised.release
-  for key, value in pairs(record) do
-    failure[key] = value
+  for field, value in pairs(record) do
+    failure[field] = value
   end
-  return failure
+  return failure, reply[4] and ClaimState.read(reply[4])
 end
 
 ---@param id string

@@ -20,14 +20,20 @@ local json = native.json
 
 local failures = {}
 
+---@param record moonpost.FailureRecord
+---@return string? consumer The one that has a state for it. None has if it is resolved, or no handler has failed on it.
+local function state_holder(record)
+  return record.stage == "consume" and record.status ~= "success" and record.consumer or nil
+end
+
 ---@param worker moonpost.Worker
 ---@param record moonpost.FailureRecord
 ---@param deadline? number
----@return moonpost.ClaimState? state Unless it is resolved, or no handler has failed on it.
+---@return moonpost.ClaimState?
 function failures.state(worker, record, deadline)
-  if record.stage == "consume" and record.status ~= "success" then
-    return errors.check(Claims.inspect(worker.ledger, record.consumer, worker.failures.digest(record.ref), deadline))
-  end
+  local consumer = state_holder(record)
+  return consumer
+    and errors.check(Claims.inspect(worker.ledger, consumer, worker.failures.digest(record.ref), deadline))
 end
 
 ---@param worker moonpost.Worker
@@ -35,8 +41,7 @@ end
 ---@param deadline? number
 ---@return moonpost.Failure
 function failures.detail(worker, record, deadline)
-  local failure = worker.failures:detail(record, worker.app.limits, deadline)
-  local state = failures.state(worker, record, deadline)
+  local failure, state = worker.failures:detail(record, worker.app.limits, deadline, state_holder(record))
   failure.journal = state and journal.of(state, worker.host.time())
   return failure
 end

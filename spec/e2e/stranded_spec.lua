@@ -18,9 +18,9 @@ end
 
 describe("a worker on real servers", function()
   it("reports the retries of a purged wait queue, and frees them when their time is over", function()
-    local shop = Shop.new { consumer = 'retry = { "5s" }', handler = 'error "broken"' }
+    local shop = Shop.new { consumer = 'retry = { "1h" }', handler = 'error "broken"' }
     local worker, get = start(shop)
-    local wait_queue, prefix = shop.name .. ".work.wait.5s", ("{%s:0}:"):format(shop.name)
+    local wait_queue, prefix = shop.name .. ".work.wait.1h", ("{%s:0}:"):format(shop.name)
     shop:ok("send", "job", "--id-field", "n", { input = select(2, Shop.numbered(20)) })
     local purged = 0
     support.eventually(function()
@@ -29,6 +29,10 @@ describe("a worker on real servers", function()
       purged = purged + shop.broker:call("queue.purge", { queue = wait_queue }).message_count
       assert.equal(20, purged)
     end)
+    local digests = shop.redis("HKEYS", prefix .. "claims:work")
+    for _, digest in ipairs(digests) do
+      shop.redis("HSET", prefix .. "claims:work", digest, ("-"):rep(16) .. "0000000000000 0 1 0 1 0") -- Long overdue.
+    end
     worker:await "a retry never came back[^\n]*broken"
     support.eventually(function()
       assert.matches('retries_lost{[^\n]*"work"} 20', get "/metrics")
@@ -37,9 +41,8 @@ describe("a worker on real servers", function()
     assert.matches("20 retries of consumer work never came back", shop:run("doctor").stdout)
     assert.matches("work +lost", shop:ok("trace", "7").stdout)
 
-    for _, digest in ipairs(shop.redis("HKEYS", prefix .. "lost:work")) do
+    for _, digest in ipairs(digests) do
       shop.redis("HSET", prefix .. "lost:work", digest, 2)
-      shop.redis("HSET", prefix .. "claims:work", digest, ("-"):rep(16) .. "0000000000000 0 1 0 1 0")
     end
     support.eventually(function()
       assert.equal(0, shop.redis("EXISTS", prefix .. "claims:work", prefix .. "lost:work"))

@@ -20,14 +20,15 @@ local function call(name, argument)
   return ("(function(...) %s end)(%s)"):format(read(name), argument)
 end
 
-local prelude = call("prelude", "")
+local prelude = call("prelude", call("prelude_calls", ""))
 
 ---@type table<string, moonpost.Script>
 local scripts = setmetatable({}, {
   __index = function(self, name)
     local further = (name:find "^outbox_" or name == "counts") and "prelude_bundles"
       or name:find "^waits_" and "prelude_waits"
-    local source = "return " .. call(name, further and call(further, prelude) or prelude)
+    local ledger = further and call(further, prelude) or prelude
+    local source = ("local ledger = %s return ledger.flush(%s)"):format(ledger, call(name, "ledger"))
     self[name] = { source = source, sha = sha1(source) }
     return self[name]
   end,

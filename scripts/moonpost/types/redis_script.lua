@@ -8,7 +8,7 @@ KEYS = {}
 ARGV = {}
 
 ---@class moonpost.RedisLibrary
----@field call fun(command: string, ...: any): any
+---@field call fun(command: string, ...: any): any Scripts use `ledger.call`, which first sends the writes that are gathered.
 ---@field pcall fun(command: string, ...: any): any
 ---@field error_reply fun(message: string): table
 ---@field acl_check_cmd fun(command: string, ...: string): boolean From Redis 7 on.

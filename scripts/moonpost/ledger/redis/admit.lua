@@ -5,7 +5,7 @@ local ledger = ...
 local limits, log = ledger.prefix .. "limits:" .. ARGV[1], ledger.prefix .. "starts:" .. ARGV[1]
 local wanted, limit, window, now = ARGV[2] + 0, ARGV[3] + 0, ARGV[4] + 0, ledger.now
 
-local stored = redis.call("HMGET", limits, "open", "probe", "used")
+local stored = ledger.call("HMGET", limits, "open", "probe", "used")
 local open = ARGV[5] ~= "0" and tonumber(stored[1])
 if open then
   if open > now then
@@ -18,26 +18,26 @@ end
 
 if limit > 0 then
   -- The log holds each grant of the last window, so no stretch of that length ever sees more than the limit.
-  local used, oldest = redis.call("EXISTS", log) == 1 and tonumber(stored[3]) or 0, now
+  local used, oldest = ledger.call("EXISTS", log) == 1 and tonumber(stored[3]) or 0, now
   for _ = 1, 500 do
-    local at, count = string.match(redis.call("LINDEX", log, 0) or "", "^(%d+) (%d+)$")
+    local at, count = string.match(ledger.call("LINDEX", log, 0) or "", "^(%d+) (%d+)$")
     oldest = tonumber(at) or now
     if not at or oldest + window > now then
       break
     end
-    redis.call("LPOP", log)
+    ledger.call("LPOP", log)
     used = used - tonumber(count)
   end
   wanted = math.max(0, math.min(wanted, limit - used))
-  redis.call("HSET", limits, "used", ledger.whole(used + wanted))
+  ledger.call("HSET", limits, "used", ledger.whole(used + wanted))
   if wanted == 0 then
     return { 0, "rate", math.max(1, math.min(window, oldest + window - now)) }
   end
-  redis.call("RPUSH", log, string.format("%d %d", now, wanted))
-  redis.call("PEXPIRE", log, ARGV[4])
+  ledger.call("RPUSH", log, string.format("%d %d", now, wanted))
+  ledger.call("PEXPIRE", log, ARGV[4])
 end
 
 if open then
-  redis.call("HSET", limits, "probe", ledger.due(ARGV[5]))
+  ledger.call("HSET", limits, "probe", ledger.due(ARGV[5]))
 end
 return { wanted, open and "probe" or "", 0 }

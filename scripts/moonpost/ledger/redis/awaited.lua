@@ -8,7 +8,7 @@
 --   leave   the same, but the waiter is forgotten
 -- A waiter's event is the oldest with one of its names and a later stamp. It is returned behind its own stamp.
 local ledger = ...
-local call, now = redis.call, ledger.now
+local call, now = ledger.call, ledger.now
 local LINE = "(%d+) (%d+) ([^ ]+) (%x+)\n"
 -- Where the start of the key's digest ends in a member of the waiters, and where the waiter does; and what sorts after any.
 local START, WAITER, BEYOND = 10, 28, string.rep("\255", 19)
@@ -97,7 +97,7 @@ local function perform(at)
   if action == "leave" then
     call("ZREMRANGEBYLEX", waiters, "[" .. start .. first, "(" .. start .. first .. "\255")
   elseif not event then
-    call("ZADD", waiters, "0", start .. first .. second)
+    ledger.write("ZADD", waiters, "0", start .. first .. second)
   end
   return event or 0
 end

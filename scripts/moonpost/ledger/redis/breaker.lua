@@ -5,7 +5,7 @@
 local ledger = ...
 local limits = ledger.prefix .. "limits:" .. ARGV[1]
 
-local stored = redis.call("HMGET", limits, "open", "failures")
+local stored = ledger.call("HMGET", limits, "open", "failures")
 local open, failures = tonumber(stored[1]), tonumber(stored[2]) or 0
 for letter in string.gmatch(ARGV[4], ".") do
   if letter == "S" or (letter == "s" and not open) then
@@ -17,9 +17,9 @@ for letter in string.gmatch(ARGV[4], ".") do
     open = ledger.now + tonumber(ARGV[3])
   end
   if letter == string.upper(letter) then
-    redis.call("HDEL", limits, "probe")
+    ledger.call("HDEL", limits, "probe")
   end
 end
 
-redis.call("HSET", limits, "failures", ledger.whole(failures), "open", open and ledger.whole(open) or "")
+ledger.call("HSET", limits, "failures", ledger.whole(failures), "open", open and ledger.whole(open) or "")
 return open and math.max(0, open - ledger.now) or -1

@@ -8,20 +8,20 @@ local ledger = ...
 local action, order, canary, reload = ARGV[1], ARGV[2], ledger.prefix .. "canary", ledger.prefix .. "reload"
 
 -- As in control.lua, this lets the script work in a full Redis.
-redis.call("UNLINK", ledger.prefix)
-local stored = redis.call("GET", canary)
-if action == "promote" and redis.call("GET", reload) == ARGV[4] then
+ledger.call("UNLINK", ledger.prefix)
+local stored = ledger.call("GET", canary)
+if action == "promote" and ledger.call("GET", reload) == ARGV[4] then
   return 1 -- The reply to the first call was lost.
 elseif not (order == "" or stored == order or (action == "start" and not stored)) then
   return 0
 end
 if action == "request" or action == "drop" then
-  redis.call("UNLINK", canary, canary .. ":until")
+  ledger.call("UNLINK", canary, canary .. ":until")
 else
-  redis.call("SET", canary, order, "PX", ARGV[3])
-  redis.call("SET", canary .. ":until", ledger.due(ARGV[3]), "PX", ARGV[3])
+  ledger.call("SET", canary, order, "PX", ARGV[3])
+  ledger.call("SET", canary .. ":until", ledger.due(ARGV[3]), "PX", ARGV[3])
 end
 if action == "request" or action == "promote" then
-  redis.call("SET", reload, ARGV[4])
+  ledger.call("SET", reload, ARGV[4])
 end
 return 1

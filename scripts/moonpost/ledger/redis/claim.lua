@@ -5,7 +5,7 @@
 --   done; waiting (as a workflow); stale (a later round exists); busy (ms left); spent; crashed; early (ms left);
 --   suspect (must run alone); run (what `ledger.describe` gives).
 local ledger = ...
-local call, now = redis.call, ledger.now
+local call, now = ledger.call, ledger.now
 -- A lease that ends this much later than a new one would was taken before Redis's clock stepped back.
 local STEP = 60000
 -- How the token of a lease begins that was taken ahead of a free slot.

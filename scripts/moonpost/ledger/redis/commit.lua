@@ -8,7 +8,7 @@
 -- Returns: group, place and outcome for each message that did not simply commit: "duplicate"; "repeated", if this call has
 --          begun its wait before; "overtaken", if another run has or may; or a refused write's error.
 local ledger = ...
-local call, prefix = redis.call, ledger.prefix
+local call, prefix = ledger.call, ledger.prefix
 -- How long a new wait is left to its own worker to open; and the due time of one that has no timeout.
 local OPENING, NEVER = 5000, 9999999999999
 
@@ -37,11 +37,16 @@ end
 ---@param at integer Where its workflow begins in ARGV.
 local function begin_wait(consumer, digest, state, at)
   local records = prefix .. "waiting:" .. consumer
-  call("HSET", records, digest, ARGV[at + 6])
+  ledger.write("HSET", records, digest, ARGV[at + 6])
   state.lease, state.attempts, state.lapses, state.wait, state.phase = 0, 0, 0, ARGV[at + 3], ARGV[at + 4]
   state.due = ARGV[at + 5] ~= "" and ledger.now + ARGV[at + 5] or NEVER
   ledger.save_state(consumer, digest, state)
-  call("ZADD", records .. ":due", ledger.whole(state.phase == "O" and ledger.now + OPENING or state.due), digest)
+  ledger.write(
+    "ZADD",
+    records .. ":due",
+    ledger.whole(state.phase == "O" and ledger.now + OPENING or state.due),
+    digest
+  )
   if state.round > 0 then
     ledger.resolve(consumer .. ":" .. digest)
   end
@@ -50,6 +55,7 @@ end
 ---@param consumer string
 ---@param digests string[] Of those that have begun a wait.
 local function count_waiting(consumer, digests)
+  ledger.flush()
   call("UNLINK", ledger.keys_of({ "notes" }, consumer, digests)) -- Their records have the steps now.
   call("ZREM", prefix .. "deferred:" .. consumer, unpack(digests))
   ledger.count("waiting:" .. consumer, #digests)

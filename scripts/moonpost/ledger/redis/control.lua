@@ -4,5 +4,5 @@ local ledger = ...
 
 -- A full Redis refuses only a script's first write, and never a deletion. These requests are small, and they are how
 -- an operator stops what is filling it.
-redis.call("UNLINK", ledger.prefix)
-return redis.call(ARGV[1], ledger.prefix .. ARGV[2], ARGV[3])
+ledger.call("UNLINK", ledger.prefix)
+return ledger.call(ARGV[1], ledger.prefix .. ARGV[2], ARGV[3])

@@ -7,10 +7,10 @@
 local ledger = ...
 local prefix = ledger.prefix
 
-local first = redis.call("ZRANGE", prefix .. "outbox:due", 0, 0, "WITHSCORES")
-local head = first[1] and #first[1] <= 16 and string.sub(redis.call("HGET", prefix .. "outbox", first[1]) or "", 1, 8)
+local first = ledger.call("ZRANGE", prefix .. "outbox:due", 0, 0, "WITHSCORES")
+local head = first[1] and #first[1] <= 16 and string.sub(ledger.call("HGET", prefix .. "outbox", first[1]) or "", 1, 8)
   or ""
-local totals, seen = redis.call("HGETALL", prefix .. "totals"), {}
+local totals, seen = ledger.call("HGETALL", prefix .. "totals"), {}
 for at = 1, #totals, 2 do
   local consumer = string.match(totals[at], "^retried:(.+)$")
     or string.match(totals[at], "^lost:(.+)$")
@@ -18,7 +18,7 @@ for at = 1, #totals, 2 do
   if consumer and not seen[consumer] then
     local last = #totals
     totals[last + 1], totals[last + 2] = "parked:" .. consumer, ledger.parked("outbox:parked:" .. consumer)
-    totals[last + 3], totals[last + 4] = "missing:" .. consumer, redis.call("HLEN", prefix .. "lost:" .. consumer)
+    totals[last + 3], totals[last + 4] = "missing:" .. consumer, ledger.call("HLEN", prefix .. "lost:" .. consumer)
     seen[consumer] = true
   end
 end
@@ -26,15 +26,15 @@ end
 local probe = redis.pcall("SET", prefix, "", "XX")
 return {
   ledger.outbox_size(),
-  redis.call("ZCARD", prefix .. "outbox:delayed"),
-  redis.call("ZCARD", prefix .. "failures:failed"),
-  redis.call("ZCARD", prefix .. "failures:replaying"),
-  redis.call("ZCARD", prefix .. "failures:success"),
+  ledger.call("ZCARD", prefix .. "outbox:delayed"),
+  ledger.call("ZCARD", prefix .. "failures:failed"),
+  ledger.call("ZCARD", prefix .. "failures:replaying"),
+  ledger.call("ZCARD", prefix .. "failures:success"),
   totals,
   head,
   first[2] or "",
   ledger.now,
   ledger.parked "outbox:parked",
-  redis.call("ZCARD", prefix .. "failures:resent"),
+  ledger.call("ZCARD", prefix .. "failures:resent"),
   type(probe) == "table" and probe.err or "",
 }

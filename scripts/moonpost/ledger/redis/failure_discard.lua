@@ -6,7 +6,7 @@
 local ledger = ...
 local key, digest = ARGV[1], string.sub(ARGV[1], -14)
 
-local old = redis.call(
+local old = ledger.call(
   "HMGET",
   ledger.prefix .. "failure:" .. key,
   "status",
@@ -24,15 +24,14 @@ end
 
 ledger.remove(key)
 if old[3] == "consume" and old[1] == "replaying" and ARGV[3] ~= "1" then
-  local state, earlier =
-    ledger.state(false), ledger.state(redis.call("HGET", ledger.prefix .. "claims:" .. old[4], digest))
+  local state, earlier = ledger.state(false), ledger.state_of(old[4], digest)
   state.phase, state.wait = earlier.phase and "F", earlier.wait -- A workflow keeps its journal, as it does its steps.
   state.round, state.final, state.due = tonumber(old[2]), 1, ledger.now
   ledger.save_state(old[4], digest, state)
   local note = string.format("%d 0 %d it was discarded while its replay was on its way", state.round, ledger.now)
-  redis.call("HSET", ledger.prefix .. "notes:" .. key, "error:0", note)
+  ledger.call("HSET", ledger.prefix .. "notes:" .. key, "error:0", note)
 elseif old[3] == "consume" and old[1] ~= "success" then
-  redis.call("HDEL", ledger.prefix .. "claims:" .. old[4], digest)
+  ledger.call("HDEL", ledger.prefix .. "claims:" .. old[4], digest)
   ledger.drop_notes(old[4], { digest })
 end
 return 1

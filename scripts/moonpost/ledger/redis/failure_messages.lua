@@ -4,10 +4,10 @@
 local ledger = ...
 local key, consumer = ARGV[1], ARGV[2]
 
-local reply = redis.call("HMGET", ledger.prefix .. "failure:" .. key, "notice", "original", "replacement")
+local reply = ledger.call("HMGET", ledger.prefix .. "failure:" .. key, "notice", "original", "replacement")
 if consumer ~= "" then
   local digest = string.sub(key, -14)
-  local packed = redis.call("HGET", ledger.prefix .. "claims:" .. consumer, digest)
+  local packed = ledger.call("HGET", ledger.prefix .. "claims:" .. consumer, digest)
   reply[4] = ledger.describe(consumer, digest, ledger.state(packed), packed ~= false)
 end
 return reply

@@ -6,7 +6,7 @@ local ledger = ...
 local key, token, step = ARGV[1], ARGV[3], ARGV[6]
 local record = ledger.prefix .. "failure:" .. key
 
-local old = redis.call("HMGET", record, "status", "round", "replay", "replaced_at")
+local old = ledger.call("HMGET", record, "status", "round", "replay", "replaced_at")
 if old[3] == token then
   return 1
 elseif not old[1] or old[1] == "success" or old[2] ~= ARGV[2] then
@@ -16,20 +16,20 @@ elseif (old[4] or "0") ~= string.match(ARGV[8], "%d+$") then
 end
 
 ledger.put(3, 1)
-redis.call("HSET", record, "round", ledger.whole(tonumber(old[2]) + 1), "replay", token, "uncertain", "")
+ledger.call("HSET", record, "round", ledger.whole(tonumber(old[2]) + 1), "replay", token, "uncertain", "")
 ledger.set_status(key, "replaying")
 if ARGV[9] ~= "" then
-  redis.call("HSETNX", ledger.prefix .. "notes:" .. key, "undo", "=" .. ARGV[9])
+  ledger.call("HSETNX", ledger.prefix .. "notes:" .. key, "undo", "=" .. ARGV[9])
 end
 if ARGV[10] then
-  redis.call("HSETNX", record, "original", redis.call("HGET", record, "notice"))
-  redis.call("HSET", record, "replacement", ARGV[10], "replaced_at", ledger.whole(ledger.now))
+  ledger.call("HSETNX", record, "original", ledger.call("HGET", record, "notice"))
+  ledger.call("HSET", record, "replacement", ARGV[10], "replaced_at", ledger.whole(ledger.now))
 end
 if step ~= "" then
   local notes = ledger.prefix .. "notes:" .. key
-  redis.call("HDEL", notes, "started:" .. step)
+  ledger.call("HDEL", notes, "started:" .. step)
   if ARGV[7] == "happened" then
-    redis.call("HSETNX", notes, "step:" .. step, "null")
+    ledger.call("HSETNX", notes, "step:" .. step, "null")
   end
 end
 return 1

@@ -3,10 +3,10 @@
 local ledger = ...
 local key = ARGV[1]
 
-local consumer = redis.call("HGET", ledger.prefix .. "failure:" .. key, "consumer")
+local consumer = ledger.call("HGET", ledger.prefix .. "failure:" .. key, "consumer")
 ledger.resolve(key)
 if consumer and consumer ~= "" then
-  redis.call("HDEL", ledger.prefix .. "claims:" .. consumer, string.sub(key, -14))
+  ledger.call("HDEL", ledger.prefix .. "claims:" .. consumer, string.sub(key, -14))
   ledger.drop_notes(string.sub(key, 1, -16), { string.sub(key, -14) })
 end
 return 1

@@ -3,7 +3,7 @@
 --       then, for each of its letters beyond ASCII, another case of it and the letter.
 -- Returns: key and score of each match, how many it looked at, and the score that it came to (false at the end).
 local ledger = ...
-local stretch = redis.call("ZREVRANGEBYSCORE", ARGV[1], ARGV[2], ARGV[3], "WITHSCORES", "LIMIT", 0, ARGV[4])
+local stretch = ledger.call("ZREVRANGEBYSCORE", ARGV[1], ARGV[2], ARGV[3], "WITHSCORES", "LIMIT", 0, ARGV[4])
 
 local letters = {}
 for at = 6, #ARGV, 2 do
@@ -18,7 +18,7 @@ local fold, find, words = ARGV[6] and fold_letters or string.lower, string.find,
 local matches = {}
 for at = 1, #stretch, 2 do
   local record = ledger.prefix .. "failure:" .. stretch[at]
-  local values = redis.call("HMGET", record, "id", "consumer", "route", "routing_key", "error")
+  local values = ledger.call("HMGET", record, "id", "consumer", "route", "routing_key", "error")
   if values[1] and find(fold(table.concat(values, "\n")), words, 1, true) then
     local last = #matches
     matches[last + 1], matches[last + 2] = stretch[at], stretch[at + 1]

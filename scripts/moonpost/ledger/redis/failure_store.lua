@@ -3,7 +3,7 @@
 --       round, error, uncertain step, expected receipts, the notice itself.
 -- Returns: for each: "failed", "success", "resent", "replaced" or "ignored", which roles/failed.lua explains.
 local ledger = ...
-local call, prefix = redis.call, ledger.prefix
+local call, prefix = ledger.call, ledger.prefix
 local FIELDS = { "consumer", "route", "routing_key", "stage", "round", "error", "uncertain", "expect", "notice" }
 
 ---@param parcel string|false
@@ -58,7 +58,7 @@ local function write(at, status, old_status)
   end
   ledger.store(key, status, ARGV[at + 1], ARGV[at + 2], unpack(fields))
   if status == "failed" and ARGV[at + 8] == "consume" then
-    local state = ledger.state(call("HGET", prefix .. "claims:" .. consumer, digest))
+    local state = ledger.state_of(consumer, digest)
     if not state.history then
       -- A state with a history is what makes a later commit look for this record.
       ledger.save_state(consumer, digest, state)
@@ -74,7 +74,7 @@ end
 ---@param round number?
 ---@return boolean moved_on A replay from that round has got as far as a wait.
 local function has_moved_on(consumer, digest, round)
-  local state = ledger.state(call("HGET", prefix .. "claims:" .. consumer, digest))
+  local state = ledger.state_of(consumer, digest)
   return state.phase ~= nil and state.round > round
 end
 

@@ -6,11 +6,11 @@ local at = tonumber(ARGV[2])
 for index = 3, #ARGV, 3 do
   local key, gap, keep = ledger.prefix .. ARGV[index], ARGV[index + 1], ARGV[index + 2]
   -- These deletions come first, so that a full Redis takes the write: the charts are needed then, and are bounded.
-  redis.call("ZREMRANGEBYSCORE", key, "-inf", ledger.whole(at - keep))
-  redis.call("ZREMRANGEBYSCORE", key, ledger.whole(ledger.now + 1), "+inf") -- The clock has been set back.
-  if redis.call("ZCOUNT", key, ledger.whole(at - gap + 1), "+inf") == 0 then
-    redis.call("ZADD", key, ARGV[2], ARGV[1])
-    redis.call("PEXPIRE", key, keep)
+  ledger.call("ZREMRANGEBYSCORE", key, "-inf", ledger.whole(at - keep))
+  ledger.call("ZREMRANGEBYSCORE", key, ledger.whole(ledger.now + 1), "+inf") -- The clock has been set back.
+  if ledger.call("ZCOUNT", key, ledger.whole(at - gap + 1), "+inf") == 0 then
+    ledger.call("ZADD", key, ARGV[2], ARGV[1])
+    ledger.call("PEXPIRE", key, keep)
   end
 end
 return 1

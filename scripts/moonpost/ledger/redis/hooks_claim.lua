@@ -4,7 +4,7 @@
 -- Returns: milliseconds until the caller can claim more (-1 if unknown), then for each: key, its next hook, that hook's
 --          number, how often it has failed, the size of the record's messages, and its new due time.
 local ledger = ...
-local call, owed, totals = redis.call, ledger.prefix .. "failures:owed", ledger.prefix .. "totals"
+local call, owed, totals = ledger.call, ledger.prefix .. "failures:owed", ledger.prefix .. "totals"
 local REFRESH, LATELY, STRETCH = 10000, 300000, 200
 
 local ours, wanted = {}, {}

@@ -7,16 +7,16 @@ local owed = ledger.prefix .. "failures:owed"
 for at = 1, #ARGV, 5 do
   local key, number = ARGV[at], tonumber(ARGV[at + 1])
   local record = ledger.prefix .. "failure:" .. key
-  local hooks = redis.call("HGET", record, "owed")
+  local hooks = ledger.call("HGET", record, "owed")
   if not hooks then
-    redis.call("ZREM", owed, key)
-  elseif tonumber(redis.call("ZSCORE", owed, key)) == tonumber(ARGV[at + 4]) then
+    ledger.call("ZREM", owed, key)
+  elseif tonumber(ledger.call("ZSCORE", owed, key)) == tonumber(ARGV[at + 4]) then
     local paid = math.min(#hooks, ARGV[at + 2] == "0" and number or number - 1)
-    redis.call("HSET", record, "paid", ledger.whole(paid), "hook_failures", ARGV[at + 2])
+    ledger.call("HSET", record, "paid", ledger.whole(paid), "hook_failures", ARGV[at + 2])
     if paid < #hooks then
-      redis.call("ZADD", owed, ledger.due(ARGV[at + 3]), key)
+      ledger.call("ZADD", owed, ledger.due(ARGV[at + 3]), key)
     else
-      redis.call("ZREM", owed, key)
+      ledger.call("ZREM", owed, key)
     end
   end
 end

@@ -4,15 +4,15 @@
 local ledger = ...
 
 local found = {}
-for _, id in ipairs(ARGV[2] and { ARGV[2] } or redis.call("ZRANGE", ledger.prefix .. "jobs", 0, -1)) do
+for _, id in ipairs(ARGV[2] and { ARGV[2] } or ledger.call("ZRANGE", ledger.prefix .. "jobs", 0, -1)) do
   local job = ledger.prefix .. "job:" .. id
-  local stored = redis.call("HMGET", job, "report", "at")
+  local stored = ledger.call("HMGET", job, "report", "at")
   if stored[1] then
     if ARGV[1] == "stop" then
-      redis.call("UNLINK", ledger.prefix) -- After a deletion, a full Redis takes the write.
-      redis.call("HSET", job, "stop", 1)
+      ledger.call("UNLINK", ledger.prefix) -- After a deletion, a full Redis takes the write.
+      ledger.call("HSET", job, "stop", 1)
     end
-    found[#found + 1] = { stored[1], ledger.now - stored[2], redis.call("HEXISTS", job, "stop") }
+    found[#found + 1] = { stored[1], ledger.now - stored[2], ledger.call("HEXISTS", job, "stop") }
   end
 end
 return found

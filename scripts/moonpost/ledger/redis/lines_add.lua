@@ -3,7 +3,7 @@
 -- Returns: how many are parked, their bytes, then for each: "added", "full", "known", or "holding" if it is known and
 --          holds its key.
 local ledger = ...
-local call, base, limit = redis.call, ledger.prefix .. "lines:" .. ARGV[1] .. ":", tonumber(ARGV[2])
+local call, base, limit = ledger.call, ledger.prefix .. "lines:" .. ARGV[1] .. ":", tonumber(ARGV[2])
 local records, now = base .. "records", ledger.whole(ledger.now)
 
 ---A replay of a message that is still here takes its place.

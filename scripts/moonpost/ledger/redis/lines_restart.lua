@@ -2,7 +2,7 @@
 -- ARGV: owner, key, the rate limit, its window ms, the time at which it was counted or 0.
 -- Returns: 0, or the ms until the limit allows a start.
 local ledger = ...
-local call, starts = redis.call, ledger.prefix .. "lines:" .. ARGV[1] .. ":starts:" .. ARGV[2]
+local call, starts = ledger.call, ledger.prefix .. "lines:" .. ARGV[1] .. ":starts:" .. ARGV[2]
 
 call("LREM", starts, 1, ARGV[5])
 local oldest = tonumber(call("LINDEX", starts, -ARGV[3]))

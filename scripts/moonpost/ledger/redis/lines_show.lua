@@ -3,7 +3,7 @@
 -- Returns: how many messages are parked, their bytes, how many keys have a line, how many are held, the first 8 bytes
 --          of the records that are likely the oldest, then for each line: key, length, the token that holds it or "".
 local ledger = ...
-local call, base, most = redis.call, ledger.prefix .. "lines:" .. ARGV[1] .. ":", tonumber(ARGV[2])
+local call, base, most = ledger.call, ledger.prefix .. "lines:" .. ARGV[1] .. ":", tonumber(ARGV[2])
 
 local keys = ARGV[3] and { ARGV[3] } or call("ZREVRANGE", base .. "lengths", 0, most - 1)
 local starts = {}

@@ -12,7 +12,7 @@
 --
 -- A call of a command costs Redis far more than one more argument does, so each step is made for a whole list.
 local ledger = ...
-local call, base, now = redis.call, ledger.prefix .. "lines:" .. ARGV[1] .. ":", ledger.now
+local call, base, now = ledger.call, ledger.prefix .. "lines:" .. ARGV[1] .. ":", ledger.now
 local records, due, slots, busy = base .. "records", base .. "due", base .. "slots", base .. "busy"
 local turns, held, rounds, lengths = base .. "turns", base .. "held", base .. "rounds", base .. "lengths"
 local holder, wanted, room, whole_now = ARGV[2], ARGV[3] + 0, ARGV[4] + 0, ledger.whole(now)

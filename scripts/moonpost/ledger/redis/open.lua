@@ -18,9 +18,9 @@ for command in string.gmatch(rawget(redis, "acl_check_cmd") and NEEDED or "", "[
   end
 end
 
-local stored = redis.call("HMGET", meta, "format", "partitions")
+local stored = ledger.call("HMGET", meta, "format", "partitions")
 if not stored[1] then
-  redis.call("HSET", meta, "format", ARGV[1], "partitions", ARGV[2])
+  ledger.call("HSET", meta, "format", ARGV[1], "partitions", ARGV[2])
   return ARGV
 end
 return stored

@@ -4,9 +4,9 @@ local ledger = ...
 local outbox, token = ledger.prefix .. "outbox", ARGV[2]
 local count = ledger.members(token)
 
-if redis.call("HEXISTS", outbox, token) == 1 then
+if ledger.call("HEXISTS", outbox, token) == 1 then
   return 1
-elseif ledger.outbox_size() + count > tonumber(ARGV[1]) or redis.call("HEXISTS", outbox, token .. "\0\1") == 1 then
+elseif ledger.outbox_size() + count > tonumber(ARGV[1]) or ledger.call("HEXISTS", outbox, token .. "\0\1") == 1 then
   return 0 -- It does not fit, or a first run of this call has been split since.
 end
 ledger.put(2, 1)

@@ -16,28 +16,28 @@ local function take(token)
   for _, member in ipairs(members) do
     take(member)
   end
-  local record = redis.call("HGET", outbox, token)
+  local record = ledger.call("HGET", outbox, token)
   if record then
     tokens[#tokens + 1] = token
     pushes[2 * #tokens - 1], pushes[2 * #tokens] = later, token
     reply[2 * #tokens], reply[2 * #tokens + 1] = token, record
     bytes = bytes + #record
   else
-    redis.call("ZREM", dues, token)
+    ledger.call("ZREM", dues, token)
   end
 end
 
-for _, token in ipairs(redis.call("ZRANGEBYSCORE", dues, "-inf", ledger.whole(ledger.now), "LIMIT", 0, most)) do
+for _, token in ipairs(ledger.call("ZRANGEBYSCORE", dues, "-inf", ledger.whole(ledger.now), "LIMIT", 0, most)) do
   take(token)
 end
 
 if tokens[1] then
   -- A claimed send can't be cancelled. This write comes first because a full Redis allows it, and then the next.
-  redis.call("ZREM", ledger.prefix .. "outbox:delayed", unpack(tokens))
-  redis.call("ZADD", dues, unpack(pushes))
+  ledger.call("ZREM", ledger.prefix .. "outbox:delayed", unpack(tokens))
+  ledger.call("ZADD", dues, unpack(pushes))
 end
 
-local first = redis.call("ZRANGE", dues, 0, 0, "WITHSCORES")
+local first = ledger.call("ZRANGE", dues, 0, 0, "WITHSCORES")
 if first[2] then
   reply[1] = math.max(0, tonumber(first[2]) - ledger.now)
 end

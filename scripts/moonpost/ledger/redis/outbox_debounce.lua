@@ -3,7 +3,7 @@
 --       wait ms, most ms after the burst's first send, the outbox's limit (0 for none), token, record.
 -- Returns: 1, or 0 if the outbox is full.
 local ledger = ...
-local call, prefix = redis.call, ledger.prefix
+local call, prefix = ledger.call, ledger.prefix
 local burst, token = prefix .. "debounce:" .. ARGV[1], ARGV[8]
 local REMEMBER = 3600000
 

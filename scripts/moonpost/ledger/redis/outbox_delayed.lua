@@ -16,10 +16,10 @@ local function after(a, b)
 end
 
 -- The cursor's own record may be gone, so its place among those of the same due time is searched for.
-local low, high = redis.call("ZCOUNT", dues, "-inf", "(" .. ARGV[1]), redis.call("ZCOUNT", dues, "-inf", ARGV[1])
+local low, high = ledger.call("ZCOUNT", dues, "-inf", "(" .. ARGV[1]), ledger.call("ZCOUNT", dues, "-inf", ARGV[1])
 while low < high do
   local middle = math.floor((low + high) / 2)
-  if after(redis.call("ZRANGE", dues, middle, middle)[1], ARGV[2]) then
+  if after(ledger.call("ZRANGE", dues, middle, middle)[1], ARGV[2]) then
     high = middle
   else
     low = middle + 1
@@ -27,11 +27,11 @@ while low < high do
 end
 
 local reply, room = { "", "" }, tonumber(ARGV[4])
-local stretch = redis.call("ZRANGE", dues, low, low + STRETCH - 1, "WITHSCORES")
+local stretch = ledger.call("ZRANGE", dues, low, low + STRETCH - 1, "WITHSCORES")
 for at = 1, #stretch, 2 do
   local token, due, last = stretch[at], stretch[at + 1], #reply
-  local waits = #token > 16 and redis.call("ZSCORE", ledger.prefix .. "outbox:delayed", token)
-  local record = waits and redis.call("HGET", ledger.prefix .. "outbox", token)
+  local waits = #token > 16 and ledger.call("ZSCORE", ledger.prefix .. "outbox:delayed", token)
+  local record = waits and ledger.call("HGET", ledger.prefix .. "outbox", token)
   if record then
     reply[last + 1], reply[last + 2], reply[last + 3], room = due, token, record, room - #record
   end

@@ -6,8 +6,8 @@ local parked = ledger.prefix .. "outbox:parked"
 for at = 1, #ARGV, 4 do
   local token, due, consumer = ARGV[at], ledger.due(ARGV[at + 2]), ARGV[at + 3]
   ledger.put(at, 1)
-  redis.call("ZADD", parked, due, token .. consumer)
-  redis.call("ZADD", parked .. ":" .. consumer, due, token)
-  redis.call("HSETNX", ledger.prefix .. "totals", "retried:" .. consumer, 0) -- The totals list the consumers.
+  ledger.call("ZADD", parked, due, token .. consumer)
+  ledger.call("ZADD", parked .. ":" .. consumer, due, token)
+  ledger.call("HSETNX", ledger.prefix .. "totals", "retried:" .. consumer, 0) -- The totals list the consumers.
 end
 return 1

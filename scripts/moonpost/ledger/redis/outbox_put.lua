@@ -13,7 +13,7 @@ end
 if room < count then
   -- Records from a first run of this same call take no more room.
   local kept = 0
-  while kept < count and redis.call("HEXISTS", outbox, ARGV[2 + 3 * kept]) == 1 do
+  while kept < count and ledger.call("HEXISTS", outbox, ARGV[2 + 3 * kept]) == 1 do
     kept = kept + 1
   end
   count = math.min(count, kept + math.max(room, 0))

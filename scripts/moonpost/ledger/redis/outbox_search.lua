@@ -14,8 +14,8 @@ local function head_length(record)
 end
 
 -- A stretch has about 200 messages, however many of them share a field.
-local stretch = math.ceil(200 * (redis.call("HLEN", prefix .. "outbox") + 1) / (ledger.outbox_size() + 1))
-local page = redis.call("HSCAN", prefix .. "outbox", ARGV[1], "COUNT", stretch)
+local stretch = math.ceil(200 * (ledger.call("HLEN", prefix .. "outbox") + 1) / (ledger.outbox_size() + 1))
+local page = ledger.call("HSCAN", prefix .. "outbox", ARGV[1], "COUNT", stretch)
 local reply, fields = { page[1] }, page[2]
 for at = 1, #fields, 2 do
   local token, stored = fields[at], fields[at + 1]
@@ -28,8 +28,8 @@ for at = 1, #fields, 2 do
       local head, last = string.sub(record, 1, head_length(record)), #reply
       if string.find(head, ARGV[2], 1, true) then
         reply[last + 1], reply[last + 2] = tokens[index], head
-        reply[last + 3] = redis.call("ZSCORE", prefix .. "outbox:due", token) or "0"
-        reply[last + 4] = redis.call("ZSCORE", prefix .. "outbox:delayed", token) and 1 or 0
+        reply[last + 3] = ledger.call("ZSCORE", prefix .. "outbox:due", token) or "0"
+        reply[last + 4] = ledger.call("ZSCORE", prefix .. "outbox:delayed", token) and 1 or 0
       end
     end
   end

@@ -3,7 +3,7 @@
 -- ARGV: the burst's name.
 -- Returns: the ticket. It follows Redis's clock, so that it keeps growing when the burst has been forgotten.
 local ledger = ...
-local call, burst = redis.call, ledger.prefix .. "debounce:" .. ARGV[1]
+local call, burst = ledger.call, ledger.prefix .. "debounce:" .. ARGV[1]
 local REMEMBER = 3600000
 
 local ticket = ledger.whole(math.max((tonumber(call("HGET", burst, "issued")) or 0) + 1, ledger.now * 1000))

@@ -7,7 +7,7 @@
 --   Returns: verdict, id and last error for each that changed. The verdicts:
 --   lost (marked, so that it is reported once); replay (its record is `failed` again); freed (all about it is deleted).
 local ledger = ...
-local call, prefix, owner = redis.call, ledger.prefix, ARGV[2]
+local call, prefix, owner = ledger.call, ledger.prefix, ARGV[2]
 local overdue_before, free_before, of_sends = tonumber(ARGV[3]), tonumber(ARGV[4]), string.sub(ARGV[2], 1, 1) == "@"
 local claims, lost = prefix .. "claims:" .. owner, prefix .. "lost:" .. owner
 local STRETCH = 200

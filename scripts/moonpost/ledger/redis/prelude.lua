@@ -1,12 +1,13 @@
--- What every script of the ledger gets as its argument. These files run inside Redis, on its Lua 5.1.
+-- What every script of the ledger gets as its argument, with prelude_calls.lua. These files run inside Redis, on its Lua 5.1.
 --
 -- KEYS[1] is the partition's prefix, and a key that never exists. A cluster that is moving the slot therefore
 -- redirects the script before it starts, and it never sees half of the keys.
 
-local call, prefix = redis.call, KEYS[1]
-local clock = call "TIME"
+local ledger = ...
+local call, prefix, clock = ledger.call, KEYS[1], redis.call "TIME"
+local format, match = string.format, string.match
 
-local ledger = { prefix = prefix, now = clock[1] * 1000 + math.floor(clock[2] / 1000) }
+ledger.prefix, ledger.now = prefix, clock[1] * 1000 + math.floor(clock[2] / 1000)
 
 local NO_TOKEN = "----------------"
 
@@ -16,7 +17,7 @@ ledger.FRESH = 29
 ---@param value number
 ---@return string
 function ledger.whole(value)
-  return string.format("%d", value)
+  return format("%d", value)
 end
 
 ---@param due string Milliseconds from now, or Unix milliseconds from 1e12 up.
@@ -30,20 +31,7 @@ end
 ---@param amount number
 function ledger.count(name, amount)
   if amount > 0 then
-    call("HINCRBY", prefix .. "totals", name, amount)
-  end
-end
-
----Redis keeps a small hash as a list, and scans it for each field. A long field makes it a table until it is empty.
----@param key string
----@param words any[] Fields and their values.
-function ledger.set_fields(key, words)
-  if #words > 16 then
-    local filler = string.rep(" ", 256) -- Longer than any message's key.
-    call("HSET", key, filler, "", unpack(words))
-    call("HDEL", key, filler)
-  elseif words[1] then
-    call("HSET", key, unpack(words))
+    ledger.add(prefix .. "totals", name, amount)
   end
 end
 
@@ -95,18 +83,18 @@ end
 ---@param packed string|false
 ---@return table
 function ledger.state(packed)
-  packed = packed or NO_TOKEN .. "0000000000000"
+  local token, lease, rest = match(packed or NO_TOKEN .. "0", "^(................)(%d*)()")
   local round, attempts, lapses, due, final, phase, wait, events =
-    string.match(packed, "^ (%d+) (%d+) (%d+) (%d+) (%d)(%u?)(.?.?.?.?)(.*)$", ledger.FRESH + 1)
+    match(packed or "", "^ (%d+) (%d+) (%d+) (%d+) (%d)(%u?)(.?.?.?.?)(.*)$", rest)
   return {
-    token = string.sub(packed, 1, 16),
-    lease = tonumber(string.sub(packed, 17, ledger.FRESH)) or 0,
+    token = token or NO_TOKEN,
+    lease = tonumber(lease or 0) or 0,
     history = round ~= nil,
-    round = tonumber(round) or 0,
-    attempts = tonumber(attempts) or 0,
-    lapses = tonumber(lapses) or 0,
-    due = tonumber(due) or 0,
-    final = tonumber(final) or 0,
+    round = (round or 0) + 0,
+    attempts = (attempts or 0) + 0,
+    lapses = (lapses or 0) + 0,
+    due = (due or 0) + 0,
+    final = (final or 0) + 0,
     phase = phase ~= "" and phase or nil,
     waiting = phase == "O" or phase == "T" or phase == "E",
     wait = wait or "",
@@ -114,17 +102,24 @@ function ledger.state(packed)
   }
 end
 
+---@param consumer string
+---@param digest string
+---@return table state
+function ledger.state_of(consumer, digest)
+  return ledger.state(ledger.get(prefix .. "claims:" .. consumer, digest))
+end
+
 ---Stores a state with its history, which tells the commit that there may be notes and a failure record.
 ---@param consumer string
 ---@param digest string
 ---@param state table
 function ledger.save_state(consumer, digest, state)
-  local format = "%013d %d %d %d %d %d"
-  local rest = string.format(format, state.lease, state.round, state.attempts, state.lapses, state.due, state.final)
-  rest = state.phase and rest .. state.phase .. state.wait .. state.events or rest
-  call("HSET", prefix .. "claims:" .. consumer, digest, (state.token or NO_TOKEN) .. rest)
-  if state.phase == "R" then
-    call("ZADD", prefix .. "waiting:" .. consumer .. ":due", ledger.whole(math.max(state.lease, state.due)), digest)
+  local rest =
+    format("%013d %d %d %d %d %d", state.lease, state.round, state.attempts, state.lapses, state.due, state.final)
+  local wait = state.phase and state.phase .. state.wait .. state.events or ""
+  ledger.write("HSET", prefix .. "claims:" .. consumer, digest, (state.token or NO_TOKEN) .. rest .. wait)
+  if state.phase == "R" and state.lease <= ledger.now then -- One that is leased is looked at anyway: see waits_take.lua.
+    ledger.write("ZADD", prefix .. "waiting:" .. consumer .. ":due", format("%d", state.due), digest)
   end
 end
 
@@ -133,7 +128,7 @@ end
 ---@return string head A workflow's record without its body: see message/workflow.lua.
 ---@return integer size Of the whole record.
 function ledger.workflow_head(consumer, digest)
-  local record = call("HGET", prefix .. "waiting:" .. consumer, digest) or ""
+  local record = ledger.get(prefix .. "waiting:" .. consumer, digest) or ""
   local a, b, c, d = string.byte(record, 1, 4)
   return string.sub(record, 1, d and 4 + ((a * 256 + b) * 256 + c) * 256 + d or 0), #record
 end

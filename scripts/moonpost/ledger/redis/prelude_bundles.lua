@@ -3,7 +3,7 @@
 -- A bundle's record is its messages' records end to end, and then their sizes in four bytes each.
 
 local ledger = ...
-local call, outbox, totals = redis.call, ledger.prefix .. "outbox", ledger.prefix .. "totals"
+local call, outbox, totals = ledger.call, ledger.prefix .. "outbox", ledger.prefix .. "totals"
 
 ---@param bytes string
 ---@param first integer

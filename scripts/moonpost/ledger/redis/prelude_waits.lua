@@ -1,23 +1,15 @@
 -- What the scripts of workflows get as their argument, beside the prelude. ledger/workflows.lua describes the keys.
 local ledger = ...
-local call, prefix = redis.call, ledger.prefix
-
----@param consumer string
----@param digest string
----@return table state
-function ledger.state_of(consumer, digest)
-  return ledger.state(call("HGET", prefix .. "claims:" .. consumer, digest))
-end
+local call, prefix = ledger.call, ledger.prefix
 
 ---Takes a message out of the counts of those that wait.
 ---@param consumer string
 ---@param state table One that is waiting.
 function ledger.uncount(consumer, state)
-  local counts = prefix .. "waiting:" .. consumer .. ":events"
-  if state.events ~= "" and call("HINCRBY", counts, state.events, -1) <= 0 then
-    call("HDEL", counts, state.events)
+  if state.events ~= "" then
+    ledger.add(prefix .. "waiting:" .. consumer .. ":events", state.events, -1, true)
   end
-  call("HINCRBY", prefix .. "totals", "waiting:" .. consumer, -1)
+  ledger.add(prefix .. "totals", "waiting:" .. consumer, -1)
   state.events = ""
 end
 
@@ -34,7 +26,7 @@ function ledger.answer(consumer, digest, state, answer)
     "=" .. ledger.whole(ledger.now) .. " " .. answer
   )
   if state.phase == "E" then
-    call("ZREM", prefix .. "waiting:" .. consumer .. ":deadlines", digest)
+    ledger.write("ZREM", prefix .. "waiting:" .. consumer .. ":deadlines", digest)
   end
   ledger.uncount(consumer, state)
   state.phase, state.due = "R", ledger.now

@@ -5,21 +5,21 @@
 local ledger = ...
 local workers, seen = ledger.prefix .. "workers", ledger.prefix .. "workers:until"
 
-local gone = redis.call("ZRANGEBYSCORE", seen, "-inf", ledger.whole(ledger.now), "LIMIT", 0, 100)
+local gone = ledger.call("ZRANGEBYSCORE", seen, "-inf", ledger.whole(ledger.now), "LIMIT", 0, 100)
 gone[#gone + 1] = ARGV[1]
-redis.call("HDEL", workers, unpack(gone))
-redis.call("ZREM", seen, unpack(gone))
+ledger.call("HDEL", workers, unpack(gone))
+ledger.call("ZREM", seen, unpack(gone))
 if ARGV[2] ~= "" then
-  redis.call("HSET", workers, ARGV[1], ARGV[2])
-  redis.call("ZADD", seen, ledger.due(ARGV[3]), ARGV[1])
+  ledger.call("HSET", workers, ARGV[1], ARGV[2])
+  ledger.call("ZADD", seen, ledger.due(ARGV[3]), ARGV[1])
 end
-local canary = redis.call("GET", ledger.prefix .. "canary")
+local canary = ledger.call("GET", ledger.prefix .. "canary")
 return {
-  redis.call("GET", ledger.prefix .. "reload"),
-  redis.call("SMEMBERS", ledger.prefix .. "paused"),
-  redis.call("SMEMBERS", ledger.prefix .. "lines"),
-  redis.call("SMEMBERS", ledger.prefix .. "timers:asked"),
-  redis.call("SMEMBERS", ledger.prefix .. "workflows"),
+  ledger.call("GET", ledger.prefix .. "reload"),
+  ledger.call("SMEMBERS", ledger.prefix .. "paused"),
+  ledger.call("SMEMBERS", ledger.prefix .. "lines"),
+  ledger.call("SMEMBERS", ledger.prefix .. "timers:asked"),
+  ledger.call("SMEMBERS", ledger.prefix .. "workflows"),
   canary,
-  canary and (redis.call("GET", ledger.prefix .. "canary:until") or ledger.now) - ledger.now,
+  canary and (ledger.call("GET", ledger.prefix .. "canary:until") or ledger.now) - ledger.now,
 }

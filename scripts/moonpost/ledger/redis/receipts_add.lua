@@ -4,9 +4,9 @@ local ledger = ...
 
 for at = 2, #ARGV, 2 do
   local digest = ARGV[at]
-  redis.call("SADD", ledger.prefix .. "receipts:" .. digest, ARGV[at + 1])
-  redis.call("PEXPIRE", ledger.prefix .. "receipts:" .. digest, ARGV[1])
-  local expect = redis.call("HGET", ledger.prefix .. "failure:@check:" .. digest, "expect")
+  ledger.call("SADD", ledger.prefix .. "receipts:" .. digest, ARGV[at + 1])
+  ledger.call("PEXPIRE", ledger.prefix .. "receipts:" .. digest, ARGV[1])
+  local expect = ledger.call("HGET", ledger.prefix .. "failure:@check:" .. digest, "expect")
   if expect and ledger.receipted(digest, expect) then
     ledger.resolve("@check:" .. digest)
   end

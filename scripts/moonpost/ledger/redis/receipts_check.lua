@@ -7,7 +7,7 @@ local reply = {}
 for at = 2, #ARGV, 2 do
   local complete = ledger.receipted(ARGV[at], ARGV[at + 1])
   if complete then
-    redis.call("PEXPIRE", ledger.prefix .. "receipts:" .. ARGV[at], ARGV[1])
+    ledger.call("PEXPIRE", ledger.prefix .. "receipts:" .. ARGV[at], ARGV[1])
     ledger.resolve("@check:" .. ARGV[at])
   end
   reply[#reply + 1] = complete and 1 or 0

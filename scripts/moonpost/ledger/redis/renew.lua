@@ -5,9 +5,9 @@ local claims = ledger.prefix .. "claims:" .. ARGV[1]
 local lease_end = string.format("%013d", ledger.now + tonumber(ARGV[2]))
 
 for at = 3, #ARGV, 2 do
-  local state, token = redis.call("HGET", claims, ARGV[at]), ARGV[at + 1]
+  local state, token = ledger.call("HGET", claims, ARGV[at]), ARGV[at + 1]
   if state and string.sub(state, 1, 16) == token and tonumber(string.sub(state, 17, ledger.FRESH)) > 0 then
-    redis.call("HSET", claims, ARGV[at], token .. lease_end .. string.sub(state, ledger.FRESH + 1))
+    ledger.call("HSET", claims, ARGV[at], token .. lease_end .. string.sub(state, ledger.FRESH + 1))
   end
 end
 return 1

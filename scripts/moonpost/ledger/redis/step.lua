@@ -7,14 +7,14 @@
 --   "undo"    the message is to be undone, with the value as the reason. Only the lease's holder may say so.
 -- Returns: for each, the step's result for "finish"; else 1, or 0 if the lease is another's.
 local ledger = ...
-local call, consumer = redis.call, ARGV[1]
+local call, consumer = ledger.call, ARGV[1]
 
 ---@param at integer Where it begins in ARGV.
 ---@return string|integer
 local function record(at)
   local digest, token, action, name, value = unpack(ARGV, at, at + 4)
   local notes, started = ledger.prefix .. "notes:" .. consumer .. ":" .. digest, "started:" .. name
-  local packed = call("HGET", ledger.prefix .. "claims:" .. consumer, digest)
+  local packed = ledger.get(ledger.prefix .. "claims:" .. consumer, digest)
   if action == "clear" then
     if call("HGET", notes, started) == token then
       call("HDEL", notes, started)
@@ -29,7 +29,8 @@ local function record(at)
     return value
   end
 
-  if #packed == ledger.FRESH then
+  local first_note = #packed == ledger.FRESH
+  if first_note then
     ledger.save_state(consumer, digest, ledger.state(packed))
   end
   if ARGV[at + 6] ~= "" then
@@ -39,7 +40,7 @@ local function record(at)
     call("HSET", notes, action == "start" and started or "undo", action == "start" and token or "=" .. value)
     return 1
   end
-  local earlier = call("HMGET", notes, "step:" .. name, started)
+  local earlier = first_note and {} or call("HMGET", notes, "step:" .. name, started)
   if not earlier[1] then
     call("HSET", notes, "step:" .. name, value, "ran:" .. name, "=" .. ledger.whole(ledger.now) .. " " .. ARGV[at + 5])
   end

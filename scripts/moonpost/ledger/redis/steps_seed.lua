@@ -4,17 +4,17 @@
 local ledger = ...
 local consumer, digest = ARGV[1], ARGV[2]
 local notes = ledger.prefix .. "notes:" .. consumer .. ":" .. digest
-local state = ledger.state(redis.call("HGET", ledger.prefix .. "claims:" .. consumer, digest))
+local state = ledger.state_of(consumer, digest)
 
 if ARGV[3] ~= "" then
-  redis.call("HSET", ledger.prefix .. "waiting:" .. consumer, digest, ARGV[3])
+  ledger.call("HSET", ledger.prefix .. "waiting:" .. consumer, digest, ARGV[3])
   state.phase, state.wait = "F", ARGV[4]
 end
 if ARGV[5] ~= "" then
-  redis.call("HSET", notes, "undo", "=" .. ARGV[5])
+  ledger.call("HSET", notes, "undo", "=" .. ARGV[5])
 end
 ledger.save_state(consumer, digest, state)
 for at = 6, #ARGV, 2 do
-  redis.call("HSET", notes, "step:" .. ARGV[at], ARGV[at + 1])
+  ledger.call("HSET", notes, "step:" .. ARGV[at], ARGV[at + 1])
 end
 return 1

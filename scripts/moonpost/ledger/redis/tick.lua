@@ -5,16 +5,16 @@
 local ledger = ...
 local timers, name, now = ledger.prefix .. "timers", ARGV[1], ledger.whole(ledger.now)
 
-local last, token = string.match(redis.call("HGET", timers, name) or "", "^(%d+) (.*)$")
+local last, token = string.match(ledger.call("HGET", timers, name) or "", "^(%d+) (.*)$")
 if not last or last == ARGV[2] then
-  token = last and redis.call("SISMEMBER", timers .. ":paused", name) == 0 and ARGV[3] or ""
+  token = last and ledger.call("SISMEMBER", timers .. ":paused", name) == 0 and ARGV[3] or ""
   last = now
-  redis.call("HSET", timers, name, last .. " " .. token)
+  ledger.call("HSET", timers, name, last .. " " .. token)
 end
 if ARGV[2] == "asked" then
-  if redis.call("SREM", timers .. ":asked", name) == 1 then
-    redis.call("HSET", timers .. ":taken", name, ARGV[3])
+  if ledger.call("SREM", timers .. ":asked", name) == 1 then
+    ledger.call("HSET", timers .. ":taken", name, ARGV[3])
   end
-  token = redis.call("HGET", timers .. ":taken", name)
+  token = ledger.call("HGET", timers .. ":taken", name)
 end
 return { (token ~= "" and token == ARGV[3]) and 1 or 0, tonumber(last), ledger.now }

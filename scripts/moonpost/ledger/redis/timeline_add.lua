@@ -4,8 +4,8 @@ local ledger = ...
 
 for at = 3, #ARGV, 2 do
   local timeline = ledger.prefix .. "timeline:" .. ARGV[at]
-  redis.call("RPUSH", timeline, ledger.whole(ledger.now) .. " " .. ARGV[at + 1])
-  redis.call("LTRIM", timeline, "-" .. ARGV[1], -1)
-  redis.call("PEXPIRE", timeline, ARGV[2])
+  ledger.call("RPUSH", timeline, ledger.whole(ledger.now) .. " " .. ARGV[at + 1])
+  ledger.call("LTRIM", timeline, "-" .. ARGV[1], -1)
+  ledger.call("PEXPIRE", timeline, ARGV[2])
 end
 return 1

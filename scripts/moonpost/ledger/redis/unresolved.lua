@@ -4,9 +4,9 @@
 local ledger = ...
 local consumer, found = ARGV[1], {}
 
-local states = redis.call("HMGET", ledger.prefix .. "claims:" .. consumer, unpack(ARGV, 2))
+local states = ledger.call("HMGET", ledger.prefix .. "claims:" .. consumer, unpack(ARGV, 2))
 for place = 2, #ARGV do
-  local status = redis.call("HGET", ledger.prefix .. "failure:" .. consumer .. ":" .. ARGV[place], "status")
+  local status = ledger.call("HGET", ledger.prefix .. "failure:" .. consumer .. ":" .. ARGV[place], "status")
   if states[place - 1] or (status and status ~= "success") then
     found[#found + 1] = ARGV[place]
   end

@@ -9,7 +9,7 @@
 --   fail     not for a wait: its message has failed for good in the round that the value names, and a notice has it
 -- Returns: for each, 0 if it did nothing; else 1, or what the action says.
 local ledger = ...
-local call, prefix = redis.call, ledger.prefix
+local call, prefix = ledger.call, ledger.prefix
 
 ---@param at integer Where it begins in ARGV.
 ---@return any
@@ -33,11 +33,11 @@ local function change(at)
   elseif action ~= "probe" then
     state.phase = action == "listen" and "E" or "T"
     if action == "listen" then
-      call("HINCRBY", records .. ":events", value, state.events == "" and 1 or 0)
+      ledger.add(records .. ":events", value, state.events == "" and 1 or 0, true)
       state.events = value
-      call("ZREM", records .. ":due", digest)
+      ledger.write("ZREM", records .. ":due", digest)
     end
-    call("ZADD", records .. (action == "listen" and ":deadlines" or ":due"), ledger.whole(state.due), digest)
+    ledger.write("ZADD", records .. (action == "listen" and ":deadlines" or ":due"), ledger.whole(state.due), digest)
     ledger.save_state(consumer, digest, state)
     return math.max(0, state.due - ledger.now) + 1
   end

@@ -8,12 +8,12 @@ local records = ledger.prefix .. "waiting:" .. ARGV[1]
 ---@param index string
 ---@return number
 local function lateness(index)
-  return math.max(0, ledger.now - (tonumber(redis.call("ZRANGE", index, 0, 0, "WITHSCORES")[2]) or ledger.now))
+  return math.max(0, ledger.now - (tonumber(ledger.call("ZRANGE", index, 0, 0, "WITHSCORES")[2]) or ledger.now))
 end
 
 return {
-  redis.call("ZCARD", records .. ":due") + redis.call("ZCARD", records .. ":deadlines"),
+  ledger.call("ZCARD", records .. ":due") + ledger.call("ZCARD", records .. ":deadlines"),
   lateness(records .. ":due"),
   lateness(records .. ":deadlines"),
-  redis.call("HGETALL", records .. ":events"),
+  ledger.call("HGETALL", records .. ":events"),
 }

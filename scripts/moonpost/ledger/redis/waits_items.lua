@@ -5,7 +5,7 @@
 -- ARGV: "send", consumer, digest, wait token, most items, most bytes.
 --   Moves items to the outbox. Returns: how many are left.
 local ledger = ...
-local call, key = redis.call, ARGV[2] .. ":" .. ARGV[3]
+local call, key = ledger.call, ARGV[2] .. ":" .. ARGV[3]
 local state, items = ledger.state_of(ARGV[2], ARGV[3]), ledger.prefix .. "items:" .. key
 
 if ARGV[1] == "add" then

@@ -3,7 +3,7 @@
 -- Returns: the next cursor, how many it looked at, the digests that it had no room to read, then for each that waits:
 --          digest, the head of its record, and when its wait ends.
 local ledger = ...
-local call, consumer, room = redis.call, ARGV[1], ARGV[3] + 0
+local call, consumer, room = ledger.call, ARGV[1], ARGV[3] + 0
 local claims, page = ledger.prefix .. "claims:" .. consumer, { "0", {} }
 
 if ARGV[4] ~= "" then

@@ -2,7 +2,7 @@
 -- ARGV: most bytes for one gather, then for each: consumer, digest, wait token, index, outcome.
 -- Returns: for each, 1 if it has ended the wait, or else 0.
 local ledger = ...
-local call, reply = redis.call, {}
+local call, reply = ledger.call, {}
 
 for at = 2, #ARGV, 5 do
   local consumer, digest, token, outcome = ARGV[at], ARGV[at + 1], ARGV[at + 2], ARGV[at + 4]

@@ -3,7 +3,7 @@
 -- Returns: ms until the next is due, ms until the first deadline of a wait for an event (each -1 for none), then for each:
 --          digest, 1 if it is to run or 0 if its wait is to be opened, and its record.
 local ledger = ...
-local call, consumer, now = redis.call, ARGV[1], ledger.now
+local call, consumer, now = ledger.call, ARGV[1], ledger.now
 local records = ledger.prefix .. "waiting:" .. consumer
 local due, room, later = records .. ":due", ARGV[3] + 0, ledger.due(ARGV[4])
 

@@ -2,5 +2,5 @@
 local ledger = ...
 
 local ids =
-  redis.call("ZRANGEBYSCORE", ledger.prefix .. "workers:until", ledger.whole(ledger.now), "+inf", "LIMIT", 0, 2000)
-return ids[1] and redis.call("HMGET", ledger.prefix .. "workers", unpack(ids)) or {}
+  ledger.call("ZRANGEBYSCORE", ledger.prefix .. "workers:until", ledger.whole(ledger.now), "+inf", "LIMIT", 0, 2000)
+return ids[1] and ledger.call("HMGET", ledger.prefix .. "workers", unpack(ids)) or {}

@@ -98,9 +98,10 @@ end
 ---@param spaced string
 ---@return string[] words
 function text.words(spaced)
-  local words = {}
-  for word in spaced:gmatch "[^ ]+" do
-    words[#words + 1] = word
+  local words, first, last = {}, spaced:find "[^ ]+"
+  while first and last do
+    words[#words + 1] = spaced:sub(first, last)
+    first, last = spaced:find("[^ ]+", last + 1)
   end
   return words
 end

@@ -2,6 +2,7 @@ local Check = require "moonpost.message.check"
 local Envelope = require "moonpost.message.envelope"
 local Headers = require "moonpost.message.headers"
 local Parcel = require "moonpost.message.parcel"
+local Workflow = require "moonpost.message.workflow"
 local amqp = require("moonpost.native").amqp
 
 local PROPERTIES = amqp.encode_properties { message_id = "42" }
@@ -88,5 +89,39 @@ describe("the copy of a delivery", function()
     assert.is_nil((Envelope.read(damaged(Envelope.write(envelope)))))
     assert.truthy(Check.read(Check.write(envelope, 1)))
     assert.is_nil((Check.read(damaged(Check.write(envelope, 1)))))
+  end)
+end)
+
+describe("a workflow's record", function()
+  local journal = {
+    { kind = "step", name = "nothing", at = 1.5, result = "null" },
+    { kind = "step", name = "reserve", at = 2, result = '{"n":1}', undoable = true },
+    { kind = "sleep", name = "rest", at = 3, token = "abcd", ended = 4, answer = "t", tried = true },
+    { kind = "gather", name = "all", at = 5, token = "efgh", count = 100000, ended = 6, answer = "g" },
+    { kind = "wait", name = "payment", at = 7, token = "\0\1\2\3", key = "a key", events = { "paid", "cancelled" } },
+  }
+  local delivery = { id = "42", routing_key = "k", properties = PROPERTIES, body = "{}" }
+
+  it("gives back every kind of entry, and the message", function()
+    local rare = { id = "other", name = "named", round = 2, copied = true, routing_key = "k", properties = PROPERTIES }
+    rare.body = ""
+    for _, given in ipairs { delivery, rare } do
+      local workflow = Workflow.read(Workflow.write(given, journal, "seed"))
+      assert.same({ journal, "seed" }, { workflow.journal, workflow.seed })
+      local restored = Workflow.delivery(workflow, 10)
+      for _, field in ipairs { "id", "name", "round", "copied", "routing_key", "properties", "body" } do
+        assert.equal(given[field], restored[field], field)
+      end
+    end
+  end)
+
+  it("is read anew once it has changed, and refused when it is cut short", function()
+    local record = Workflow.write(delivery, journal)
+    local earlier = Workflow.read(record)
+    assert.equal(earlier, Workflow.read(record, earlier))
+    assert.equal(3, #Workflow.read(Workflow.write(delivery, { table.unpack(journal, 1, 3) }), earlier).journal)
+    for size = 0, #record - #delivery.body - 1 do
+      assert.is_nil(Workflow.read(record:sub(1, size), earlier))
+    end
   end)
 end)

@@ -20,13 +20,13 @@ local function reader_for(spec, name)
   local owner, path = spec.consumers[name], schema.path(schema.path("consumers", name), "awaits")
   local given = { handler = already_kept, retry = {}, prefetch = PREFETCH, queue_type = owner.queue_type }
   local reader = keys({ name = spec.name, consumers = { events = given } }, "").consumers.events
-  reader.events_of, reader.bindings, reader.trace = name, {}, owner.trace
+  reader.events_of, reader.events, reader.bindings, reader.trace = name, {}, {}, owner.trace
   if owner.batch then
     schema.refuse(path, "a batch handler cannot wait (remove `batch` or `awaits`)")
   end
   for _, event in ipairs(text.keys(owner.awaits)) do
     local await = owner.awaits[event]
-    await.name = event
+    await.name, await.bindings, reader.events[#reader.events + 1] = event, bindings.add({}, await), await
     if not await.bind[1] then
       schema.refuse(schema.path(path, event) .. ".bind", 'must not be empty (try "payment.confirmed")')
     end
@@ -53,11 +53,10 @@ end
 ---@param delivery moonpost.Delivery A replay has lost its exchange, so only its routing key counts.
 ---@return moonpost.AwaitSpec[] found Those that an event is bound to.
 function awaits.bound(app, reader, delivery)
-  local owner, found = app.consumers[reader.events_of], {}
-  for _, name in ipairs(text.keys(owner.awaits)) do
-    local await = owner.awaits[name]
+  local found = {}
+  for _, await in ipairs(reader.events) do
     local exchange = delivery.exchange == "" and await.exchange or delivery.exchange
-    found[#found + 1] = bindings.reach(app, bindings.add({}, await), exchange, delivery.routing_key) and await or nil
+    found[#found + 1] = bindings.reach(app, await.bindings, exchange, delivery.routing_key) and await or nil
   end
   return found
 end

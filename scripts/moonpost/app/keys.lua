@@ -45,6 +45,7 @@ local route = record {
 ---@field bindings moonpost.Binding[]
 ---@field awaits? table<string, moonpost.AwaitSpec>
 ---@field events_of? string It is no consumer of the app's own, but reads the events of this one's `awaits`.
+---@field events? moonpost.AwaitSpec[] Those, in the order of their names.
 ---@field sole_reader boolean One worker at a time reads its queue.
 ---@field queue string
 ---@field queue_type "quorum"|"classic"
@@ -124,6 +125,7 @@ end
 ---@field name string
 ---@field exchange string
 ---@field bind string[]
+---@field bindings moonpost.Binding[]
 ---@field key? function
 ---@field keep number
 

@@ -56,7 +56,7 @@ end
 ---@param list T[]
 ---@param job fun(item: T)
 function Pool.each(loop, list, job)
-  local pool = Pool.new(loop, #list)
+  local pool = list[2] and Pool.new(loop, #list)
   for index = 2, #list do
     pool:add(function()
       job(list[index])
@@ -65,7 +65,9 @@ function Pool.each(loop, list, job)
   if list[1] then
     job(list[1])
   end
-  pool:finish()
+  if pool then
+    pool:finish()
+  end
 end
 
 ---Calls some functions side by side, and gives the first result of each.

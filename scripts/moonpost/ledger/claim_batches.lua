@@ -106,10 +106,9 @@ function ClaimBatches:send_claims(groups, partition)
   end
   local reply = ledger:send(command)
   for at = 1, #reply, 4 do
-    local verdict, detail = reply[at + 2], reply[at + 3]
-    groups[reply[at]].results[reply[at + 1]] = verdict == "run"
-        and { verdict = verdict, history = ClaimState.read(detail) }
-      or { verdict = verdict, seconds = detail / 1000 }
+    local group, place, verdict, detail = groups[reply[at]], reply[at + 1], reply[at + 2], reply[at + 3]
+    local history = verdict == "run" and ClaimState.read(detail, group.deliveries[place].workflow) or nil
+    group.results[place] = { verdict = verdict, history = history, seconds = not history and detail / 1000 or nil }
   end
   for _, group in ipairs(groups) do
     local deliveries = group.deliveries
@@ -139,14 +138,11 @@ end
 ---@param delivery moonpost.Delivery
 local function append_workflow(command, index, delivery)
   local staged = delivery.staged --[[@as moonpost.Staged]]
-  local wait = staged.wait
-  append(command, index, staged.after, delivery.token)
-  if wait then
-    local span = wait.seconds and milliseconds(wait.seconds) or ""
-    append(command, wait.entry.token, wait.timed and "T" or "O", span, wait.record)
-  else
-    append(command, "", "", "", "")
-  end
+  local wait, last = staged.wait, #command
+  command[last + 1], command[last + 2], command[last + 3] = index, staged.after, delivery.token
+  command[last + 4], command[last + 5] = wait and wait.entry.token or "", wait and (wait.timed and "T" or "O") or ""
+  command[last + 6] = wait and wait.seconds and milliseconds(wait.seconds) or ""
+  command[last + 7] = wait and wait.record or ""
 end
 
 ---Appends a count, and that many deliveries.

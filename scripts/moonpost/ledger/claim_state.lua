@@ -48,6 +48,13 @@ local NEVER_SECONDS = 1e9
 
 local ClaimState = {}
 
+---@param a moonpost.AttemptError
+---@param b moonpost.AttemptError
+---@return boolean
+local function by_attempt(a, b)
+  return a.attempt < b.attempt
+end
+
 ---@param state moonpost.ClaimState
 ---@param notes table<string, string>
 local function read_attempts(state, notes)
@@ -65,9 +72,7 @@ local function read_attempts(state, notes)
     end
   end
   state.deferring = state.deferred and state.deferred.round == state.round and state.deferred.attempts == state.attempts
-  table.sort(state.errors, function(a, b)
-    return a.attempt < b.attempt
-  end)
+  table.sort(state.errors, by_attempt)
 end
 
 ---@param state moonpost.ClaimState
@@ -84,8 +89,9 @@ local function read_record(state, workflow, answer)
   if answer and time then
     wait.ended, wait.answer = time / 1000, answer:sub(rest)
   end
-  state.cancelled = Workflow.ending(wait) == "cancelled" or nil
-  state.undoing = state.undoing or Workflow.ending(wait) == "undone" and "an operator has cancelled it" or nil
+  local ending = Workflow.ending(wait)
+  state.cancelled = ending == "cancelled" or nil
+  state.undoing = state.undoing or ending == "undone" and "an operator has cancelled it" or nil
 end
 
 ---Adds the steps that have finished since the last wait. One that 0.1.0 or an operator has recorded has no place.
@@ -111,12 +117,24 @@ local function read_steps(state, notes)
 end
 
 ---@param reply any[]
+---@param earlier? moonpost.Workflow Its record, if that has been read before.
 ---@return moonpost.ClaimState
-function ClaimState.read(reply)
-  local state = { done = reply[1] == 1, known = reply[2] == 1, lease = reply[3] / 1000, round = reply[4] }
-  state.attempts, state.lapses, state.retry_in, state.lost = reply[5], reply[6], reply[7] / 1000, reply[9] == 1
-  state.errors, state.steps, state.journal, state.waits = {}, {}, {}, {}
-  local notes, phase, workflow = {}, reply[10], reply[11] ~= "" and Workflow.read(reply[11])
+function ClaimState.read(reply, earlier)
+  local state = {
+    done = reply[1] == 1,
+    known = reply[2] == 1,
+    lease = reply[3] / 1000,
+    round = reply[4],
+    attempts = reply[5],
+    lapses = reply[6],
+    retry_in = reply[7] / 1000,
+    lost = reply[9] == 1,
+    errors = {},
+    steps = {},
+    journal = {},
+    waits = {},
+  }
+  local notes, phase, workflow = {}, reply[10], reply[11] ~= "" and Workflow.read(reply[11], earlier)
   for at = 1, #reply[8], 2 do
     notes[reply[8][at]] = reply[8][at + 1]
   end

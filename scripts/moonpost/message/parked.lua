@@ -32,7 +32,17 @@ end
 ---@return table delivery
 function Parked.restore(routing_key, properties, body, depth)
   -- Under this exchange's name, the headers of our copies are not read a second time.
-  local delivery = { exchange = "parked", routing_key = routing_key, properties = properties, body = body }
+  local delivery = {
+    exchange = "parked",
+    routing_key = routing_key,
+    properties = properties,
+    body = body,
+    id = nil, -- These make room, so that the table need not grow as the pipeline fills it.
+    digest = nil,
+    consumer = nil,
+    channel = nil,
+    tag = nil,
+  }
   Headers.read(delivery, depth)
   delivery.receipt_to = nil -- Its receipt was sent when it was parked.
   return delivery

@@ -50,6 +50,7 @@ end
 ---@field journal moonpost.JournalEntry[] In order. The last is a wait.
 ---@field seed? string From which the ids of its staged sends are made.
 ---@field line? string The key in whose line the message waits. The record then has no properties and no body.
+---@field package head string
 ---@field package routing_key string
 ---@field package properties string
 ---@field package body string
@@ -130,7 +131,8 @@ function Workflow.write(delivery, journal, seed)
   local line = delivery.taken and delivery.taken.key
   local properties = line and "\0\0" or delivery.properties
   local id = amqp.peek(properties) ~= delivery.id and delivery.id or nil
-  local rare = { line = line, id = id, name = delivery.name, round = delivery.round, copied = delivery.copied }
+  local rare = {}
+  rare.line, rare.id, rare.name, rare.round, rare.copied = line, id, delivery.name, delivery.round, delivery.copied
   local extras = next(rare) and assert(amqp.encode_table(rare)) or ""
   local parts = { pack(HEAD, FORMAT, delivery.routing_key, properties, seed or "", extras) }
   for index, entry in ipairs(journal) do
@@ -140,9 +142,13 @@ function Workflow.write(delivery, journal, seed)
 end
 
 ---@param record string It may lack its body.
+---@param earlier? moonpost.Workflow
 ---@return moonpost.Workflow
-local function read(record)
+local function read(record, earlier)
   local head, body_at = unpack(">s4", record)
+  if earlier and earlier.head == head then
+    return earlier
+  end
   local format, routing_key, properties, seed, extras, at = unpack(HEAD, head)
   local journal, rare = {}, extras == "" and NONE or assert(amqp.decode_table(extras))
   while at <= #head do
@@ -150,6 +156,7 @@ local function read(record)
   end
   assert(format == FORMAT and journal[#journal].token)
   return {
+    head = head,
     journal = journal,
     seed = seed ~= "" and seed or nil,
     line = rare.line,
@@ -161,9 +168,10 @@ local function read(record)
 end
 
 ---@param record string It may lack its body.
+---@param earlier? moonpost.Workflow What the same message's record held before. It is returned if nothing has changed.
 ---@return moonpost.Workflow? workflow Nil if the record is corrupt.
-function Workflow.read(record)
-  local sound, workflow = pcall(read, record)
+function Workflow.read(record, earlier)
+  local sound, workflow = pcall(read, record, earlier)
   return sound and workflow or nil
 end
 
@@ -173,7 +181,7 @@ end
 function Workflow.delivery(workflow, depth)
   local delivery, rare = Parked.restore(workflow.routing_key, workflow.properties, workflow.body, depth), workflow.rare
   delivery.id, delivery.name = rare.id or amqp.peek(workflow.properties), rare.name
-  delivery.round, delivery.copied = rare.round, rare.copied
+  delivery.round, delivery.copied, delivery.workflow = rare.round, rare.copied, workflow
   return delivery
 end
 

@@ -33,6 +33,7 @@ local outgoing = require "moonpost.message.outgoing"
 ---@field token? string Its lease.
 ---@field spent? integer Its attempts before this one; absent if the ledger knows nothing of it.
 ---@field history? moonpost.ClaimState What its claim found, until a run takes that.
+---@field workflow? moonpost.Workflow The record that it was resumed from.
 ---@field attempt? moonpost.Attempt The last one that began.
 ---@field staged? moonpost.Staged
 

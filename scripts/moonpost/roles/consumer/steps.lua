@@ -123,9 +123,8 @@ end
 ---@param encoded string
 ---@return any
 function steps.decode(encoded)
-  local result = json.decode(encoded, 255)
-  if result ~= json.null then
-    return result
+  if encoded ~= "null" then
+    return (json.decode(encoded, 255))
   end
 end
 
@@ -137,7 +136,7 @@ function steps.key(attempt, name)
     .. attempt.delivery.digest
     .. name
   local digits = native.hex(native.digest(parts) .. native.digest(parts .. "+"))
-  return ("%s-%s-4%s-8%s-%s"):format(digits:match "^(........)(....)(...)(...)(............)")
+  return (digits:gsub("^(........)(....)(...)(...)(............).*", "%1-%2-4%3-8%4-%5"))
 end
 
 ---Records what only the lease's holder may.
@@ -191,23 +190,27 @@ local function pins_of(attempt)
 end
 
 ---Without a lasting id a message would come back from a crash as a stranger, and its steps would run again.
----@param attempts moonpost.Attempt[] They are pinned side by side.
----@param stop fun(attempt: moonpost.Attempt, reason: moonpost.Error)
-function steps.pin(attempts, stop)
-  local anonymous = {}
-  for _, attempt in ipairs(attempts) do
-    if attempt.delivery.anonymous and not attempt.delivery.name then
-      anonymous[#anonymous + 1] = attempt
-    end
-  end
-  for index = 2, #anonymous do
-    pins_of(anonymous[index]):add {}
-  end
-  for _, attempt in ipairs(anonymous) do
+---@param attempt moonpost.Attempt
+---@param stop moonpost.Stop
+function steps.pin(attempt, stop)
+  if attempt.delivery.anonymous and not attempt.delivery.name then
     local _ <close> = outage.watch(attempt, attempt.consumer.needs.ledger.redis.link)
     if not pins_of(attempt):call {} then
       stop(attempt, errors.new("interrupted", "the broker has taken it back"))
     end
+  end
+end
+
+---@param attempts moonpost.Attempt[] They are pinned side by side.
+---@param stop moonpost.Stop
+function steps.pin_all(attempts, stop)
+  for index = 2, #attempts do
+    if attempts[index].delivery.anonymous and not attempts[index].delivery.name then
+      pins_of(attempts[index]):add {}
+    end
+  end
+  for _, attempt in ipairs(attempts) do
+    steps.pin(attempt, stop)
   end
 end
 
@@ -225,7 +228,7 @@ function steps.perform(attempt, name, fn, options, stop)
   end
   local scope, state, once = guard.scope(), steps_of(attempt), options.once
   local delivery, events = attempt.delivery, attempt.consumer.needs.events
-  steps.pin({ attempt }, stop)
+  steps.pin(attempt, stop)
   if once then
     state.open[name] = "starting"
     record_as_holder(attempt, "start", name, nil, stop)

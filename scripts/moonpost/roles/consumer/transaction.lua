@@ -246,7 +246,7 @@ function transaction.run(attempts, name, fn, options, stop)
     steps.reserve(attempt, name, "msg:transaction")
   end
   attempts = undecided(attempts)
-  steps.pin(attempts, stop)
+  steps.pin_all(attempts, stop)
   local own = known[pool]
   if not own or own.inbox.name ~= app.inbox.table then
     own = { inbox = Inbox.new(pool, app.name, app.inbox.table), link = Link.new(needs.loop, needs.log, "inbox") }

@@ -27,7 +27,7 @@ function undo.begin(attempt, reason, stop)
   waits.check_place(attempt, "msg:undo")
   local words = text.clip(reason == nil and "the handler asked for it" or faults.describe(reason), MAX_REASON)
   if not steps.undoing(attempt) then
-    steps.pin({ attempt }, stop)
+    steps.pin(attempt, stop)
     steps.note_undo(attempt, words, stop)
   end
   attempt.undo_reason = words

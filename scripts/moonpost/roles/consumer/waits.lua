@@ -114,7 +114,7 @@ end
 ---@param seconds? number
 ---@param stop moonpost.Stop
 function waits.begin(attempt, entry, seconds, stop)
-  steps.pin({ attempt }, stop)
+  steps.pin(attempt, stop)
   local timed = entry.kind == "sleep" or entry.count == 0
   attempt.wait =
     { entry = entry, seconds = entry.count == 0 and 0 or seconds, timed = timed, journal = {}, record = "" }
@@ -139,9 +139,9 @@ end
 ---@param stop moonpost.Stop
 ---@return moonpost.Event?
 function waits.wait(attempt, name, options, stop)
-  local wanted, app = check_wait(options or {}, "msg:wait"), attempt.generation.app
-  local entry = waits.recall(attempt, "wait", name, stop)
+  local entry, app = waits.recall(attempt, "wait", name, stop), attempt.generation.app
   if not entry then
+    local wanted = check_wait(options or {}, "msg:wait")
     local awaits = app.consumers[attempt.delivery.consumer].awaits or {}
     for _, event in ipairs(wanted.event[1] and wanted.event or { "" }) do
       if not awaits[event] then

@@ -16,6 +16,9 @@ local Error = {
     return self.message
   end,
   __concat = function(left, right)
+    -- Debian 12's Lua goes on with a freed stack if a `__concat` has made the stack move. After a caught error, a
+    -- coroutine finishes the `..` by other code, which is sound.
+    pcall(error)
     return tostring(left) .. tostring(right)
   end,
 }

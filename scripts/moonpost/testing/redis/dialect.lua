@@ -1,7 +1,8 @@
 -- Makes Lua 5.4 read and run a script as Redis's Lua 5.1 does.
 --
 -- In 5.1 every number is a double, printed with "%.14g". Here numbers that enter a script are made floats, and each
--- way from a number to text is taken over. `..` has no hook for numbers, so `a .. b` is compiled as `a .. GLUE .. b`.
+-- way from a number to text is taken over. `..` has no hook for numbers, so `a .. b` is compiled as `a | GLUE << b`.
+-- Those operators rank where `..` does, and 5.1 has neither. A `__concat` would not be safe: see errors.lua.
 
 local format, tointeger = string.format, math.tointeger
 
@@ -21,12 +22,13 @@ end
 
 local glue, held = {}, nil
 setmetatable(glue, {
-  -- `..` groups to the right, so the call with the right operand is followed at once by that with the left one.
-  __concat = function(left, right)
-    if left == glue then
-      held = right
-      return glue
-    elseif type(left) == "string" and type(held) == "string" then
+  -- The call with the right operand is followed at once by that with the left one.
+  __shl = function(_, right)
+    held = right
+    return glue
+  end,
+  __bor = function(left)
+    if type(left) == "string" and type(held) == "string" then
       return left .. held
     end
     for _, operand in ipairs { type(left), type(held) } do
@@ -131,7 +133,7 @@ function dialect.compile(source, globals)
         return nil,
           format("user_script:%d: unexpected symbol near '%s'", select(2, source:sub(1, at):gsub("\n", "")) + 1, token)
       end
-      parts[#parts + 1] = code:gsub("%f[.]%.%.%f[^.]", " .. " .. GLUE .. " .. ") .. source:sub(at, last)
+      parts[#parts + 1] = code:gsub("%f[.]%.%.%f[^.]", " | " .. GLUE .. " << ") .. source:sub(at, last)
       from = last + 1
     end
     at = (last or at) + 1

@@ -22,13 +22,11 @@ describe("a worker on real servers", function()
     local worker, get = start(shop)
     local wait_queue, prefix = shop.name .. ".work.wait.1h", ("{%s:0}:"):format(shop.name)
     shop:ok("send", "job", "--id-field", "n", { input = select(2, Shop.numbered(20)) })
-    local purged = 0
+    -- The purge of a queue that is still being made would crash the broker's channel.
     support.eventually(function()
-      assert.equal(20, #shop:list "runs")
-      shop.broker:depth(wait_queue)
-      purged = purged + shop.broker:call("queue.purge", { queue = wait_queue }).message_count
-      assert.equal(20, purged)
+      assert.equal(20, (shop.broker:depth(wait_queue)))
     end)
+    assert.equal(20, shop.broker:call("queue.purge", { queue = wait_queue }).message_count)
     local digests = shop.redis("HKEYS", prefix .. "claims:work")
     for _, digest in ipairs(digests) do
       shop.redis("HSET", prefix .. "claims:work", digest, ("-"):rep(16) .. "0000000000000 0 1 0 1 0") -- Long overdue.

@@ -167,6 +167,11 @@ function Loop:poll(seconds, callback, argument)
   return self.polls:add(self.now() + seconds, callback, argument)
 end
 
+---Ends this turn once the running task waits, so that what has been written leaves now.
+function Loop:end_turn()
+  self.turn_ends = -math.huge
+end
+
 ---Runs a callback at the end of this turn.
 ---@param callback fun(argument: any)
 ---@param argument table
@@ -191,13 +196,12 @@ end
 ---@private
 function Loop:run_tasks()
   local queue, now = self.queue, self.now
-  local ends = now() + TURN_SECONDS
-  self.turn_ends = ends
+  self.turn_ends = now() + TURN_SECONDS
   local ran = 0
   while queue.size > 0 do
     step(self, pop(queue))
     ran = ran + 1
-    if now() > ends then
+    if now() > self.turn_ends then
       break
     end
   end

@@ -12,6 +12,9 @@ local FORMAT = "1"
 -- How seldom a command that is too large is uploaded again, in case Redis has been given more room.
 local TOO_LARGE_SECONDS = 30
 
+-- Redis and a worker take turns on a message many times. Both stay busy if a call is short, and leaves without delay.
+local SCRIPT_ENTRIES, URGENT_WORDS = 200, 200
+
 -- Scripts whose outcome a `send` or an ack rests on. They wait for replicas where the URL asks for that.
 local DURABLE = {
   outbox_put = true,
@@ -145,6 +148,9 @@ function Ledger:persist(command, deadline, optional)
     repeatable = true,
     deadline = deadline,
   }
+  if command[URGENT_WORDS] then
+    self.loop:end_turn()
+  end
   local told = false
   while true do
     local reply, err = self:open(deadline)
@@ -246,7 +252,7 @@ function Ledger:script_batches(script, head)
   end
   return self:batches(function(entries, partition)
     run(entries, partition, self.offer)
-  end)
+  end, nil, SCRIPT_ENTRIES)
 end
 
 return Ledger

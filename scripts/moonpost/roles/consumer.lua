@@ -333,7 +333,7 @@ function Consumer:committed(deliveries, outcomes)
       delivery.follow_up, delivery.staged = true, staged and not staged.wait and staged or nil
       events:emit("duplicate", delivery)
     elseif not (outcome and outcome.overtaken) then
-      hook_owed = hook_owed or outcome ~= nil or delivery.spent ~= nil
+      hook_owed = hook_owed or outcome ~= nil or delivery.round ~= nil or (delivery.spent or 0) > 0
       if staged then
         delivery.owed = Relay.sort(staged, sends)
       end

@@ -10,7 +10,7 @@ local Queue = require "moonpost.async.queue"
 local Workflow = require "moonpost.message.workflow"
 local native = require "moonpost.native"
 
-local MOST = 500
+local MOST = 100
 -- Nobody reads events for a consumer without `awaits`. By this time, no worker of an earlier version of the app does.
 local ABANDONED_MILLISECONDS = 3600000
 

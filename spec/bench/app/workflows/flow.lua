@@ -3,7 +3,11 @@
 
 local moonpost = require "moonpost"
 
-local SENDERS, PAD, count = 1000, ("x"):rep(222), math.tointeger(arg[1])
+local SENDERS, count, pads, padding = 1000, math.tointeger(arg[1]), {}, 0
+-- Redis rounds each record up, by as much as 63 bytes here. Bodies of 192 to 319 bytes meet every such rounding alike.
+for index = 1, 128 do
+  pads[index] = ("x"):rep(157 + index)
+end
 
 local function total(name)
   return tonumber(moonpost.redis.call("HGET", "{$APP:0}:totals", name)) or 0
@@ -15,7 +19,9 @@ local function flood(route)
     senders[index] = moonpost.spawn(function()
       while sent < count do
         sent = sent + 1
-        moonpost.send(route, { n = sent, ships = true, pad = PAD })
+        local pad = pads[sent % #pads + 1]
+        padding = padding + #pad
+        moonpost.send(route, { n = sent, ships = true, pad = pad })
       end
     end)
   end
@@ -40,5 +46,5 @@ for _, route in ipairs { table.unpack(arg, 2) } do
 end
 print(moonpost.json.encode {
   seconds = moonpost.clock() - start,
-  body = #moonpost.json.encode { n = count, ships = true, pad = PAD },
+  body = #moonpost.json.encode { n = count // 2, ships = true, pad = "" } + padding / count,
 })

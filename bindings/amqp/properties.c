@@ -83,7 +83,8 @@ static int amqp_peek(lua_State *L) {
   lua_pushboolean(L, cursor.bad || headers || urgent || (flags & AMQP_BASIC_CONTENT_ENCODING_FLAG));
   if (traceparent) {
     lua_pushlstring(L, traceparent, MP_TRACEPARENT_SIZE);
-    return 3;
+    lua_pushboolean(L, traceparent[MP_TRACEPARENT_SIZE - 1] == '0');
+    return 4;
   }
   return 2;
 }

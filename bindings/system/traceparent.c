@@ -53,17 +53,17 @@ static int native_traceparents(lua_State *L) {
   const unsigned char *bytes = (const unsigned char *)luaL_checklstring(L, 1, &size);
   lua_Integer threshold = luaL_checkinteger(L, 2);
   luaL_argcheck(L, size < INT_MAX, 1, "is too long");
-  int count = (int)size / (TRACE_BYTES + SPAN_BYTES);
+  int count = (int)size / TRACE_BYTES;
   lua_createtable(L, count, 0);
   lua_newtable(L);
-  for (int place = 1; place <= count; place++, bytes += TRACE_BYTES + SPAN_BYTES) {
+  for (int place = 1; place <= count; place++, bytes += TRACE_BYTES) {
     char text[] = "00-xxxxxxxxxxxxxxxxxxxxxxxxxxxxxxxx-xxxxxxxxxxxxxxxx-00";
     uint64_t chance = 0;
     for (int i = TRACE_BYTES - RANDOM_BYTES; i < TRACE_BYTES; i++) {
       chance = chance << 8 | bytes[i];
     }
     spell(text + TRACE_AT, bytes, TRACE_BYTES);
-    spell(text + SPAN_AT, bytes + TRACE_BYTES, SPAN_BYTES);
+    memcpy(text + SPAN_AT, text + TRACE_AT, (size_t)2 * SPAN_BYTES);
     if ((lua_Integer)chance >= threshold) {
       text[FLAGS_AT + 1] = '1';
       lua_pushboolean(L, true);

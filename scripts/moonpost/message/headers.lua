@@ -114,11 +114,11 @@ end
 ---@param delivery moonpost.Delivery
 ---@param depth integer
 function Headers.read(delivery, depth)
-  local id, more, traceparent = amqp.peek(delivery.properties)
+  local id, more, traceparent, unsampled = amqp.peek(delivery.properties)
   delivery.id = id ~= "" and id or nil --[[@as any]]
   if not more then
     if traceparent then
-      delivery.traceparent = traceparent
+      delivery.traceparent, delivery.unsampled = traceparent, unsampled
     end
     return
   end

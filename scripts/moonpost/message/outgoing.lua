@@ -231,8 +231,10 @@ function outgoing.envelope(origin, app, route_name, data, options, traceparent, 
   local tracer, sampled, parent = origin.tracer, nil, nil
   if tracer and not hollow then
     -- A `traceparent` among the user's headers is the send's parent, and stays in the message as it is.
-    local own = options.headers and type(options.headers) == "table" and options.headers.traceparent
-    traceparent, sampled, parent = tracer:enter(own and trace_context.read(options.headers) or traceparent)
+    if options.headers and type(options.headers) == "table" and options.headers.traceparent then
+      traceparent = trace_context.read(options.headers) or traceparent
+    end
+    traceparent, sampled, parent = tracer:enter(traceparent)
   end
   local properties = not (intent or options.headers ~= nil or options.properties or route.receipt_to)
       and Headers.plain(id, content_type, traceparent)

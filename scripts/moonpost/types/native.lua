@@ -41,7 +41,7 @@
 ---@field typed fun(kind: string, value: any): moonpost.Typed
 ---@field encode_properties fun(properties: moonpost.Properties, depth?: integer): string?, string? Flags first, without class, weight and size.
 ---@field decode_properties fun(bytes: string, exact?: boolean, depth?: integer): moonpost.Properties?, string?
----@field peek fun(bytes: string): string?, boolean, string? The `message_id`; whether only a full decoding can tell more, since there are other headers, there is a `content_encoding` or a priority, or the bytes are bad; and a valid `traceparent` that is the only header.
+---@field peek fun(bytes: string): string?, boolean, string?, boolean? The `message_id`; whether only a full decoding can tell more, since there are other headers, there is a `content_encoding` or a priority, or the bytes are bad; a valid `traceparent` that is the only header; and whether its last flags are all off.
 ---@field encode_table fun(fields: table): string?, string? Of any size.
 ---@field decode_table fun(bytes: string): table?, string?
 ---@field write_records fun(envelopes: moonpost.Envelope[], extras: table<integer, string>, with_sizes?: boolean): string Their outbox records, end to end; then, if asked for, the size of each in 4 bytes. The envelopes must be plain tables.
@@ -102,7 +102,7 @@
 ---@field sha1 fun(bytes: string): string In hex.
 ---@field uuids fun(bytes: string): string[] A UUID of version 4 for each 16 random bytes, in reverse order.
 ---@field is_traceparent fun(text: string): boolean Whether it is a valid one of version 00.
----@field traceparents fun(bytes: string, threshold: integer): string[], table<integer, true> One for each 24 random bytes; and which are sampled, since the last seven bytes of their trace's id reach the threshold.
+---@field traceparents fun(bytes: string, threshold: integer): string[], table<integer, true> One for each 16 random bytes, whose span's id repeats the start of its trace's; and which are sampled, since the last seven bytes of their trace's id reach the threshold.
 ---@field cases fun(codepoint: integer): integer, integer Its lower case and its upper case, under any locale.
 ---@field hex fun(bytes: string): string
 ---@field base64 fun(bytes: string): string

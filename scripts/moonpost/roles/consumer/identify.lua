@@ -32,6 +32,7 @@ local outgoing = require "moonpost.message.outgoing"
 ---@field probe? boolean It tests whether an open breaker can close.
 ---@field token? string Its lease.
 ---@field spent? integer Its attempts before this one; absent if the ledger knows nothing of it.
+---@field unsampled? boolean Its `traceparent` is known to say so.
 ---@field history? moonpost.ClaimState What its claim found, until a run takes that.
 ---@field workflow? moonpost.Workflow The record that it was resumed from.
 ---@field attempt? moonpost.Attempt The last one that began.

@@ -44,7 +44,7 @@
 
 ---@class moonpost.Events
 ---@field private subscribers { name: string, listeners: moonpost.Listeners }[]
----@field private by_event table<string, function[]>
+---@field private by_event table<string, function>
 local Events = {}
 Events.__index = Events
 
@@ -63,8 +63,12 @@ function Events:subscribe(name, listeners)
   self.subscribers[place] = { name = name, listeners = listeners }
   for _, subscriber in ipairs(self.subscribers) do
     for event, listener in pairs(subscriber.listeners) do
-      by_event[event] = by_event[event] or {}
-      table.insert(by_event[event], listener)
+      local earlier = by_event[event]
+      by_event[event] = not earlier and listener
+        or function(subject, detail)
+          earlier(subject, detail)
+          listener(subject, detail)
+        end
     end
   end
   self.by_event = by_event
@@ -74,11 +78,9 @@ end
 ---@param subject? any
 ---@param detail? any
 function Events:emit(event, subject, detail)
-  local listeners = self.by_event[event]
-  if listeners then
-    for index = 1, #listeners do
-      listeners[index](subject, detail)
-    end
+  local listener = self.by_event[event]
+  if listener then
+    listener(subject, detail)
   end
 end
 

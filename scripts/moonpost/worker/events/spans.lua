@@ -10,8 +10,7 @@ local errors = require "moonpost.errors"
 local guard = require "moonpost.app.guard"
 local trace_context = require "moonpost.trace_context"
 
-local byte = string.byte
-local SIZE, MAX_LINKS = trace_context.SIZE, 128
+local MAX_LINKS = 128
 
 ---@class moonpost.Delivery
 ---@field span? moonpost.AttemptSpan That of its attempt, while that is open.
@@ -93,10 +92,11 @@ local function waking(wait)
 end
 
 ---@param tracer moonpost.Tracer
+---@param has_tables fun(): boolean Whether the app reads message tables.
 ---@return moonpost.Listeners
-return function(tracer)
+return function(tracer, has_tables)
   ---@type table<string, function>
-  local on, SAMPLED, follows_parent = {}, tracer.SAMPLED, tracer.follows_parent
+  local on, follows_parent = {}, tracer.follows_parent
 
   ---@param envelopes moonpost.Envelope[]
   local function sent(envelopes)
@@ -107,8 +107,14 @@ return function(tracer)
       end
     end
   end
+  on.accepted = sent
+
   -- A row of a message table was accepted by its database, so its span lasts until the confirm.
-  on.accepted, on.confirmed = sent, sent
+  function on.confirmed(envelopes)
+    if has_tables() then
+      sent(envelopes)
+    end
+  end
 
   function on.not_accepted(envelopes, err)
     for _, envelope in ipairs(envelopes) do
@@ -123,14 +129,13 @@ return function(tracer)
   end
 
   function on.started(delivery, number)
-    local brought = delivery.traceparent
-    if follows_parent and brought and not SAMPLED[byte(brought, SIZE)] and #brought == SIZE then
+    if delivery.unsampled and follows_parent then
       return
     end
     -- Its list was split, or its lease had passed to another worker.
     finish(delivery, "repeated")
     local attempt = delivery.attempt
-    local context, sampled, parent = tracer:enter(brought, delivery.digest)
+    local context, sampled, parent = tracer:enter(delivery.traceparent, delivery.digest)
     attempt.traceparent = context
     if not sampled then
       return

@@ -27,7 +27,10 @@ function Spans.open(worker)
   if settings.http then
     self.exporter = require("moonpost.worker.spans.exporter").new(worker, settings)
     self.tracer = require("moonpost.worker.spans.tracer").new(worker, settings, self.exporter)
-    worker.events:subscribe("spans", require "moonpost.worker.events.spans"(self.tracer))
+    local listeners = require "moonpost.worker.events.spans"(self.tracer, function()
+      return next(worker.app.tables) ~= nil
+    end)
+    worker.events:subscribe("spans", listeners)
   end
   return self
 end

@@ -8,7 +8,7 @@ local trace_context = require "moonpost.trace_context"
 
 local byte, sub, hex, traceparents = string.byte, string.sub, native.hex, native.traceparents
 local SIZE, NOWHERE = trace_context.SIZE, trace_context.NOWHERE
-local STOCK, MAX_SHAPES = 64, 1000
+local STOCK, MAX_SHAPES = 256, 1000
 
 ---By the byte that ends a traceparent: whether its flag says "sampled"; and the digit with that flag turned over.
 ---@type table<integer, boolean>, table<integer, string>
@@ -81,7 +81,7 @@ end
 ---@field private left integer
 ---@field private shapes table<string, string>
 ---@field private shape_count integer
-local Tracer = { SAMPLED = SAMPLED }
+local Tracer = {}
 Tracer.__index = Tracer
 
 ---@param worker moonpost.Worker
@@ -133,26 +133,28 @@ end
 ---@return boolean? sampled
 ---@return moonpost.TraceContext? parent
 function Tracer:enter(context, digest)
-  if context and (#context == SIZE or sub(context, 1, SIZE) ~= NOWHERE) then
+  if context then
+    if #context > SIZE and sub(context, 1, SIZE) == NOWHERE then
+      local fresh, sampled = self:enter(nil, digest)
+      return fresh .. sub(context, SIZE + 1), sampled
+    end
     local decided, sampled = self:decide(context)
     return sampled and self:child(decided) or decided, sampled, context
+  elseif digest then
+    local made, chosen = traceparents(self.salt .. digest, self.threshold)
+    return chosen[1] and self:child(made[1]) or made[1], chosen[1]
   end
-  local left, stock, chosen = 1, self.stock, self.chosen
-  if digest then
-    stock, chosen = traceparents(self.salt .. digest .. self.random(8), self.threshold)
-  elseif self.left > 0 then
-    left = self.left
-    self.left = left - 1
-  else
-    left, stock, chosen = STOCK, traceparents(self.random(24 * STOCK), self.threshold)
-    self.left, self.stock, self.chosen = left - 1, stock, chosen
+  local left = self.left
+  if left == 0 then
+    left, self.stock, self.chosen = STOCK, traceparents(self.random(16 * STOCK), self.threshold)
   end
-  return context and stock[left] .. sub(context, SIZE + 1) or stock[left], chosen[left]
+  self.left = left - 1
+  return self.stock[left], self.chosen[left]
 end
 
 ---@return moonpost.TraceContext context Of a new trace that is sampled whatever the sampler would say.
 function Tracer:force()
-  return traceparents(self.random(24), 0)[1]
+  return traceparents(self.random(16), 0)[1]
 end
 
 ---@param key string Names all that `describe` is given.

@@ -7,6 +7,7 @@ local call, consumer, now = ledger.call, ARGV[1], ledger.now
 local records = ledger.prefix .. "waiting:" .. consumer
 local due, room, later = records .. ":due", ARGV[3] + 0, ledger.due(ARGV[4])
 
+---@type any[], string[]
 local reply, digests = { -1, -1 }, call("ZRANGEBYSCORE", due, "-inf", ledger.whole(now), "LIMIT", 0, ARGV[2])
 if digests[1] then
   -- A full Redis refuses only a script's first write, and never a deletion. Workflows must be able to end then.

@@ -12,7 +12,8 @@ for n = ARGV[2] + 0, ARGV[3] + 0 do
   redis.call("HSET", records, digest, record)
   redis.call("HSET", claims, digest, state)
   redis.call("ZADD", records .. ":deadlines", string.format("%d", deadline + n), digest)
-  redis.call("ZADD", KEYS[1] .. "waiters:order", 0, string.sub(random, 11) .. digest .. string.sub(state, -4) .. "paid 0")
+  local waiter = digest .. string.sub(state, -8, -5) .. "paid 0"
+  redis.call("ZADD", KEYS[1] .. "waiters:order", 0, string.sub(random, 11) .. waiter)
 end
 return redis.call("HINCRBY", KEYS[1] .. "totals", "waiting:order", ARGV[3] - ARGV[2] + 1)
 ]]

@@ -30,9 +30,9 @@ local workflows = {}
 local function awaited_of(spec, counts)
   local awaited = json.array {}
   for index, names in ipairs(text.keys(counts)) do
-    local events, missing = {}, {}
-    for event in names:gmatch "[^ ]+" do
-      events[#events + 1], missing[#missing + 1] = event, spec and not (spec.awaits or {})[event] and event or nil
+    local events, missing = text.words(names), {}
+    for _, event in ipairs(events) do
+      missing[#missing + 1] = spec and not (spec.awaits or {})[event] and event or nil
     end
     awaited[index] = { events = events, count = counts[names], missing = missing[1] and missing }
   end

@@ -1,5 +1,7 @@
+local Store = require "moonpost.roles.scanner.tables.store"
 local moonpost = require "moonpost"
 local shop = require "spec.kit.shop"
+local task = require "moonpost.async.task"
 
 local function app(more, handler)
   more = more or {}
@@ -206,6 +208,30 @@ describe("rows with a key", function()
     t:advance "1m"
     assert.same({ 1, 2, 3, 4 }, seen)
   end)
+
+  -- A search for one kind of row reads the whole backlog of the other.
+  for search, key in pairs { any_keyed = false, claim = "A" } do
+    it(("and those without one do not slow each other's backlog (%s)"):format(search), function()
+      local t, real, searches = shop.launch { app = app { tables = { orders = { poll = "1h" } } } }, Store[search], 0
+      finally(function()
+        Store[search] = real
+      end)
+      Store[search] = function(...)
+        local found = real(...)
+        searches = searches + 1
+        task.sleep(0.3)
+        return found
+      end
+      for _ = 1, 3 * Store.BATCH_ROWS do
+        t.sql:insert { route = "done", key = key or nil, body = "{}" }
+      end
+      t:advance "400ms"
+      assert.same({ 3 * Store.BATCH_ROWS, 1 }, { #t:sent "done", searches })
+      t.sql:insert { route = "order", key = not key and "A" or nil, body = "{}" }
+      t:advance "4s"
+      assert.equal(1, #t:sent "order")
+    end)
+  end
 
   it("wait while Redis is away, and those without one go on", function()
     local t, seen = start {}

@@ -12,6 +12,9 @@ local CLAIM_SECONDS, PUBLISH_SECONDS = 30, 20
 -- One batch is claimed while another waits for its confirms.
 local MAX_BATCHES = 2
 local TURN_SECONDS, TURN_LOOK_SECONDS = 10, 0.25
+-- A search for rows with a key reads through a whole backlog of rows without one, and the other way round. So one that
+-- finds nothing rests for this many times as long as it took.
+local SEARCH_REST, LONGEST_SEARCH_REST_SECONDS = 10, 5
 local BROKER_LOOK_SECONDS, PRUNE_SECONDS, PING_SECONDS = 0.1, 10, 10
 
 ---@class moonpost.TableFeed
@@ -27,6 +30,7 @@ local BROKER_LOOK_SECONDS, PRUNE_SECONDS, PING_SECONDS = 0.1, 10, 10
 ---@field private found? boolean The table has answered once.
 ---@field private batches integer
 ---@field private lining_up? boolean One of the batches is of rows with a key.
+---@field private resting table<string, number> Until when each kind of search rests.
 ---@field private news boolean Something has changed since the table was last looked at.
 ---@field private changed moonpost.Condition
 ---@field private pause moonpost.Condition Where the listener and the pruner wait.
@@ -39,6 +43,7 @@ Feed.__index = Feed
 ---@return moonpost.TableFeed
 function Feed.start(needs, app, spec)
   local self = setmetatable({ needs = needs, app = app, spec = spec, batches = 0, news = false }, Feed)
+  self.resting = { plain = 0, keyed = 0 }
   self.link = Link.new(needs.loop, needs.log, "table " .. (spec.database and spec.database .. "/" or "") .. spec.table)
   self.changed, self.pause = Condition.new(), Condition.new()
   needs.loop:spawn(self.scan, self)
@@ -172,6 +177,21 @@ function Feed:start_batch(work, rows)
   end)
 end
 
+---@private
+---@param kind "plain"|"keyed"
+---@param find fun(): boolean Whether it has found any rows.
+---@return number seconds Until it can be made, if it is resting. Otherwise infinity.
+function Feed:search(kind, find)
+  local now = self.needs.loop.now
+  local began = now()
+  if began < self.resting[kind] then
+    return self.resting[kind] - began
+  elseif not find() then
+    self.resting[kind] = now() + math.min(SEARCH_REST * (now() - began), LONGEST_SEARCH_REST_SECONDS)
+  end
+  return math.huge
+end
+
 ---Looks at the table once. It claims nothing while the broker is away or blocked.
 ---@private
 ---@return number? seconds Until there is more to do, if that is known.
@@ -194,16 +214,23 @@ function Feed:look()
     self.news = true
     return nil
   end
-  local rows = store:claim(CLAIM_SECONDS, self.app.limits.body)
-  if rows[1] then
-    self.news = true
-    self:start_batch(self.publish, rows)
-  end
-  if store.has_keys and not self.lining_up and store:any_keyed() then
-    self.lining_up = true
-    self:start_batch(self.line_up)
-  end
-  return nil
+  local plain_in = self:search("plain", function()
+    local rows = store:claim(CLAIM_SECONDS, self.app.limits.body)
+    if rows[1] then
+      self.news = true
+      self:start_batch(self.publish, rows)
+    end
+    return rows[1] ~= nil
+  end)
+  local keyed_in = self:search("keyed", function()
+    if store.has_keys and not self.lining_up and store:any_keyed() then
+      self.lining_up = true
+      self:start_batch(self.line_up)
+    end
+    return self.lining_up == true
+  end)
+  local soonest = math.min(plain_in, keyed_in)
+  return soonest < math.huge and soonest or nil
 end
 
 ---@private

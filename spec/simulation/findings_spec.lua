@@ -149,3 +149,22 @@ it("does not pass a wait that another run has begun between its claim and the lo
   t:advance "1m"
   assert.same({ "waiting", 0 }, { t:outcome("billing", 1).status, t.redis:call("EXISTS", "woken") })
 end)
+
+it("sends a replay to its consumer's present queue if the one that it was addressed to is gone", function()
+  local broken = true
+  local function handler(msg)
+    return not broken or msg:reject "broken"
+  end
+  start({}, handler)
+  t:send("order", {}, { id = 1 })
+  t:drain()
+  function t.broker.fate(message)
+    return message.routing_key == "shop.billing" and "return" or nil
+  end
+  broken = false
+  t:replay("billing", 1)
+  local moved = { exchange = "shop", bind = "#", queue = "shop.billing-2", handler = handler }
+  t:reload { name = "shop", routes = { order = { exchange = "shop" } }, consumers = { billing = moved } }
+  t:advance "1m"
+  assert.equal("done", t:outcome("billing", 1).status)
+end)

@@ -25,7 +25,7 @@ local FORMAT, RECORD = 1, ">BBI6s1s1s1s4s4"
 ---@field intent? moonpost.Intent
 ---@field round? integer How often this send has been replayed.
 ---@field failure? string The failure record that a confirm turns to `success`.
----@field retry_of? string The consumer whose retry waits in this record.
+---@field retry_of? string The consumer whose retry or replay this is. If it is refused, it goes to that one's present queue.
 
 ---@class moonpost.Envelope: moonpost.Publish, moonpost.Extras
 ---@field route? string Absent on our own hops, which are tried until they succeed.

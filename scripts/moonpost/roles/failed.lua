@@ -105,6 +105,7 @@ function Failed:copy_for_consumer(record, notice)
   local copy = Headers.copy(message, spec.queue)
   -- It goes straight to its place in its key's line. The queue may not be read while that line is full.
   copy.intent = spec.keyed and notice.key and { consumer = spec.name, key = notice.key, name = notice.digest } or nil
+  copy.retry_of = not copy.intent and spec.name or nil
   return copy
 end
 
